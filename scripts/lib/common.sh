@@ -1,0 +1,73 @@
+# shellcheck shell=bash
+# Shared by the project's scripts: messages, the cache, and Debian's packages.
+
+checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/jumpjack
+
+# e2fsprogs lives in sbin, which ordinary users do not have on their path.
+PATH=$PATH:/usr/sbin:/sbin
+
+say() { printf '%s\n' "$*" >&2; }
+
+# fail CAUSE [WAY_OUT]
+fail() {
+    say "error: $1"
+    [ $# -lt 2 ] || say "help: $2"
+    exit 1
+}
+
+# Fails unless each command is on the path.
+need() {
+    local command
+    for command in "$@"; do
+        command -v "$command" >/dev/null || fail "$command is not installed" "run scripts/setup"
+    done
+}
+
+# Holds the lock of PATH until the calling (sub)shell ends, so that two builds can share the cache.
+lock() {
+    local descriptor
+    mkdir -p "$(dirname "$1")"
+    exec {descriptor}>"$1.lock"
+    flock --nonblock "$descriptor" || {
+        say "waiting for another process that is making $1"
+        flock "$descriptor"
+    }
+}
+
+short_hash() { sha256sum | cut -c1-16; }
+
+# Builds the release programs and prints their folder.
+build_programs() {
+    need cargo
+    (cd "$checkout" && cargo build --release --locked -p jumpjack -p jumpjack-vmm >&2) ||
+        fail "the programs did not build"
+    (cd "$checkout" && realpath "${CARGO_TARGET_DIR:-target}/x86_64-unknown-linux-gnu/release")
+}
+
+# Prints the version of PACKAGE that apt would install; fails where apt has none.
+apt_version() {
+    command -v apt-cache >/dev/null || return 1
+    LC_ALL=C apt-cache policy "$1" 2>/dev/null |
+        awk '$1 == "Candidate:" && $2 != "(none)" { print $2; found = 1 } END { exit !found }'
+}
+
+# Downloads PACKAGE and unpacks it into the cache, without installing it. Prints the folder.
+unpacked_package() (
+    local package=$1 version folder
+    version=$(apt_version "$package") || fail "apt has no package $package" "run apt-get update"
+    folder=$cache/packages/${package}_${version//[^A-Za-z0-9.+]/-}
+    lock "$folder"
+    if [ ! -d "$folder" ]; then
+        say "downloading $package $version"
+        rm -rf "$folder.part"
+        mkdir -p "$folder.part"
+        cd "$folder.part" || exit
+        apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$package" >&2 ||
+            fail "cannot download $package" "run apt-get update"
+        dpkg-deb -x ./*.deb . || fail "cannot unpack $package into $folder.part"
+        rm ./*.deb
+        mv "$folder.part" "$folder"
+    fi
+    echo "$folder"
+)
