@@ -1,1 +1,3 @@
-//! Placeholder.
+//! A microVM on KVM.
+mod memory_map;
+pub use memory_map::MemoryMap;

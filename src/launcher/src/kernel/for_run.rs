@@ -1,0 +1,105 @@
+//! Making any kernel ready for `jumpjack run`, and remembering the work in the cache.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use jumpjack_error::{Context, Result};
+use jumpjack_rando::prepare::{Facts, OPTIONS, Options, prepare};
+use jumpjack_rando::{ErrorKind, Format, InputFile, Kernel, Mode};
+
+use super::output::{PUBLIC, write_whole};
+
+/// A kernel to hand to the monitor.
+pub struct RunKernel {
+    /// Prepared, unless the kernel has no relocation table; the monitor then says so.
+    pub path: PathBuf,
+    /// As `uname -r` gives it.
+    pub release: Option<String>,
+    /// Names such as `CONFIG_VIRTIO_BLK`.
+    pub built_in: Vec<&'static str>,
+}
+
+/// Takes a prepared kernel, a bzImage, a vmlinux or a build folder.
+pub fn for_run(path: &Path, cache: &Path) -> Result<RunKernel> {
+    let file = InputFile::open(if path.is_dir() {
+        path.join("vmlinux")
+    } else {
+        path.to_owned()
+    })?;
+    // Any change to a file changes its ctime, so nothing need be read to recognize it.
+    let status = file.path().metadata()?;
+    let (kind, version) = (
+        if path.is_dir() { "folder" } else { "file" },
+        env!("CARGO_PKG_VERSION"),
+    );
+    let name = format!(
+        "{kind}-{}-{}-{}-{}.{}-{version}",
+        status.dev(),
+        status.ino(),
+        status.size(),
+        status.ctime(),
+        status.ctime_nsec()
+    );
+    let folder = cache.join("prepared");
+    let entry = |extension: &str| -> Result<PathBuf> {
+        fs::create_dir_all(&folder)
+            .context(|| format!("cannot create \"{}\"", folder.display()))
+            .help("point XDG_CACHE_HOME at a folder that you can write to")?;
+        Ok(folder.join(&name).with_added_extension(extension))
+    };
+
+    let is_prepared = !path.is_dir()
+        && file.format()? == Format::Elf
+        && Kernel::read(file, None, Mode::None)?.is_prepared();
+    let ready = if is_prepared {
+        path.to_owned()
+    } else {
+        prepared(path, entry("kernel")?)?
+    };
+    let facts = facts(&ready, &entry("facts")?)?;
+    let mut lines = facts.lines();
+    let release = lines
+        .next()
+        .filter(|release| !release.is_empty())
+        .map(str::to_owned);
+    let built_in = lines
+        .filter_map(|line| {
+            OPTIONS
+                .iter()
+                .map(|option| option.name)
+                .find(|&name| name == line)
+        })
+        .collect();
+    Ok(RunKernel {
+        path: ready,
+        release,
+        built_in,
+    })
+}
+
+fn prepared(original: &Path, cached: PathBuf) -> Result<PathBuf> {
+    if !cached.exists() {
+        match prepare(original, &Options::default()) {
+            Err(error) if matches!(error.kind(), ErrorKind::NoTable) && !original.is_dir() => {
+                return Ok(original.to_owned());
+            }
+            bytes => write_whole(&cached, &bytes?, PUBLIC)?,
+        }
+    }
+    Ok(cached)
+}
+
+/// The release, and then a built-in option on each line.
+fn facts(kernel: &Path, cached: &Path) -> Result<String> {
+    if let Ok(text) = fs::read_to_string(cached) {
+        return Ok(text);
+    }
+    let facts = Facts::read(kernel)?;
+    let lines = [facts.release.as_deref().unwrap_or_default()]
+        .into_iter()
+        .chain(facts.built_in.iter().map(|option| option.name));
+    let text: String = lines.flat_map(|line| [line, "\n"]).collect();
+    write_whole(cached, text.as_bytes(), PUBLIC)?;
+    Ok(text)
+}

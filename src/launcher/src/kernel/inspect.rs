@@ -1,0 +1,194 @@
+//! `jumpjack kernel inspect`.
+
+use std::path::PathBuf;
+
+use jumpjack_error::Result;
+use jumpjack_machine::MemoryMap;
+use jumpjack_rando::prepare::{Census, Facts, OPTIONS, Options, prepare};
+use jumpjack_rando::{BzImage, Entropy, Format, InputFile, Kernel, MIB, Mode};
+
+use super::output::print;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A prepared kernel, a vmlinux or a bzImage
+    kernel: PathBuf,
+    /// The vmlinux.relocs of a vmlinux
+    #[arg(long, value_name = "FILE")]
+    relocs: Option<PathBuf>,
+    /// The guest memory to count physical bases in
+    #[arg(long, value_name = "SIZE", default_value = "256")]
+    memory: u64,
+}
+
+/// Labelled lines, lined up.
+#[derive(Default)]
+struct Report(String);
+
+impl Report {
+    fn line(&mut self, label: &str, text: impl AsRef<str>) {
+        self.0 += &format!("{label:<16}{}\n", text.as_ref());
+    }
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let memory = MemoryMap::new(arguments.memory)?;
+    let facts = Facts::read(&arguments.kernel)?;
+    let mut report = Report::default();
+    report.line("release", facts.release.as_deref().unwrap_or("unknown"));
+    let kernel = open(arguments, &mut report)?;
+    match &kernel {
+        Some(kernel) if kernel.mode() > Mode::None => entropy(kernel, memory, &mut report),
+        _ => report.line("entropy", "0 bits"),
+    }
+    if let Some(census) = kernel.as_ref().and_then(Census::of) {
+        fixed_text(&census, &mut report);
+    }
+    lacking_options(&facts, &mut report);
+    print(&report.0)
+}
+
+/// Says what the file is and allows, and returns the kernel that the monitor would randomize.
+fn open(arguments: &Arguments, report: &mut Report) -> Result<Option<Kernel>> {
+    let file = InputFile::open(&arguments.kernel)?;
+    if file.format()? == Format::BzImage {
+        report.line("format", "bzImage");
+        if !BzImage::read(&file)?.randomizes_itself() {
+            report.line("allows", "none: it was built without CONFIG_RANDOMIZE_BASE");
+            return Ok(None);
+        }
+        report.line(
+            "allows",
+            "kaslr: by its own loader or, faster, after `jumpjack kernel prepare`",
+        );
+        return prepared(arguments).map(Some);
+    }
+    let kernel = Kernel::read(file, None, Mode::Fgkaslr)?;
+    report.line(
+        "format",
+        if kernel.is_prepared() {
+            "prepared vmlinux"
+        } else {
+            "vmlinux"
+        },
+    );
+    let kernel = if arguments.relocs.is_some() {
+        prepared(arguments)?
+    } else {
+        kernel
+    };
+    report.line("allows", match kernel.mode() {
+        Mode::None => "none: it has no relocation table; give one with --relocs, or prepare its bzImage or build folder",
+        Mode::Kaslr => "kaslr; fgkaslr needs a kernel prepared from its build folder",
+        Mode::Fgkaslr => "kaslr, fgkaslr",
+    });
+    Ok(Some(kernel))
+}
+
+fn prepared(arguments: &Arguments) -> Result<Kernel> {
+    let mut options = Options::default();
+    options.table = arguments.relocs.clone();
+    let file = tempfile::NamedTempFile::new()?;
+    std::fs::write(&file, prepare(&arguments.kernel, &options)?)?;
+    Ok(Kernel::open(&file)?)
+}
+
+fn entropy(kernel: &Kernel, memory: MemoryMap, report: &mut Report) {
+    let entropy = Entropy::of(kernel, &memory.free_ram());
+    let (size, floor) = (kernel.footprint() / MIB, kernel.link_address().0 / MIB);
+    report.line(
+        "size",
+        format!(
+            "{size} MiB in memory, at or above {floor} MiB; {} relocations",
+            kernel.slid_sites()
+        ),
+    );
+    report.line(
+        "virtual base",
+        format!(
+            "{:.1} bits ({} slots)",
+            entropy.slide_bits(),
+            entropy.slides
+        ),
+    );
+    report.line(
+        "physical base",
+        match entropy.physical_bases {
+            0 => format!("0 bits: it does not fit in {} MiB", memory.mib()),
+            slots => format!(
+                "{:.1} bits ({slots} slots in {} MiB)",
+                entropy.physical_bits(),
+                memory.mib()
+            ),
+        },
+    );
+    if kernel.mode() == Mode::Fgkaslr {
+        let (bits, units, sites) = (
+            entropy.order_bits(),
+            entropy.shuffled_units,
+            kernel.shuffled_sites(),
+        );
+        report.line(
+            "function order",
+            format!("{bits:.0} bits ({units} pieces of text; {sites} sites)"),
+        );
+    }
+}
+
+fn fixed_text(census: &Census, report: &mut Report) {
+    let share = |bytes: u64| {
+        format!(
+            "{:.2}%",
+            100.0 * bytes as f64 / f64::from(census.code.max(1))
+        )
+    };
+    report.line(
+        "fixed text",
+        format!(
+            "{} of {} bytes ({})",
+            census.fixed(),
+            census.code,
+            share(census.fixed())
+        ),
+    );
+    let reasons = [
+        (census.boot, "boot code, which holds the entry point"),
+        (
+            census.entry,
+            "entry code, which page table isolation maps into every process",
+        ),
+        (
+            census.pinned_thunks,
+            "return thunks that a CPU mitigation needs at exact addresses",
+        ),
+        (
+            census.behind_entry,
+            "other code that this kernel links behind the entry code",
+        ),
+    ];
+    for (bytes, reason) in reasons.into_iter().filter(|&(bytes, _)| bytes > 0) {
+        report.line("", format!("{bytes:>7}  {reason}"));
+    }
+    let blocks = census.in_blocks;
+    report.line(
+        "moved in blocks",
+        format!(
+            "{blocks} bytes ({}): assembly files, and ranges such as .sched.text",
+            share(blocks.into())
+        ),
+    );
+}
+
+fn lacking_options(facts: &Facts, report: &mut Report) {
+    let mut lacking = OPTIONS
+        .iter()
+        .filter(|option| !facts.built_in.contains(option))
+        .peekable();
+    if lacking.peek().is_none() {
+        return report.line("lacks", "nothing");
+    }
+    report.line("lacks", "these options, or has them only as modules:");
+    for option in lacking {
+        report.line("", format!("{}, for {}", option.name, option.needed_for));
+    }
+}

@@ -1,0 +1,61 @@
+//! Writing results: to a file, whole or not at all, or to standard output.
+
+use std::fs::Permissions;
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
+
+use jumpjack_error::{Context, Error, Result};
+
+/// Readable by all, as far as the umask allows.
+pub const PUBLIC: u32 = 0o666;
+/// For what gives a layout away.
+pub const PRIVATE: u32 = 0o600;
+
+/// Replaces `path` only once all of `bytes` are on disk.
+pub fn write_whole(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+    let write = || -> Result<()> {
+        if path.metadata().is_ok_and(|existing| !existing.is_file()) {
+            return Err(Error::new("it exists and is not a regular file"));
+        }
+        let folder = path
+            .parent()
+            .filter(|folder| !folder.as_os_str().is_empty())
+            .unwrap_or(Path::new("."));
+        folder.metadata()?;
+        let mut file = tempfile::Builder::new()
+            .prefix(".jumpjack-")
+            .permissions(Permissions::from_mode(mode))
+            .tempfile_in(folder)?;
+        file.as_file_mut().write_all(bytes)?;
+        file.as_file().sync_all()?;
+        file.persist(path).map_err(|failure| failure.error)?;
+        Ok(())
+    };
+    write()
+        .context(|| format!("cannot write \"{}\"", path.display()))
+        .help("name a file in a folder that you can write to, and that has room")
+}
+
+/// Keeps a result from replacing what it is made from.
+pub fn refuse_to_replace(output: &Path, input: &Path) -> Result<()> {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    if identity(output).is_some() && identity(output) == identity(input) {
+        return Err(Error::new(format!(
+            "the output \"{}\" is also an input",
+            output.display()
+        ))
+        .help("give the output another name"));
+    }
+    Ok(())
+}
+
+/// A reader that has seen enough, such as `head`, is no error.
+pub fn print(text: &str) -> Result<()> {
+    match io::stdout().lock().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(error).context(|| "cannot write to standard output")
+        }
+        _ => Ok(()),
+    }
+}

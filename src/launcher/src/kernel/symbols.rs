@@ -1,0 +1,80 @@
+//! `jumpjack kernel symbols`.
+
+use std::path::PathBuf;
+
+use jumpjack_error::{Error, Result, printable};
+use jumpjack_rando::prepare::Symbols;
+use jumpjack_rando::{FreeRam, GIB, InputFile, Kernel, Layout, Mode, PhysAddr, Seed};
+
+use super::output::{PRIVATE, print, refuse_to_replace, write_whole};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The prepared kernel that was booted
+    kernel: PathBuf,
+    /// The boot's randomization_seed; `jumpjack run --show-seed` prints it
+    #[arg(long, value_name = "HEX")]
+    seed: String,
+    /// The mode that it was booted in [default: the strongest that it allows]
+    #[arg(long, value_name = "MODE", value_parser = ["auto", "kaslr", "fgkaslr"])]
+    randomization: Option<String>,
+    /// The System.map of a kernel that is stripped of its symbols, as distributions' are
+    #[arg(long, value_name = "FILE")]
+    system_map: Option<PathBuf>,
+    /// Also write an ELF file with this layout's code and symbols, for gdb
+    #[arg(long, value_name = "FILE")]
+    elf: Option<PathBuf>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let seed: Seed = arguments.seed.parse()?;
+    let wanted: Option<Mode> = arguments
+        .randomization
+        .as_ref()
+        .and_then(|mode| mode.parse().ok());
+    let kernel = Kernel::read(
+        InputFile::open(&arguments.kernel)?,
+        None,
+        wanted.unwrap_or(Mode::Fgkaslr),
+    )?;
+    let needed = wanted.unwrap_or(Mode::Kaslr);
+    if kernel.mode() < needed {
+        return Err(Error::new(format!("\"{}\" is not prepared for {needed}", arguments.kernel.display()))
+            .help("give the prepared kernel that was booted; `jumpjack kernel prepare` makes the same one again"));
+    }
+    // Virtual addresses do not depend on the guest's memory.
+    let layout = Layout::choose(
+        &kernel,
+        &FreeRam::new([PhysAddr(0)..PhysAddr(2 * GIB)]),
+        &seed,
+    )?;
+    let system_map = arguments
+        .system_map
+        .as_deref()
+        .map(InputFile::open)
+        .transpose()?
+        .map(|file| file.text(MAX_MAP_MIB))
+        .transpose()?;
+    let symbols = Symbols::new(&kernel, &layout, system_map.as_deref())?;
+
+    if let Some(path) = &arguments.elf {
+        for input in [Some(&arguments.kernel), arguments.system_map.as_ref()]
+            .into_iter()
+            .flatten()
+        {
+            refuse_to_replace(path, input)?;
+        }
+        write_whole(path, &symbols.elf()?, PRIVATE)?;
+    }
+    let lines = symbols.list().into_iter().map(|symbol| {
+        format!(
+            "{:016x} {} {}\n",
+            symbol.address,
+            symbol.kind,
+            printable(&symbol.name)
+        )
+    });
+    print(&lines.collect::<String>())
+}
+
+const MAX_MAP_MIB: u64 = 256;

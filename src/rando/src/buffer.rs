@@ -1,0 +1,61 @@
+//! Working memory that is cheap to touch for the first time.
+
+use std::ops::{Deref, DerefMut, Range};
+
+use memmap2::{Advice, MmapMut};
+use zerocopy::FromBytes;
+
+use crate::Result;
+
+const HUGE_PAGE: usize = 2 << 20;
+/// Above this, clearing one huge page costs less than faulting in the small ones.
+const WORTH_A_HUGE_PAGE: usize = 256 << 10;
+
+/// Zeroed, page-aligned bytes that go back to the system when dropped.
+#[derive(Debug)]
+pub(crate) struct Buffer {
+    mapping: MmapMut,
+    range: Range<usize>,
+}
+
+impl Buffer {
+    pub fn new(length: usize) -> Result<Self> {
+        if length < WORTH_A_HUGE_PAGE {
+            return Ok(Self {
+                mapping: MmapMut::map_anon(length.max(1))?,
+                range: 0..length,
+            });
+        }
+        let mapping = MmapMut::map_anon(length.next_multiple_of(HUGE_PAGE) + HUGE_PAGE)?;
+        // A host without huge pages refuses the advice, and is only slower for it.
+        let _ = mapping.advise(Advice::HugePage);
+        let start = mapping.as_ptr().align_offset(HUGE_PAGE);
+        Ok(Self {
+            mapping,
+            range: start..start + length,
+        })
+    }
+
+    /// The whole words in the buffer.
+    pub fn words(&self) -> &[u32] {
+        <[u32]>::ref_from_prefix(self).expect("pages are aligned").0
+    }
+
+    pub fn words_mut(&mut self) -> &mut [u32] {
+        <[u32]>::mut_from_prefix(self).expect("pages are aligned").0
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.mapping[self.range.clone()]
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.mapping[self.range.clone()]
+    }
+}

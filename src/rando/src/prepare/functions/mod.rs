@@ -1,0 +1,142 @@
+//! Planning the shuffle of a kernel's functions from its build folder. Whatever is not understood
+//! is refused by name; nothing is guessed.
+
+mod link_map;
+mod objects;
+mod sites;
+mod tables;
+mod units;
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::path::Path;
+
+use goblin::elf::Elf;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::Vmlinux;
+use crate::bytes::index;
+use crate::error::{Error, ErrorKind, Result, damaged};
+use crate::file::{InputFile, Source};
+use crate::shuffle::{Order, PLAN_ARRAYS, Plan, Site};
+use crate::{Seed, section};
+
+/// The series whose tables have been checked against their source.
+const KNOWN_SERIES: [&str; 2] = ["6.1", "6.12"];
+const MAX_BUILD_FILE_MIB: u64 = 4096;
+/// If this many orders in a row fit, a boot will find one at once.
+const TRIAL_ORDERS: u8 = 16;
+
+/// A linked kernel with its symbols and relocations.
+struct Linked<'a> {
+    kernel: &'a Vmlinux,
+    elf: Elf<'a>,
+    addresses: HashMap<&'a str, u64>,
+}
+
+impl Linked<'_> {
+    /// The offset of a virtual address. One outside the image gives an offset outside it.
+    fn offset(&self, address: u64) -> usize {
+        index(address.wrapping_sub(self.kernel.image.virtual_base()))
+    }
+
+    fn symbol(&self, name: &str) -> Option<usize> {
+        self.addresses
+            .get(name)
+            .map(|&address| self.offset(address))
+    }
+}
+
+/// Returns the arrays of a [`Plan`].
+pub(super) fn plan(folder: &Path, kernel: &Vmlinux) -> Result<Vec<Vec<u32>>> {
+    check_series(kernel)?;
+    if kernel.loaded.len() >> Site::OFFSET_BITS != 0 {
+        return Err(refuse(format!(
+            "it is larger than the limit of {} MiB",
+            1 << (Site::OFFSET_BITS - 20)
+        )));
+    }
+    let elf = Elf::parse(&kernel.file).map_err(damaged)?;
+    let named = elf
+        .syms
+        .iter()
+        .filter_map(|symbol| Some((elf.strtab.get_at(symbol.st_name)?, symbol.st_value)));
+    let linked = Linked {
+        kernel,
+        addresses: named.collect(),
+        elf,
+    };
+
+    let map_path = folder.join("vmlinux.map");
+    if !map_path.exists() {
+        return Err(refuse("its build made no vmlinux.map (CONFIG_VMLINUX_MAP)"));
+    }
+    let map = String::from_utf8_lossy(&read_file(&map_path)?).into_owned();
+    let text = units::cut(&linked, &link_map::parse(&map)?, folder)?;
+    let tables = tables::find(&linked, &text)?;
+    let mut sites = sites::find(&linked, &text, &tables.rewritten)?;
+    sites.extend(tables.sites);
+    sites.sort_by_key(Site::offset);
+
+    let mut arrays = vec![
+        words(&tables.places),
+        words(&text.census),
+        words(text.units.as_slice()),
+        words(sites.as_slice()),
+    ];
+    arrays.extend(tables.bounds);
+    try_out(kernel, &arrays)?;
+    Ok(arrays)
+}
+
+fn check_series(kernel: &Vmlinux) -> Result<()> {
+    let release = kernel
+        .release()
+        .ok_or_else(|| refuse("its Linux version cannot be found"))?;
+    let numbers: Vec<&str> = release
+        .split(|character: char| !character.is_ascii_digit())
+        .take(2)
+        .collect();
+    if !KNOWN_SERIES.contains(&numbers.join(".").as_str()) {
+        return Err(refuse(format!(
+            "it is Linux {release}, and only the table formats of {} are known",
+            KNOWN_SERIES.join(" and ")
+        )));
+    }
+    Ok(())
+}
+
+/// Reads the plan back as a boot would, and draws some orders.
+fn try_out(kernel: &Vmlinux, arrays: &[Vec<u32>]) -> Result<()> {
+    let part = section::encode_part(&arrays.iter().map(Vec::as_slice).collect::<Vec<_>>());
+    let mut words = crate::buffer::Buffer::new(part.len())?;
+    words.copy_from_slice(&part);
+    let arrays = section::find_arrays::<PLAN_ARRAYS>(&words)?;
+    let plan = Plan::new(words, arrays, &kernel.image)
+        .map_err(|_| refuse("its relocations or tables overlap"))?;
+    if Order::identity(&plan)?
+        .moves
+        .iter()
+        .any(|&distance| distance != 0)
+    {
+        return Err(refuse("its text has gaps that no alignment explains"));
+    }
+    (0..TRIAL_ORDERS)
+        .try_for_each(|trial| Order::draw_at_most(&plan, &Seed::from([trial; 32]), 1).map(drop))
+}
+
+fn words(value: &(impl IntoBytes + Immutable + ?Sized)) -> Vec<u32> {
+    <[u32]>::ref_from_bytes(value.as_bytes())
+        .expect("records are made of words")
+        .to_vec()
+}
+
+fn read_file(path: &Path) -> Result<Vec<u8>> {
+    let file = InputFile::open(path)?;
+    file.check_size(MAX_BUILD_FILE_MIB)?;
+    file.read(0, file.size())
+}
+
+fn refuse(why: impl Display) -> Error {
+    ErrorKind::NotShuffleable(why.to_string()).into()
+}

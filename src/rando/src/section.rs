@@ -1,0 +1,160 @@
+//! The section that `prepare` adds to a vmlinux. docs/prepared-kernels.md gives its format.
+
+use std::ops::Range;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::MIB;
+use crate::buffer::Buffer;
+use crate::bytes::u32_at;
+use crate::error::{ErrorKind, Result};
+use crate::file::Source;
+use crate::image::Image;
+
+pub(crate) const NAME: &str = ".jumpjack";
+pub(crate) const VERSION: u32 = 1;
+const MAGIC: [u8; 8] = *b"JUMPJACK";
+const MAX_PART_MIB: u64 = 256;
+
+#[derive(Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Header {
+    magic: [u8; 8],
+    version: u32,
+    parts: [PartHeader; 2],
+    checksum: u32,
+}
+
+#[derive(Debug, Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct PartHeader {
+    length: u32,
+    checksum: u32,
+}
+
+/// The parts have a checksum each, so that a boot reads only what its mode needs.
+#[derive(Clone, Copy)]
+pub(crate) enum Part {
+    Bases = 0,
+    Functions = 1,
+}
+
+impl Header {
+    fn own_checksum(&self) -> u32 {
+        crc32fast::hash(&self.as_bytes()[..size_of::<Self>() - 4])
+    }
+}
+
+/// A section whose header is sound.
+#[derive(Debug)]
+pub(crate) struct Section {
+    header: Header,
+    position: u64,
+}
+
+impl Section {
+    pub fn find(source: &(impl Source + ?Sized), image: &Image) -> Result<Option<Self>> {
+        let Some(section) = image.section(NAME) else {
+            return Ok(None);
+        };
+        let bytes = source.read(
+            section.sh_offset,
+            section.sh_size.min(size_of::<Header>() as u64),
+        )?;
+        if !bytes.starts_with(&MAGIC) {
+            return Err(ErrorKind::BadSection("its signature is wrong").into());
+        }
+        if let Some(found) = u32_at(&bytes, MAGIC.len()).filter(|&version| version > VERSION) {
+            return Err(ErrorKind::NewerSection {
+                found,
+                known: VERSION,
+            }
+            .into());
+        }
+        let header = Header::read_from_bytes(&bytes)
+            .ok()
+            .filter(|header| header.checksum == header.own_checksum());
+        let header = header.ok_or(ErrorKind::BadSection(
+            "its header does not match its checksum",
+        ))?;
+        let parts: u64 = header.parts.iter().map(|part| u64::from(part.length)).sum();
+        if parts + bytes.len() as u64 != section.sh_size
+            || header
+                .parts
+                .iter()
+                .any(|part| u64::from(part.length) > MAX_PART_MIB * MIB)
+        {
+            return Err(ErrorKind::BadSection("its length is wrong").into());
+        }
+        Ok(Some(Self {
+            header,
+            position: section.sh_offset + bytes.len() as u64,
+        }))
+    }
+
+    pub fn has(&self, part: Part) -> bool {
+        self.header.parts[part as usize].length > 0
+    }
+
+    /// Reads a part, and finds its `N` arrays as ranges of words.
+    pub fn read<const N: usize>(
+        &self,
+        source: &(impl Source + ?Sized),
+        part: Part,
+    ) -> Result<(Buffer, [Range<usize>; N])> {
+        let PartHeader { length, checksum } = self.header.parts[part as usize];
+        let before: u64 = self.header.parts[..part as usize]
+            .iter()
+            .map(|part| u64::from(part.length))
+            .sum();
+        let mut buffer = Buffer::new(length as usize)?;
+        source.fill(&mut buffer, self.position + before)?;
+        if crc32fast::hash(&buffer) != checksum {
+            return Err(ErrorKind::BadSection("it does not match its checksum").into());
+        }
+        let arrays = find_arrays(&buffer)?;
+        Ok((buffer, arrays))
+    }
+}
+
+/// Each array of a part is its length in words, and then those words.
+pub(crate) fn find_arrays<const N: usize>(part: &Buffer) -> Result<[Range<usize>; N]> {
+    let (words, mut end) = (part.words(), 0);
+    let arrays = std::array::from_fn(|_| {
+        let start = end + 1;
+        end = start + words.get(start - 1).map_or(0, |&count| count as usize);
+        start..end
+    });
+    if end != words.len() {
+        return Err(ErrorKind::BadSection("its arrays do not fill it").into());
+    }
+    Ok(arrays)
+}
+
+#[cfg(feature = "prepare")]
+pub(crate) fn encode_part(arrays: &[&[u32]]) -> Vec<u8> {
+    let words = arrays.iter().flat_map(|array| {
+        [crate::bytes::word(array.len())]
+            .into_iter()
+            .chain(array.iter().copied())
+    });
+    words.flat_map(u32::to_le_bytes).collect()
+}
+
+/// The bytes of a section whose two parts hold these arrays.
+#[cfg(feature = "prepare")]
+pub(crate) fn encode(parts: [&[&[u32]]; 2]) -> Vec<u8> {
+    let parts = parts.map(encode_part);
+    let describe = |part: &Vec<u8>| PartHeader {
+        length: crate::bytes::word(part.len()),
+        checksum: crc32fast::hash(part),
+    };
+    let mut header = Header {
+        magic: MAGIC,
+        version: VERSION,
+        parts: parts.each_ref().map(describe),
+        checksum: 0,
+    };
+    header.checksum = header.own_checksum();
+    [header.as_bytes(), &parts[0], &parts[1]].concat()
+}

@@ -1,0 +1,76 @@
+//! Drawing an order of units. The same seed must give the same order in every release.
+
+use super::Plan;
+use crate::bytes::word;
+use crate::error::{ErrorKind, Result};
+use crate::seed::{Seed, Stream};
+
+/// `prepare` refuses a kernel unless nearly every order fits, so one draw is the rule.
+const MAX_DRAWS: usize = 64;
+
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Order {
+    /// Unit indices, from the lowest new address up.
+    pub sequence: Vec<u32>,
+    /// How far each unit moves, wrapping. Entry 0 is 0, and unit `n` has entry `n + 1`.
+    pub moves: Vec<u32>,
+}
+
+impl Order {
+    /// Uniform over the orders whose alignment padding fits in the text.
+    pub fn draw(plan: &Plan, seed: &Seed) -> Result<Self> {
+        Self::draw_at_most(plan, seed, MAX_DRAWS)
+    }
+
+    pub fn draw_at_most(plan: &Plan, seed: &Seed, attempts: usize) -> Result<Self> {
+        let mut draws = seed.draws(Stream::FunctionOrder);
+        let mut order = Self::unplaced(plan);
+        for _ in 0..attempts {
+            for last in (1..order.sequence.len()).rev() {
+                order
+                    .sequence
+                    .swap(last, draws.below(word(last + 1)) as usize);
+            }
+            if order.place(plan) {
+                return Ok(order);
+            }
+        }
+        Err(no_room())
+    }
+
+    pub fn identity(plan: &Plan) -> Result<Self> {
+        let mut order = Self::unplaced(plan);
+        if order.place(plan) {
+            Ok(order)
+        } else {
+            Err(no_room())
+        }
+    }
+
+    fn unplaced(plan: &Plan) -> Self {
+        let count = plan.units().len();
+        Self {
+            sequence: (0..word(count)).collect(),
+            moves: vec![0; count + 1],
+        }
+    }
+
+    /// Packs the units from the start of the text, and says whether they fit.
+    fn place(&mut self, plan: &Plan) -> bool {
+        let units = plan.units();
+        // At most 2^18 units are padded by under 2^12 bytes each, in a text below 2^30: no overflow.
+        let mut cursor = plan.places.text_start;
+        for &number in &self.sequence {
+            let unit = units[number as usize];
+            cursor += unit.start.wrapping_sub(cursor) & (unit.alignment - 1);
+            self.moves[number as usize + 1] = cursor.wrapping_sub(unit.start);
+            cursor += unit.size;
+        }
+        cursor <= plan.places.text_end
+    }
+}
+
+fn no_room() -> crate::Error {
+    ErrorKind::NotShuffleable("its text has too little spare room to keep every alignment".into())
+        .into()
+}

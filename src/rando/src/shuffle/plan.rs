@@ -1,0 +1,242 @@
+//! The flat arrays that a shuffle runs on, and the checks that make them safe to run on.
+
+use std::ops::Range;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::Rebuilt;
+use crate::buffer::Buffer;
+use crate::bytes::low_word;
+use crate::error::{ErrorKind, Result};
+use crate::image::Image;
+
+/// The places, the census, the units, the sites, and the bounds of the five kinds of [`Rows`].
+pub(crate) const PLAN_ARRAYS: usize = 9;
+pub(crate) const MAX_ALIGNMENT: u32 = 4096;
+pub(crate) const SYMBOLS_PER_MARKER: usize = 256;
+pub(crate) const SYMBOL_ORDER_ROW: usize = 3;
+
+/// Offsets in the image. A table's offset is that of its first row that belongs to a unit.
+#[derive(Debug, Default, Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Places {
+    pub text_start: u32,
+    pub text_end: u32,
+    pub exceptions: u32,
+    pub orc_addresses: u32,
+    pub orc_rules: u32,
+    pub mcount: u32,
+    pub symbol_addresses: u32,
+    pub symbol_names: u32,
+    /// 1 where a higher address is a lower number in `kallsyms_offsets`, as on SMP.
+    pub symbols_count_down: u32,
+    /// The index of the first symbol that belongs to a unit.
+    pub first_symbol: u32,
+    pub symbol_count: u32,
+    pub kallsyms_names: u32,
+    pub kallsyms_markers: u32,
+    /// 0 in a kernel that has no `kallsyms_seqs_of_names`.
+    pub kallsyms_order: u32,
+}
+
+/// A piece of text that moves as a whole, by a multiple of its alignment.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Unit {
+    pub start: u32,
+    pub size: u32,
+    pub alignment: u32,
+}
+
+impl Unit {
+    pub fn offsets(&self) -> Range<usize> {
+        self.start as usize..self.start as usize + self.size as usize
+    }
+}
+
+/// A word that gains the move of one unit and loses that of another: the target's, and for a
+/// PC-relative word its own. Units count from 1 here; 0 stands for all that stays in place.
+#[derive(Debug, Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Site([u32; 2]);
+
+impl Site {
+    pub const OFFSET_BITS: u32 = 28;
+    pub const UNIT_BITS: u32 = 18;
+
+    #[cfg(feature = "prepare")]
+    pub fn new(offset: usize, gains: usize, loses: usize) -> Self {
+        let bits = (offset | (gains | loses << Self::UNIT_BITS) << Self::OFFSET_BITS) as u64;
+        Self([low_word(bits), low_word(bits >> 32)])
+    }
+
+    #[inline]
+    pub fn offset(&self) -> u32 {
+        self.0[0] & ((1 << Self::OFFSET_BITS) - 1)
+    }
+
+    #[inline]
+    pub fn gains(&self) -> u32 {
+        let bits = u64::from(self.0[0]) | u64::from(self.0[1]) << 32;
+        low_word(bits >> Self::OFFSET_BITS) & ((1 << Self::UNIT_BITS) - 1)
+    }
+
+    #[inline]
+    pub fn loses(&self) -> u32 {
+        self.0[1] >> (32 - Self::UNIT_BITS)
+    }
+}
+
+/// The kinds of row that the kernel keeps in address order. The rows of a unit are consecutive.
+#[derive(Clone, Copy)]
+pub(crate) enum Rows {
+    Exceptions,
+    Orc,
+    Mcount,
+    Symbols,
+    NameBytes,
+}
+
+#[derive(Debug)]
+pub(crate) struct Plan {
+    words: Buffer,
+    arrays: [Range<usize>; PLAN_ARRAYS],
+    pub places: Places,
+}
+
+impl Plan {
+    pub fn new(words: Buffer, arrays: [Range<usize>; PLAN_ARRAYS], image: &Image) -> Result<Self> {
+        let bad = || ErrorKind::BadSection("its plan for shuffling does not fit the kernel");
+        let places = Places::read_from_bytes(words.words()[arrays[0].clone()].as_bytes())
+            .map_err(|_| bad())?;
+        let plan = Self {
+            words,
+            arrays,
+            places,
+        };
+        if plan.units_are_sound() && plan.sites_are_sound(image) && plan.tables_are_sound(image) {
+            Ok(plan)
+        } else {
+            Err(bad().into())
+        }
+    }
+
+    pub fn array(&self, number: usize) -> &[u32] {
+        &self.words.words()[self.arrays[number].clone()]
+    }
+
+    fn records<T: FromBytes + Immutable>(&self, number: usize) -> &[T] {
+        <[T]>::ref_from_prefix(self.array(number).as_bytes())
+            .expect("records are made of words")
+            .0
+    }
+
+    /// In link order.
+    pub fn units(&self) -> &[Unit] {
+        self.records(2)
+    }
+
+    /// In ascending order.
+    pub fn sites(&self) -> &[Site] {
+        self.records(3)
+    }
+
+    /// The first row of each unit, and the end of the last unit's.
+    pub fn bounds(&self, rows: Rows) -> &[u32] {
+        self.array(4 + rows as usize)
+    }
+
+    /// The parts of the image that are not copied in place, in ascending order.
+    pub fn rebuilt_ranges(&self) -> Vec<(Range<usize>, Rebuilt)> {
+        let places = &self.places;
+        let mut ranges = vec![(
+            places.text_start as usize..places.text_end as usize,
+            Rebuilt::Text,
+        )];
+        for table in super::apply::Sorted::ALL {
+            let start = table.start(places) as usize;
+            let rows = self
+                .bounds(table.rows())
+                .last()
+                .map_or(0, |&rows| rows as usize);
+            ranges.push((
+                start..start + rows * table.row_size(),
+                Rebuilt::Table(table),
+            ));
+        }
+        if places.kallsyms_order != 0 {
+            let start = places.kallsyms_order as usize;
+            ranges.push((
+                start..start + places.symbol_count as usize * SYMBOL_ORDER_ROW,
+                Rebuilt::SymbolOrder,
+            ));
+        }
+        ranges.retain(|(offsets, _)| !offsets.is_empty());
+        ranges.sort_by_key(|(offsets, _)| offsets.start);
+        ranges
+    }
+
+    fn units_are_sound(&self) -> bool {
+        let mut end = self.places.text_start as usize;
+        let each = self.units().iter().all(|unit| {
+            let follows = std::mem::replace(&mut end, unit.offsets().end) <= unit.start as usize;
+            follows && unit.alignment.is_power_of_two() && unit.alignment <= MAX_ALIGNMENT
+        });
+        each && end <= self.places.text_end as usize
+            && (1..1 << Site::UNIT_BITS).contains(&self.units().len())
+    }
+
+    fn sites_are_sound(&self, image: &Image) -> bool {
+        // Folds with no early exit, so that they are vectorized.
+        let sites = self.sites();
+        let ascends = sites
+            .iter()
+            .zip(sites.iter().skip(1))
+            .fold(true, |so_far, (low, high)| {
+                so_far & (low.offset() < high.offset())
+            });
+        let count = crate::bytes::word(self.units().len());
+        let known = sites.iter().fold(true, |so_far, site| {
+            so_far & (site.gains() <= count) & (site.loses() <= count)
+        });
+        ascends && known && image.holds_all(sites, Site::offset, 4)
+    }
+
+    fn tables_are_sound(&self, image: &Image) -> bool {
+        let bounds_are_sound = |rows| {
+            let bounds = self.bounds(rows);
+            bounds.len() == self.units().len() + 1 && bounds[0] == 0 && bounds.is_sorted()
+        };
+        if ![
+            Rows::Exceptions,
+            Rows::Orc,
+            Rows::Mcount,
+            Rows::Symbols,
+            Rows::NameBytes,
+        ]
+        .into_iter()
+        .all(bounds_are_sound)
+        {
+            return false;
+        }
+        let is_loaded = |offsets: &Range<usize>| {
+            image.segments.iter().any(|segment| {
+                segment.offsets.start <= offsets.start && offsets.end <= segment.offsets.end
+            })
+        };
+        let places = &self.places;
+        let markers = places.kallsyms_markers as usize;
+        let moved_symbols = self.bounds(Rows::Symbols)[self.units().len()];
+        let ranges = self.rebuilt_ranges();
+        ranges.iter().all(|(offsets, _)| is_loaded(offsets))
+            && ranges
+                .windows(2)
+                .all(|pair| pair[0].0.end <= pair[1].0.start)
+            && is_loaded(
+                &(markers
+                    ..markers + 4 * (places.symbol_count as usize).div_ceil(SYMBOLS_PER_MARKER)),
+            )
+            && u64::from(places.first_symbol) + u64::from(moved_symbols)
+                <= places.symbol_count.into()
+    }
+}
