@@ -20,6 +20,7 @@ const MAX_LOADER: u64 = 1 << 20;
 /// A whole bzImage with a 64-bit entry.
 #[derive(Debug, Clone)]
 pub struct BzImage {
+    body: u64,
     payload: Range<u64>,
     randomizes_itself: bool,
 }
@@ -28,6 +29,11 @@ impl BzImage {
     /// Checks the header against the file.
     pub fn read(file: &InputFile) -> Result<Self> {
         Self::parse(file).map_err(|error| file.blame(error))
+    }
+
+    /// Where the part that is loaded begins in the file, after the real-mode code.
+    pub fn body(&self) -> u64 {
+        self.body
     }
 
     /// Where the packed kernel lies in the file.
@@ -75,6 +81,7 @@ impl BzImage {
             .split(|&byte| byte == b'K')
             .any(|rest| rest.starts_with(b"ASLR disabled"));
         Ok(Self {
+            body,
             payload,
             randomizes_itself,
         })

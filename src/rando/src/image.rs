@@ -33,6 +33,7 @@ pub(crate) struct Extent {
 
 #[derive(Debug)]
 pub(crate) struct Image {
+    #[cfg_attr(not(feature = "prepare"), expect(dead_code))]
     pub header: Header,
     pub sections: Vec<SectionHeader>,
     section_names: Vec<u8>,

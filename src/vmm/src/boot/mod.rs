@@ -1,0 +1,108 @@
+//! Linux's 64-bit boot protocol: all that is in memory when the first vCPU starts.
+
+mod acpi;
+mod bzimage;
+mod command_line;
+mod long_mode;
+mod mp_table;
+mod params;
+mod randomization;
+mod vmlinux;
+
+use jumpjack_error::{Error, Result};
+use jumpjack_rando::{Format, FreeRam, GuestRam, InputFile, MIB, Mode, PhysAddr, PhysRange};
+use linux_loader::bootparam::setup_header;
+pub(crate) use long_mode::{CODE_SEGMENT, DATA_SEGMENT, GDT_LIMIT, TASK_SEGMENT};
+
+use crate::devices::VirtioSlot;
+use crate::memory::FreshMemory;
+use crate::{BootSource, MemoryMap, Root, Topology};
+
+/// The machine, as the kernel is told of it.
+pub(crate) struct Platform {
+    pub memory: MemoryMap,
+    pub topology: Topology,
+    pub devices: Vec<VirtioSlot>,
+    /// The root file system, and whether it is read-only.
+    pub root: Option<(Root, bool)>,
+}
+
+/// A kernel that is in memory.
+pub(crate) struct Loaded {
+    pub entry: PhysAddr,
+    pub mode: Mode,
+    header: setup_header,
+    kernel: PhysRange,
+    initrd: Option<PhysRange>,
+}
+
+pub(crate) fn load(
+    source: BootSource,
+    platform: &Platform,
+    memory: &mut FreshMemory,
+) -> Result<Loaded> {
+    let mut line = command_line::compose(source.arguments.as_deref(), platform)?;
+    let loaded = match source.kernel.format()? {
+        Format::Elf => vmlinux::load(source, &mut line, platform.memory, memory)?,
+        Format::BzImage => bzimage::load(&source, &mut line, platform.memory, memory)?,
+    };
+    command_line::write(&line, memory)?;
+    params::write(&loaded, platform.memory, memory)?;
+    long_mode::write_tables(&loaded.kernel, memory);
+    mp_table::write(platform.topology, memory);
+    acpi::write(platform, memory);
+    Ok(loaded)
+}
+
+/// Puts the initrd at the top of the free RAM below `limit`, out of the kernel's way.
+fn load_initrd(
+    file: &InputFile,
+    free: &mut FreeRam,
+    limit: PhysAddr,
+    map: MemoryMap,
+    memory: &mut FreshMemory,
+) -> Result<PhysRange> {
+    let name = file.path().display();
+    if file.size() == 0 {
+        return Err(Error::new(format!("the initrd \"{name}\" is empty"))
+            .help("make it again, or leave it out"));
+    }
+    let Some(range) = free.take_highest(file.size(), limit) else {
+        let (size, has, limit) = (file.size().div_ceil(MIB), map.mib(), limit.0 / MIB);
+        return Err(Error::new(format!("the initrd \"{name}\" of {size} MiB does not fit in the guest's {has} MiB of memory"))
+            .help(format!("give the guest more memory or a smaller initrd, which must lie below {limit} MiB; large files can go on a drive")));
+    };
+    read_into(file, 0, &range, memory)?;
+    Ok(range)
+}
+
+/// Fills `range`, which is free RAM, from `position` in the file.
+fn read_into(
+    file: &InputFile,
+    position: u64,
+    range: &PhysRange,
+    memory: &mut FreshMemory,
+) -> Result<()> {
+    memory.will_fill(range.clone());
+    Ok(file.read_at(
+        memory.bytes_mut(range.clone()).expect("free RAM is RAM"),
+        position,
+    )?)
+}
+
+/// The start of the message for a kernel that finds no room.
+fn does_not_fit(kernel: &std::path::Path, initrd: Option<&InputFile>, map: MemoryMap) -> String {
+    let beside = initrd.map(|file| {
+        format!(
+            " beside the initrd \"{}\" of {} MiB",
+            file.path().display(),
+            file.size().div_ceil(MIB)
+        )
+    });
+    format!(
+        "\"{}\" does not fit in the guest's {} MiB of memory{}",
+        kernel.display(),
+        map.mib(),
+        beside.unwrap_or_default()
+    )
+}

@@ -1,0 +1,67 @@
+//! Loading an uncompressed kernel, which the monitor randomizes.
+
+use jumpjack_error::{Error, Result};
+use jumpjack_rando::{CommandLine, ErrorKind, KASLR_FLAG, Kernel, Layout, Mode, SLOT_SIZE, Seed};
+use linux_loader::bootparam::setup_header;
+
+use super::randomization::{Request, Shortfall};
+use super::{Loaded, command_line, does_not_fit, load_initrd};
+use crate::memory::FreshMemory;
+use crate::memory_map::DEVICE_HOLE;
+use crate::{BootSource, MemoryMap, to_u32};
+
+const LOADED_HIGH: u8 = 1;
+
+pub(super) fn load(
+    source: BootSource,
+    line: &mut CommandLine,
+    map: MemoryMap,
+    memory: &mut FreshMemory,
+) -> Result<Loaded> {
+    let request = Request::new(&source, line.has_flag("nokaslr"))?;
+    let path = source.kernel.path().to_owned();
+    let kernel = Kernel::read(source.kernel, source.table.as_ref(), request.limit())?;
+    let shortfall = if kernel.mode() == Mode::None && source.randomization != Some(Mode::Fgkaslr) {
+        Shortfall::NO_TABLE
+    } else {
+        Shortfall::NO_PLAN
+    };
+    let mode = request.grant(&path, kernel.mode(), shortfall)?;
+    if mode == Mode::Fgkaslr && !source.expose_symbols {
+        line.hide_symbols();
+    }
+
+    let mut free = map.free_ram();
+    free.obey(line);
+    let initrd = source
+        .initrd
+        .as_ref()
+        .map(|file| load_initrd(file, &mut free, DEVICE_HOLE.start, map, memory))
+        .transpose()?;
+    let seed = source.seed.map_or_else(Seed::from_os, Ok)?;
+    let layout = Layout::choose(&kernel, &free, &seed).map_err(|error| match error.kind() {
+        ErrorKind::NoRoom { .. } => {
+            Error::from(error).context(does_not_fit(&path, source.initrd.as_ref(), map))
+        }
+        _ => error.into(),
+    })?;
+    let entry = kernel.load(&layout, memory)?;
+
+    // A vmlinux has no setup header, so this one says what a bzImage's loader would have left.
+    let header = setup_header {
+        boot_flag: 0xaa55,
+        header: u32::from_le_bytes(*b"HdrS"),
+        version: 0x20f,
+        loadflags: LOADED_HIGH | if mode > Mode::None { KASLR_FLAG } else { 0 },
+        kernel_alignment: to_u32(SLOT_SIZE),
+        cmdline_size: command_line::MAX_LENGTH,
+        ..Default::default()
+    };
+    Ok(Loaded {
+        entry,
+        mode,
+        header,
+        kernel: layout.range(),
+        initrd,
+    })
+}

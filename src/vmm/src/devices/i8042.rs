@@ -1,0 +1,132 @@
+//! The keyboard controller: the guest's way to reset, with a keyboard that has no keys.
+//!
+//! `vm-superio` has only the reset, and Linux waits half a second for each answer that is missing.
+
+use std::collections::VecDeque;
+
+use super::interrupt::Line;
+use crate::Exit;
+
+pub(crate) const DATA_PORT: u16 = 0x60;
+pub(crate) const COMMAND_PORT: u16 = 0x64;
+pub(crate) const IRQ: u8 = 1;
+
+const READ_CONTROL: u8 = 0x20;
+const WRITE_CONTROL: u8 = 0x60;
+const SELF_TEST: u8 = 0xaa;
+const READ_OUTPUT_PORT: u8 = 0xd0;
+const WRITE_OUTPUT_PORT: u8 = 0xd1;
+pub(crate) const RESET: u8 = 0xfe;
+
+const IDENTIFY_KEYBOARD: u8 = 0xf2;
+const RESET_KEYBOARD: u8 = 0xff;
+const ACKNOWLEDGED: u8 = 0xfa;
+
+const DATA_WAITING: u8 = 1;
+const PARAMETER_EXPECTED: u8 = 1 << 3;
+const UNLOCKED: u8 = 1 << 4;
+const INTERRUPTS_ON: u8 = 1;
+const SELF_TEST_PASSED: u8 = 1 << 2;
+const BUFFER_SIZE: usize = 16;
+
+#[derive(Debug, Clone)]
+struct State {
+    control: u8,
+    output_port: u8,
+    /// The command that the next data byte belongs to.
+    awaiting: Option<u8>,
+    buffer: VecDeque<u8>,
+}
+
+pub(crate) struct KeyboardController {
+    state: State,
+    line: Line,
+}
+
+impl KeyboardController {
+    pub fn new(line: Line) -> Self {
+        Self {
+            state: State {
+                control: INTERRUPTS_ON | SELF_TEST_PASSED,
+                output_port: 0,
+                awaiting: None,
+                buffer: VecDeque::new(),
+            },
+            line,
+        }
+    }
+
+    pub fn read(&mut self, port: u16) -> u8 {
+        if port == COMMAND_PORT {
+            let waiting = if self.state.buffer.is_empty() {
+                0
+            } else {
+                DATA_WAITING
+            };
+            return UNLOCKED | waiting | self.state.awaiting.map_or(0, |_| PARAMETER_EXPECTED);
+        }
+        let byte = self.state.buffer.pop_front().unwrap_or(0);
+        self.interrupt();
+        byte
+    }
+
+    pub fn write(&mut self, port: u16, byte: u8) -> Option<Exit> {
+        match (port, byte, self.state.awaiting.take()) {
+            (COMMAND_PORT, RESET, _) => return Some(Exit::Reboot),
+            (COMMAND_PORT, READ_CONTROL, _) => self.state.buffer = [self.state.control].into(),
+            (COMMAND_PORT, READ_OUTPUT_PORT, _) => {
+                self.state.buffer = [self.state.output_port].into()
+            }
+            (COMMAND_PORT, SELF_TEST, _) => self.state.buffer = [0x55].into(),
+            (COMMAND_PORT, WRITE_CONTROL | WRITE_OUTPUT_PORT, _) => {
+                self.state.awaiting = Some(byte)
+            }
+            (COMMAND_PORT, ..) => {}
+            (_, _, Some(WRITE_CONTROL)) => self.state.control = byte,
+            (_, _, Some(_)) => self.state.output_port = byte,
+            (_, IDENTIFY_KEYBOARD, None) => self.answer(&[ACKNOWLEDGED, 0xab, 0x83]),
+            (_, RESET_KEYBOARD, None) => self.answer(&[ACKNOWLEDGED, 0xaa]),
+            (_, _, None) => self.answer(&[ACKNOWLEDGED]),
+        }
+        None
+    }
+
+    fn answer(&mut self, bytes: &[u8]) {
+        self.state.buffer.extend(bytes);
+        self.state.buffer.truncate(BUFFER_SIZE);
+        self.interrupt();
+    }
+
+    fn interrupt(&self) {
+        if !self.state.buffer.is_empty() && self.state.control & INTERRUPTS_ON != 0 {
+            self.line.pulse();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_parameter_is_not_taken_for_a_reset() {
+        let mut controller = KeyboardController::new(Line::new(|| {}));
+        assert_eq!(controller.write(COMMAND_PORT, WRITE_CONTROL), None);
+        assert_eq!(controller.write(DATA_PORT, RESET), None);
+        controller.write(COMMAND_PORT, READ_CONTROL);
+        assert_eq!(
+            [COMMAND_PORT, DATA_PORT, COMMAND_PORT].map(|port| controller.read(port)),
+            [0x11, RESET, 0x10]
+        );
+        assert_eq!(controller.write(COMMAND_PORT, RESET), Some(Exit::Reboot));
+    }
+
+    #[test]
+    fn unread_answers_do_not_pile_up() {
+        let mut controller = KeyboardController::new(Line::new(|| {}));
+        for _ in 0..1000 {
+            controller.write(DATA_PORT, IDENTIFY_KEYBOARD);
+        }
+        assert_eq!(controller.state.buffer.len(), BUFFER_SIZE);
+    }
+}

@@ -1,0 +1,109 @@
+//! Giving each virtio device its page of registers and its interrupt line.
+
+use std::sync::Arc;
+
+use jumpjack_error::{Error, Result};
+use jumpjack_rando::PhysAddr;
+use virtio_bindings::virtio_mmio::VIRTIO_MMIO_QUEUE_NOTIFY;
+
+use super::virtio::Device;
+use super::virtio::block::Block;
+use super::virtio::vsock::VsockDevice;
+use super::wakeup::Wakeup;
+use crate::memory_map::{PAGE, VIRTIO_DEVICES};
+use crate::{Drive, Root, Vsock};
+
+const FIRST_IRQ: u8 = 5;
+/// As in Firecracker, which leaves the last two lines to ACPI devices.
+const MAX_DEVICES: usize = 17;
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct VirtioSlot {
+    pub address: PhysAddr,
+    pub irq: u8,
+}
+
+/// A register whose writes KVM turns into a wake-up, with no exit to the monitor.
+pub(crate) struct Doorbell {
+    pub address: PhysAddr,
+    pub wakeup: Arc<Wakeup>,
+}
+
+pub(super) struct Placed {
+    pub slot: VirtioSlot,
+    pub doorbell: Arc<Wakeup>,
+    pub device: Box<dyn Device>,
+}
+
+/// The devices of a machine that has not started, in the order that the guest finds them.
+pub(crate) struct VirtioDevices {
+    pub(super) placed: Vec<Placed>,
+    root: Option<(Root, bool)>,
+}
+
+impl VirtioDevices {
+    pub fn new(mut drives: Vec<Drive>, vsock: Option<Vsock>) -> Result<Self> {
+        let count = drives.len() + vsock.iter().len();
+        if count > MAX_DEVICES {
+            return Err(Error::new(format!(
+                "the guest has {count} virtio devices, and the limit is {MAX_DEVICES}"
+            ))
+            .help("give it fewer drives"));
+        }
+        drives.sort_by_key(|drive| drive.root.is_none());
+        if let [first, second @ Drive { root: Some(_), .. }, ..] = &drives[..] {
+            return Err(Error::new(format!(
+                "both \"{}\" and \"{}\" are the root drive",
+                first.id, second.id
+            ))
+            .help("set is_root_device on one drive only"));
+        }
+        let root = drives
+            .first()
+            .and_then(|drive| Some((drive.root.clone()?, drive.backend.is_read_only())));
+
+        let mut devices: Vec<Box<dyn Device>> = drives
+            .into_iter()
+            .map(|drive| Box::new(Block::new(drive)) as _)
+            .collect();
+        if let Some(vsock) = vsock {
+            devices.push(Box::new(VsockDevice::new(vsock)?));
+        }
+        let place = |(device, number): (_, u8)| {
+            let slot = VirtioSlot {
+                address: VIRTIO_DEVICES + u64::from(number) * PAGE,
+                irq: FIRST_IRQ + number,
+            };
+            Ok(Placed {
+                slot,
+                doorbell: Arc::new(Wakeup::new()?),
+                device,
+            })
+        };
+        Ok(Self {
+            placed: devices
+                .into_iter()
+                .zip(0..)
+                .map(place)
+                .collect::<Result<_>>()?,
+            root,
+        })
+    }
+
+    pub fn slots(&self) -> Vec<VirtioSlot> {
+        self.placed.iter().map(|placed| placed.slot).collect()
+    }
+
+    pub fn doorbells(&self) -> Vec<Doorbell> {
+        let doorbell = |placed: &Placed| Doorbell {
+            address: placed.slot.address + VIRTIO_MMIO_QUEUE_NOTIFY.into(),
+            wakeup: placed.doorbell.clone(),
+        };
+        self.placed.iter().map(doorbell).collect()
+    }
+
+    /// The root file system, and whether it is read-only.
+    pub fn root(&self) -> Option<(Root, bool)> {
+        self.root.clone()
+    }
+}

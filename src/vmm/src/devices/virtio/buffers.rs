@@ -1,0 +1,108 @@
+//! Pieces of guest memory, used as one stream of bytes.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use vm_memory::VolatileSlice;
+
+/// What the kernel takes in one vectored call.
+pub(super) const MAX_PIECES: usize = 1024;
+
+/// The guest's buffers for one request. Every transfer uses up the bytes that it covers.
+///
+/// The guest can change these bytes at any time, so they are only ever copied, never borrowed.
+#[derive(Debug, Default)]
+pub struct Buffers<'a> {
+    pieces: VecDeque<VolatileSlice<'a>>,
+    length: usize,
+}
+
+impl<'a> Buffers<'a> {
+    pub(super) fn push(&mut self, piece: VolatileSlice<'a>) {
+        self.length += piece.len();
+        self.pieces.push_back(piece);
+    }
+
+    /// The bytes that are left.
+    pub fn len(&self) -> usize {
+        self.length
+    }
+
+    /// Whether no bytes are left.
+    pub fn is_empty(&self) -> bool {
+        self.length == 0
+    }
+
+    /// Splits off the first `length` bytes, if there are so many.
+    pub fn take(&mut self, length: usize) -> Option<Self> {
+        let mut front = Self::default();
+        self.length = self.length.checked_sub(length)?;
+        while front.length < length {
+            let piece = self.pieces.pop_front()?;
+            let (taken, rest) = piece
+                .split_at(piece.len().min(length - front.length))
+                .ok()?;
+            if !rest.is_empty() {
+                self.pieces.push_front(rest);
+            }
+            front.push(taken);
+        }
+        Some(front)
+    }
+
+    /// Fills `bytes` from the guest, if it has so many.
+    pub fn copy_to(&mut self, bytes: &mut [u8]) -> Option<()> {
+        self.take(bytes.len())?
+            .pieces
+            .iter()
+            .fold(0, |done, piece| done + piece.copy_to(&mut bytes[done..]));
+        Some(())
+    }
+
+    /// Gives `bytes` to the guest, if it has room for them all.
+    pub fn copy_from(&mut self, mut bytes: &[u8]) -> Option<()> {
+        for piece in self.take(bytes.len())?.pieces {
+            piece.copy_from(bytes.split_off(..piece.len())?);
+        }
+        Some(())
+    }
+
+    /// Reads from `file` into the guest once, at `position` or else at the file's own.
+    pub fn read_from(&mut self, file: BorrowedFd, position: Option<u64>) -> io::Result<usize> {
+        self.transfer(libc::preadv2, file, position)
+    }
+
+    /// Writes from the guest to `file` once, at `position` or else at the file's own.
+    pub fn write_to(&mut self, file: BorrowedFd, position: Option<u64>) -> io::Result<usize> {
+        self.transfer(libc::pwritev2, file, position)
+    }
+
+    fn transfer(
+        &mut self,
+        call: VectoredCall,
+        file: BorrowedFd,
+        position: Option<u64>,
+    ) -> io::Result<usize> {
+        let position = position
+            .map_or(Ok(-1), i64::try_from)
+            .map_err(io::Error::other)?;
+        let describe = |piece: &VolatileSlice| libc::iovec {
+            iov_base: piece.ptr_guard_mut().as_ptr().cast(),
+            iov_len: piece.len(),
+        };
+        let vectors: Vec<_> = self.pieces.iter().take(MAX_PIECES).map(describe).collect();
+        let count = i32::try_from(vectors.len()).map_err(io::Error::other)?;
+        loop {
+            // SAFETY: each vector is a piece of guest memory, which stays mapped for 'a and which no
+            // reference points into. The call is preadv2 or pwritev2, which touch nothing else.
+            let result = unsafe { call(file.as_raw_fd(), vectors.as_ptr(), count, position, 0) };
+            match usize::try_from(result).map_err(|_| io::Error::last_os_error()) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                done => return done.inspect(|&length| drop(self.take(length))),
+            }
+        }
+    }
+}
+
+type VectoredCall = unsafe extern "C" fn(i32, *const libc::iovec, i32, i64, i32) -> isize;

@@ -1,0 +1,116 @@
+//! The virtio socket device, with Firecracker's Unix-socket protocol on the host's side.
+
+mod connection;
+mod host;
+mod packet;
+mod switch;
+#[cfg(test)]
+mod tests;
+
+use std::time::Instant;
+
+use host::Endpoint;
+use jumpjack_error::Result;
+use packet::Header;
+use switch::Switch;
+use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
+use zerocopy::IntoBytes;
+
+use super::ring::Ring;
+use super::{Description, Device, Violation};
+use crate::Vsock;
+
+pub(crate) struct VsockDevice {
+    guest_cid: u64,
+    switch: Switch,
+}
+
+impl VsockDevice {
+    pub fn new(config: Vsock) -> Result<Self> {
+        Ok(Self {
+            guest_cid: config.guest_cid.into(),
+            switch: Switch::new(Endpoint::bind(config.path)?)?,
+        })
+    }
+
+    fn take_from_guest(&mut self, ring: &mut Ring) -> Result<(), Violation> {
+        while let Some(mut request) = ring.next()? {
+            let mut header = Header::default();
+            request
+                .from_driver
+                .copy_to(header.as_mut_bytes())
+                .ok_or(Violation("a packet has no header"))?;
+            let mut payload = request
+                .from_driver
+                .take(header.length as usize)
+                .ok_or(Violation("a packet is shorter than it says"))?;
+            // A guest may not speak in another's name.
+            if header.source_cid == self.guest_cid {
+                self.switch.on_guest_packet(&header, &mut payload);
+            }
+            ring.answer(request.head, 0)?;
+        }
+        Ok(())
+    }
+
+    fn give_to_guest(&mut self, ring: &mut Ring) -> Result<(), Violation> {
+        while self.switch.has_news() {
+            let Some(mut request) = ring.next()? else {
+                break;
+            };
+            let header_room = request
+                .to_driver
+                .take(size_of::<Header>())
+                .filter(|_| !request.to_driver.is_empty());
+            let mut header_room =
+                header_room.ok_or(Violation("a receive buffer has no room for data"))?;
+            match self.switch.next_packet(&mut request.to_driver) {
+                Some(header) => {
+                    header_room.copy_from(
+                        Header {
+                            destination_cid: self.guest_cid,
+                            ..header
+                        }
+                        .as_bytes(),
+                    );
+                    ring.answer(request.head, size_of::<Header>() + header.length as usize)?;
+                }
+                None => ring.put_back(),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Device for VsockDevice {
+    fn description(&self) -> Description {
+        Description {
+            name: "vsock".into(),
+            kind: VIRTIO_ID_VSOCK,
+            features: 0,
+            queues: 3,
+            host_events: Some(self.switch.events.clone()),
+        }
+    }
+
+    fn config(&self) -> Vec<u8> {
+        self.guest_cid.as_bytes().to_vec()
+    }
+
+    fn process(&mut self, rings: &mut [Ring], _features: u64) -> Result<(), Violation> {
+        self.switch.poll_host();
+        if let [receive, transmit, _events] = rings {
+            self.take_from_guest(transmit)?;
+            self.give_to_guest(receive)?;
+        }
+        Ok(())
+    }
+
+    fn reset(&mut self) {
+        self.switch.reset();
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.switch.deadline()
+    }
+}
