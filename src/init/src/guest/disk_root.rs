@@ -1,0 +1,56 @@
+//! A microVM's root: its read-only disk, made as writable as the kernel allows.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use jumpjack_error::{Context, Result};
+use rustix::mount::{MountFlags, mount_remount};
+
+use crate::mounts::{self, NEW_ROOT};
+use crate::system::await_device;
+
+const DEVICE: &str = "/dev/vda";
+const DISK: &str = "/disk";
+const MOUNT_POINTS: [&str; 4] = ["dev", "proc", "sys", "tmp"];
+
+pub fn enter() -> Result<()> {
+    await_device(|| fs::metadata(DEVICE)).context(|| "the root disk did not appear")?;
+    mounts::mount("ext4", DEVICE, DISK.as_ref(), MountFlags::RDONLY, "")
+        .context(|| "the root image is unusable")?;
+    let has_overlay = fs::read_to_string("/proc/filesystems")?.contains("\toverlay\n");
+    if has_overlay {
+        mounts::mount_overlay(DISK.as_ref(), NEW_ROOT.as_ref(), "/layers".as_ref())?;
+    } else {
+        mirror_disk()?;
+    }
+    // From here on, the image's absolute links lead where it means them to.
+    mounts::switch_root()?;
+    mounts::mount_system_folders("/".as_ref())?;
+    if !Path::new("/tmp").exists() {
+        mounts::mount_memory("/tmp".as_ref(), "1777")?;
+    }
+    if !has_overlay {
+        mount_remount("/", MountFlags::RDONLY, "").map_err(io::Error::from)?;
+    }
+    Ok(())
+}
+
+/// Repeats the disk's top level in memory, where the mount points that it lacks can be made.
+fn mirror_disk() -> Result<()> {
+    mounts::mount_memory(NEW_ROOT.as_ref(), "755")?;
+    for entry in fs::read_dir(DISK)? {
+        let entry = entry?;
+        if MOUNT_POINTS.iter().any(|name| entry.file_name() == *name) {
+            continue;
+        }
+        let target = Path::new(NEW_ROOT).join(entry.file_name());
+        if entry.file_type()?.is_symlink() {
+            symlink(fs::read_link(entry.path())?, target)?;
+        } else {
+            mounts::bind(&entry.path(), &target)?;
+        }
+    }
+    Ok(())
+}

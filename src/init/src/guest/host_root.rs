@@ -1,0 +1,52 @@
+//! The emulated host's root: the real host's, read-only but for a few folders.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use jumpjack_error::{Context, Result};
+use jumpjack_init::job::{Job, ROOT_SHARE, WRITABLE_SHARE};
+use rustix::mount::MountFlags;
+
+use crate::mounts::{self, NEW_ROOT};
+
+/// The real root with nothing mounted over it.
+const REAL_ROOT: &str = "/real-root";
+
+pub fn enter(job: &Job) -> Result<()> {
+    mount_share(ROOT_SHARE, REAL_ROOT.as_ref(), MountFlags::RDONLY, "loose")?;
+    mounts::bind(REAL_ROOT.as_ref(), NEW_ROOT.as_ref())?;
+    mounts::mount_system_folders(NEW_ROOT.as_ref())?;
+    mounts::mount_memory(&under(NEW_ROOT, "/run".as_ref()), "755")?;
+    for (index, folder) in job.scratch_folders.iter().enumerate() {
+        let layers = PathBuf::from(format!("/layers/{index}"));
+        mounts::mount_overlay(&under(REAL_ROOT, folder), &under(NEW_ROOT, folder), &layers)?;
+    }
+    if let Some(folder) = &job.writable_folder {
+        // The real host may be watching or changing these files, so cache as little as mmap needs.
+        mount_share(
+            WRITABLE_SHARE,
+            &under(NEW_ROOT, folder),
+            MountFlags::empty(),
+            "mmap",
+        )?;
+    }
+    mounts::switch_root()?;
+    if let Some(folder) = &job.writable_folder {
+        std::env::set_current_dir(folder)?;
+    }
+    for device in ["/dev/kvm", "/dev/net/tun"] {
+        fs::set_permissions(device, Permissions::from_mode(0o666))
+            .context(|| format!("the emulated host's kernel offers no {device}"))?;
+    }
+    Ok(())
+}
+
+fn mount_share(tag: &str, target: &Path, flags: MountFlags, cache: &str) -> Result<()> {
+    let options = format!("trans=virtio,version=9p2000.L,msize=512000,cache={cache}");
+    mounts::mount("9p", tag, target, flags, &options)
+}
+
+fn under(root: &str, path: &Path) -> PathBuf {
+    Path::new(root).join(path.strip_prefix("/").unwrap_or(path))
+}

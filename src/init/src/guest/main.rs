@@ -1,0 +1,57 @@
+//! The first process of a microVM or of the emulated host: sets the machine up, runs one command
+//! for the launcher, and reports how it ended.
+
+mod command;
+mod connection;
+mod disk_root;
+mod host_root;
+mod modules;
+mod mounts;
+mod serve;
+mod system;
+
+use std::fs::{self, File};
+use std::io;
+use std::process::ExitCode;
+
+use jumpjack_error::{Context, Result};
+use jumpjack_init::job::{JOB_FILE, Job, Machine};
+use jumpjack_init::wire::{Link, Message};
+
+fn main() -> ExitCode {
+    // Anywhere else, this program would mount over the system's folders and kill every process.
+    if std::process::id() != 1 {
+        eprintln!("error: this program only runs as the first process of a guest");
+        eprintln!("help: use jumpjack run");
+        return ExitCode::FAILURE;
+    }
+    if let Err(error) = run() {
+        eprintln!("jumpjack-init: {error}");
+    }
+    system::shut_down();
+    ExitCode::FAILURE
+}
+
+/// An error that this returns could not be told to the launcher, and is left on the console.
+fn run() -> Result<()> {
+    let job = Job::decode(&fs::read(JOB_FILE).context(|| "cannot read the job")?)?;
+    mounts::mount_kernel_folders("/".as_ref())?;
+    modules::load_all()?;
+    let mut connection = connection::open(job.machine).context(|| "cannot reach the launcher")?;
+    let link = Link::new(connection.try_clone()?);
+    if let Err(error) = set_up_and_serve(&job, &link, &connection) {
+        link.send(Message::Failed(error.to_string()))?;
+        // Shutting down now could overtake the message. The launcher ends the machine.
+        io::copy(&mut connection, &mut io::sink())?;
+    }
+    Ok(())
+}
+
+fn set_up_and_serve(job: &Job, link: &Link, connection: &File) -> Result<()> {
+    match job.machine {
+        Machine::MicroVm => disk_root::enter()?,
+        Machine::EmulatedHost => host_root::enter(job)?,
+    }
+    system::configure()?;
+    serve::serve(job, link, connection)
+}
