@@ -1,20 +1,59 @@
-//! `jumpjack`: the program for people.
-#![allow(dead_code)]
-mod kernel;
+//! `jumpjack`, the program for people.
 
-use clap::Parser;
+mod child;
+mod doctor;
+mod emulate;
+mod initramfs;
+mod kvm;
+mod memory_size;
+mod modules;
+mod places;
+mod scratch;
+mod session;
+mod terminal;
 
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// The status of our own failures where the others belong to a command, as with `env` or `docker`.
+const LAUNCHER_FAILED: u8 = 125;
+
+/// Runs commands in microVMs whose kernels have a new layout on every boot.
 #[derive(Parser)]
-enum Arguments {
-    /// Prepare and examine kernels
+#[command(version)]
+struct Arguments {
     #[command(subcommand)]
-    Kernel(kernel::Command),
+    action: Action,
 }
 
-fn main() {
-    let Arguments::Kernel(command) = Arguments::parse();
-    if let Err(error) = command.run() {
-        eprintln!("{}", error.report());
-        std::process::exit(1);
-    }
+#[derive(Subcommand)]
+enum Action {
+    /// Run a command of this host on an emulated host that has a working KVM
+    Emulate(emulate::Options),
+    /// Explain what this host has, and how to fix what it lacks
+    Doctor(doctor::Options),
+}
+
+fn main() -> ExitCode {
+    let (result, failure) = match parse_arguments().action {
+        Action::Emulate(options) => (options.run(), LAUNCHER_FAILED),
+        Action::Doctor(options) => (options.run(), 1),
+    };
+    ExitCode::from(result.unwrap_or_else(|error| {
+        terminal::say(error.report());
+        failure
+    }))
+}
+
+/// clap's status for a usage error, 2, could be mistaken for the command's.
+fn parse_arguments() -> Arguments {
+    Arguments::try_parse().unwrap_or_else(|error| {
+        let action = std::env::args_os().nth(1).unwrap_or_default();
+        if error.use_stderr() && (action == "run" || action == "emulate") {
+            let _ = error.print();
+            std::process::exit(LAUNCHER_FAILED.into());
+        }
+        error.exit()
+    })
 }

@@ -1,0 +1,139 @@
+//! `jumpjack emulate`: a command of this host, on an emulated host whose KVM works.
+
+pub mod host_kernel;
+mod qemu;
+
+use std::env;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use jumpjack_error::{Context, Error, Result};
+use jumpjack_init::job::{Job, Machine};
+
+use crate::memory_size::MemorySize;
+use crate::scratch::{self, Scratch};
+use crate::session::{Forward, Hypervisor, PortPair, Session};
+use crate::{initramfs, places};
+use host_kernel::HostKernel;
+
+/// Folders that the emulated host mounts afresh, hiding the real ones.
+const REPLACED_FOLDERS: [&str; 2] = ["/run", "/dev/shm"];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Processors of the emulated host
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=32))]
+    cpus: u8,
+    /// Its memory, such as 512M or 2G; only what it touches is taken from this host
+    #[arg(long, value_name = "SIZE", default_value = "4G")]
+    memory: MemorySize,
+    /// Lead 127.0.0.1:HOST here to 127.0.0.1:GUEST there; may be repeated
+    #[arg(long, value_name = "PORT|HOST:GUEST")]
+    forward: Vec<PortPair>,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+impl Options {
+    pub fn run(self) -> Result<u8> {
+        let folder = env::current_dir().context(|| "cannot find the current folder")?;
+        if folder == Path::new("/") {
+            return Err(Error::new(
+                "the current folder is /, so all of this host would be writable",
+            )
+            .help("change to the folder that the command is to write to"));
+        }
+        let emulation = Emulation {
+            cpus: self.cpus,
+            memory: self.memory,
+            command: self.command,
+            writable_folder: Some(folder),
+            needed_files: Vec::new(),
+            forwards: self
+                .forward
+                .into_iter()
+                .map(Forward::bind)
+                .collect::<Result<_>>()?,
+        };
+        emulation.run()
+    }
+}
+
+/// A command, and the emulated host for it.
+pub struct Emulation {
+    pub cpus: u8,
+    pub memory: MemorySize,
+    pub command: Vec<OsString>,
+    /// The one folder whose changes reach the real host.
+    pub writable_folder: Option<PathBuf>,
+    /// Files that must be visible even if they lie in a replaced folder.
+    pub needed_files: Vec<PathBuf>,
+    pub forwards: Vec<Forward>,
+}
+
+impl Emulation {
+    pub fn run(self) -> Result<u8> {
+        let qemu = places::qemu()?;
+        let scratch = Scratch::new()?;
+        let kernel = HostKernel::get()?;
+        let job = self.job(scratch.path().parent().expect("a new folder has a parent"));
+        scratch.write(initramfs::FILE, &initramfs::build(&job, &kernel.modules))?;
+        let session = Session {
+            hypervisor: Hypervisor::Qemu,
+            command: qemu::command(&qemu, &self, &kernel.image, scratch.path()),
+            listener: scratch::listen_in(scratch.path(), qemu::SOCKET)?,
+            boot_files: Some(scratch),
+            program: self.command[0].clone(),
+            forwards: self.forwards,
+        };
+        session.run()
+    }
+
+    /// `temporary` is the real host's folder for temporary files.
+    fn job(&self, temporary: &Path) -> Job {
+        let mut environment: Vec<_> = env::vars_os().collect();
+        let mut scratch_folders: Vec<_> = Path::new("/tmp").canonicalize().into_iter().collect();
+        if self
+            .writable_folder
+            .as_ref()
+            .is_some_and(|it| temporary.starts_with(it))
+        {
+            // It is shared with the real host, and so is no place for sockets.
+            environment.push(("TMPDIR".into(), "/dev/shm".into()));
+        } else {
+            scratch_folders.push(temporary.to_owned());
+        }
+        let is_hidden = |file: &&PathBuf| REPLACED_FOLDERS.iter().any(|it| file.starts_with(it));
+        let hidden_files = self.needed_files.iter().filter(is_hidden);
+        scratch_folders.extend(hidden_files.filter_map(|file| Some(file.parent()?.to_owned())));
+        Job {
+            machine: Machine::EmulatedHost,
+            command: self.command.clone(),
+            environment,
+            scratch_folders: outermost(scratch_folders),
+            writable_folder: self.writable_folder.clone(),
+        }
+    }
+}
+
+/// Drops each folder that lies in another.
+fn outermost(mut folders: Vec<PathBuf>) -> Vec<PathBuf> {
+    folders.sort();
+    folders.dedup_by(|later, earlier| later.starts_with(earlier));
+    folders
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nested_folders_need_no_mount_of_their_own() {
+        let folders = ["/tmp/a", "/tmp", "/tmp-2", "/tmp", "/run/a"].map(PathBuf::from);
+        assert_eq!(
+            outermost(folders.into()),
+            ["/run/a", "/tmp", "/tmp-2"].map(PathBuf::from)
+        );
+    }
+}

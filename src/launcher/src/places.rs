@@ -1,0 +1,124 @@
+//! Where the cache, the default images and other programs are.
+
+use std::env;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use jumpjack_error::{Context, Error, Result};
+use rustix::fs::Access;
+
+/// The cache's path. It may not exist yet.
+pub fn cache() -> Result<PathBuf> {
+    let absolute = |name| {
+        env::var_os(name)
+            .map(PathBuf::from)
+            .filter(|it| it.is_absolute())
+    };
+    let base = absolute("XDG_CACHE_HOME")
+        .or_else(|| Some(env::home_dir()?.join(".cache")))
+        .ok_or_else(|| Error::new("there is no home folder for the cache").help(CACHE_HELP))?;
+    Ok(base.join("jumpjack"))
+}
+
+const CACHE_HELP: &str = "point XDG_CACHE_HOME at a folder that you can write to";
+
+/// A folder of the cache, made if need be.
+pub fn cache_folder(name: &str) -> Result<PathBuf> {
+    let folder = cache()?.join(name);
+    fs::create_dir_all(&folder)
+        .and_then(|()| folder.canonicalize())
+        .context(|| format!("cannot make {folder:?}"))
+        .help(CACHE_HELP)
+}
+
+/// A file that is used unless another is named.
+pub struct Stock {
+    name: &'static str,
+    what: &'static str,
+    help: &'static str,
+}
+
+pub const GUEST_KERNEL: Stock = Stock {
+    name: "microvm",
+    what: "default kernel",
+    help: "build it with kernels/build microvm, or name a kernel with --kernel",
+};
+pub const GUEST_ROOT: Stock = Stock {
+    name: "busybox.ext4",
+    what: "default root",
+    help: "build it with rootfs/build, or name a folder or an image with --rootfs",
+};
+pub const HOST_KERNEL: Stock = Stock {
+    name: "host",
+    what: "kernel for the emulated host",
+    help: "build it with kernels/build host",
+};
+
+impl Stock {
+    /// Looks in `PREFIX/share/jumpjack`, then in the cache.
+    pub fn find(&self) -> Result<PathBuf> {
+        let installed = own_folder().and_then(|bin| Some(bin.parent()?.join("share/jumpjack")));
+        let paths: Vec<_> = installed
+            .into_iter()
+            .chain(cache().ok())
+            .map(|it| it.join(self.name))
+            .collect();
+        paths
+            .iter()
+            .find_map(|path| path.canonicalize().ok())
+            .ok_or_else(|| {
+                let tried: Vec<_> = paths.iter().map(|path| format!("{path:?}")).collect();
+                Error::new(format!(
+                    "there is no {} at {}",
+                    self.what,
+                    tried.join(" or ")
+                ))
+                .help(self.help)
+            })
+    }
+}
+
+fn own_folder() -> Option<PathBuf> {
+    Some(env::current_exe().ok()?.parent()?.to_owned())
+}
+
+/// The monitor beside the launcher, else on the path.
+pub fn monitor() -> Result<PathBuf> {
+    let name = "jumpjack-vmm";
+    own_folder()
+        .map(|folder| folder.join(name))
+        .filter(|path| is_program(path))
+        .or_else(|| on_path(name))
+        .ok_or_else(|| {
+            Error::new(format!("{name} is neither beside jumpjack nor on the path"))
+                .help("install the two together, with scripts/install PREFIX")
+        })
+}
+
+pub fn qemu() -> Result<PathBuf> {
+    program("qemu-system-x86_64", "qemu-system-x86")
+}
+
+pub fn mke2fs() -> Result<PathBuf> {
+    program("mke2fs", "e2fsprogs")
+}
+
+fn program(name: &str, package: &str) -> Result<PathBuf> {
+    on_path(name).ok_or_else(|| {
+        Error::new(format!("{name} is not installed")).help(format!(
+            "install it; on Debian and Ubuntu: apt-get install {package}"
+        ))
+    })
+}
+
+/// Also looks in sbin, which ordinary users do not have on their path.
+fn on_path(name: &str) -> Option<PathBuf> {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default())
+        .chain(["/usr/sbin".into(), "/sbin".into()])
+        .filter_map(|folder| std::path::absolute(folder.join(name)).ok())
+        .find(|path| is_program(path))
+}
+
+fn is_program(path: &Path) -> bool {
+    path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok()
+}

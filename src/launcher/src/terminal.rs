@@ -1,0 +1,78 @@
+//! The user's terminal, and the launcher's own words on standard error.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::sync::{Mutex, MutexGuard};
+
+use jumpjack_error::{Context, Result};
+use jumpjack_init::wire::WindowSize;
+use rustix::termios::{self, OptionalActions, Termios};
+
+/// The settings to go back to, while the terminal is raw.
+static SAVED: Mutex<Option<Termios>> = Mutex::new(None);
+
+fn saved() -> MutexGuard<'static, Option<Termios>> {
+    SAVED.lock().unwrap_or_else(|poison| poison.into_inner())
+}
+
+/// Prints a line on standard error, which may be closed or raw.
+pub fn say(line: impl Display) {
+    let is_raw = saved().is_some() && io::stderr().is_terminal();
+    let ending = if is_raw { "\r\n" } else { "\n" };
+    let _ = io::stderr().write_all(format!("{line}{ending}").as_bytes());
+}
+
+/// Whether the command is to have the terminal: it is both our input and our output, and ours to use.
+pub fn is_interactive() -> bool {
+    io::stdin().is_terminal() && io::stdout().is_terminal() && !is_in_background()
+}
+
+/// Whether touching standard input would have job control stop us, as under `timeout` or `&`.
+pub fn is_in_background() -> bool {
+    termios::tcgetpgrp(io::stdin()).is_ok_and(|group| group != rustix::process::getpgrp())
+}
+
+pub fn size() -> WindowSize {
+    termios::tcgetwinsize(io::stdout())
+        .map(|size| WindowSize {
+            rows: size.ws_row,
+            columns: size.ws_col,
+        })
+        .unwrap_or_default()
+}
+
+/// While this lives, every key goes to the guest, whose own terminal does the editing and echoing.
+pub struct RawMode(());
+
+impl RawMode {
+    pub fn enter() -> Result<Self> {
+        // A release build aborts on a panic, and runs no destructor.
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            restore();
+            report(panic);
+        }));
+        let enter = || -> io::Result<Self> {
+            let mut settings = termios::tcgetattr(io::stdin())?;
+            *saved() = Some(settings.clone());
+            let guard = Self(());
+            settings.make_raw();
+            termios::tcsetattr(io::stdin(), OptionalActions::Now, &settings)?;
+            Ok(guard)
+        };
+        enter().context(|| "cannot set the terminal up")
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        restore();
+    }
+}
+
+fn restore() {
+    if let Some(settings) = saved().take() {
+        // This fails only when the terminal is gone.
+        let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &settings);
+    }
+}
