@@ -4,10 +4,12 @@ mod child;
 mod doctor;
 mod emulate;
 mod initramfs;
+mod kernel;
 mod kvm;
 mod memory_size;
 mod modules;
 mod places;
+mod run;
 mod scratch;
 mod session;
 mod terminal;
@@ -29,15 +31,22 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Action {
+    /// Run a command, or a shell, in a fresh microVM
+    Run(run::Options),
     /// Run a command of this host on an emulated host that has a working KVM
     Emulate(emulate::Options),
     /// Explain what this host has, and how to fix what it lacks
     Doctor(doctor::Options),
+    /// The second half of `run`, which it starts on the emulated host
+    #[command(hide = true)]
+    Boot(run::Boot),
 }
 
 fn main() -> ExitCode {
     let (result, failure) = match parse_arguments().action {
+        Action::Run(options) => (options.run(), LAUNCHER_FAILED),
         Action::Emulate(options) => (options.run(), LAUNCHER_FAILED),
+        Action::Boot(boot) => (boot.run(None), LAUNCHER_FAILED),
         Action::Doctor(options) => (options.run(), 1),
     };
     ExitCode::from(result.unwrap_or_else(|error| {

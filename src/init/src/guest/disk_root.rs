@@ -18,7 +18,7 @@ const MOUNT_POINTS: [&str; 4] = ["dev", "proc", "sys", "tmp"];
 pub fn enter() -> Result<()> {
     await_device(|| fs::metadata(DEVICE)).context(|| "the root disk did not appear")?;
     mounts::mount("ext4", DEVICE, DISK.as_ref(), MountFlags::RDONLY, "")
-        .context(|| "the root image is unusable")?;
+        .context(|| "the root image is damaged, as e2fsck may confirm")?;
     let has_overlay = fs::read_to_string("/proc/filesystems")?.contains("\toverlay\n");
     if has_overlay {
         mounts::mount_overlay(DISK.as_ref(), NEW_ROOT.as_ref(), "/layers".as_ref())?;

@@ -16,7 +16,7 @@ use crate::terminal::{self, RawMode, say};
 
 /// How long a guest may take to show that it is alive, once the user wants the command stopped.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
-/// How long the output of a command that the user has killed waits for a reader.
+/// How long output waits for a reader, once the user has killed the command or the guest is gone.
 const OUTPUT_PATIENCE: Duration = Duration::from_secs(2);
 /// A command may catch a signal to stop, as a local one may. At this many, the machine is ended.
 const STOP_SIGNAL_LIMIT: u32 = 3;
@@ -25,7 +25,9 @@ pub struct Conversation {
     /// Messages for the guest. Another thread sends them, since the guest may have stopped reading.
     outbox: SyncSender<Message>,
     status: Option<Status>,
+    /// Outputs that are not written to their end, and those of them that never will be.
     open_outputs: u32,
+    cut_outputs: u32,
     stop_signals: u32,
     /// When to give up, and the signal that this is then put down to.
     deadline: Option<(Instant, u8)>,
@@ -50,6 +52,7 @@ impl Conversation {
             outbox: spawn_outbox(link.clone()),
             status: None,
             open_outputs: 2,
+            cut_outputs: 0,
             stop_signals: 0,
             deadline: None,
         };
@@ -64,8 +67,24 @@ impl Conversation {
                 return Ok(status);
             }
             match events.next(self.deadline.map(|(time, _)| time)) {
+                Some(Event::Disconnected(error)) => {
+                    self.await_last_output(events);
+                    return Err(disconnection(&error));
+                }
                 Some(event) => self.handle(event)?,
                 None => return self.status.ok_or_else(|| self.give_up()),
+            }
+        }
+    }
+
+    /// What a command printed just before its guest crashed is often the best clue.
+    fn await_last_output(&mut self, events: &Events) {
+        let deadline = Instant::now() + OUTPUT_PATIENCE;
+        while self.open_outputs > self.cut_outputs {
+            match events.next(Some(deadline)) {
+                Some(Event::OutputDone(_) | Event::OutputCut) => self.open_outputs -= 1,
+                Some(_) => {}
+                None => return,
             }
         }
     }
@@ -81,9 +100,9 @@ impl Conversation {
                 let error = Error::new(error).context("cannot pass the command's output on");
                 return Err(Interruption::Failed(error));
             }
-            Event::Disconnected(error) => return Err(disconnection(&error)),
-            // The connection ends too, but only after all that the guest had sent.
-            Event::MachineEnded | Event::Connected(_) => {}
+            Event::OutputCut => self.cut_outputs += 1,
+            // When the machine ends, so does the connection, but only after all that was sent.
+            Event::MachineEnded | Event::Connected(_) | Event::Disconnected(_) => {}
         }
         Ok(())
     }

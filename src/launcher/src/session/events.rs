@@ -26,6 +26,8 @@ pub enum Event {
     Resized,
     /// One of the command's two output streams is written to its end, or cannot be.
     OutputDone(io::Result<()>),
+    /// One of them is written up to where the connection ended.
+    OutputCut,
 }
 
 pub type Sender = SyncSender<Event>;

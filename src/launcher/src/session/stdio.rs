@@ -53,8 +53,7 @@ fn spawn_output(stream: Incoming, file: impl AsFd + Send + 'static, events: Send
         let _ = match copied.as_ref().map_err(io::Error::kind) {
             // The stream is dropped by now, so the command meets a closed pipe of its own.
             Ok(_) | Err(ErrorKind::BrokenPipe) => events.send(Event::OutputDone(Ok(()))),
-            // The end of the connection is reported by its own thread.
-            Err(ErrorKind::ConnectionAborted) => Ok(()),
+            Err(ErrorKind::ConnectionAborted) => events.send(Event::OutputCut),
             Err(_) => events.send(Event::OutputDone(copied.map(drop))),
         };
     });

@@ -1,0 +1,55 @@
+//! The monitor's configuration file. Its relative paths are in the scratch folder.
+
+use std::path::Path;
+
+use jumpjack_error::{Error, Result};
+use serde_json::json;
+
+use super::Options;
+use super::seed::Seed;
+use crate::initramfs;
+
+pub const FILE: &str = "config.json";
+pub const VSOCK_SOCKET: &str = "vsock";
+
+/// A panic or a reboot ends the monitor at once. The console takes only errors, because each of
+/// its bytes costs an exit from the guest, and there is no keyboard to spend time probing for.
+const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 \
+                         i8042.noaux i8042.nomux i8042.nokbd swiotlb=noforce";
+
+pub fn build(options: &Options, seed: Option<&Seed>, kernel: &Path, root: &Path) -> Result<String> {
+    let extra_words = options.boot_args.as_deref().unwrap_or_default();
+    let mut boot_source = json!({
+        "kernel_image_path": text(kernel)?,
+        "initrd_path": initramfs::FILE,
+        "boot_args": format!("{BOOT_ARGS} {extra_words}").trim_end(),
+        "randomization": options.randomization.name(),
+        // Init then restricts /proc/kallsyms to root.
+        "expose_symbols": true,
+    });
+    if let Some(seed) = seed {
+        boot_source["randomization_seed"] = seed.digits().into();
+    }
+    let config = json!({
+        "boot-source": boot_source,
+        // Not the root device: init mounts it, once it has loaded the drivers.
+        "drives": [{
+            "drive_id": "root",
+            "path_on_host": text(root)?,
+            "is_root_device": false,
+            "is_read_only": true,
+        }],
+        "machine-config": { "vcpu_count": options.cpus, "mem_size_mib": options.memory.mib },
+        "vsock": { "guest_cid": 3, "uds_path": VSOCK_SOCKET },
+    });
+    Ok(config.to_string())
+}
+
+fn text(path: &Path) -> Result<&str> {
+    path.to_str().ok_or_else(|| {
+        Error::new(format!(
+            "the path {path:?} is not UTF-8, as the monitor's JSON must be"
+        ))
+        .help("rename the file or its folder")
+    })
+}

@@ -1,0 +1,181 @@
+//! `jumpjack run`: a command in a fresh microVM.
+
+mod boot;
+mod config;
+mod drivers;
+mod root_image;
+mod seed;
+
+use std::env;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use jumpjack_error::{Context, Error, Result};
+use jumpjack_init::job::Job;
+
+use crate::emulate::Emulation;
+use crate::memory_size::MemorySize;
+use crate::modules::Module;
+use crate::scratch::Scratch;
+use crate::terminal::say;
+use crate::{initramfs, kernel, kvm, places};
+pub use boot::Boot;
+use seed::Seed;
+
+/// What the emulated host needs for itself, beside the microVM.
+const EMULATED_HOST_MIB: u32 = 768;
+const GUEST_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A prepared kernel, a vmlinux or a bzImage [default: the microvm kernel]
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// The kernel's modules, if its drivers are not built in [default: /lib/modules/RELEASE]
+    #[arg(long, value_name = "FOLDER")]
+    modules: Option<PathBuf>,
+    /// The root file system, which is never changed [default: the BusyBox root]
+    #[arg(long, value_name = "FOLDER|IMAGE")]
+    rootfs: Option<PathBuf>,
+    /// Virtual processors
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=32))]
+    cpus: u8,
+    /// Memory, such as 512M or 2G
+    #[arg(long, value_name = "SIZE", default_value = "512M")]
+    memory: MemorySize,
+    /// How the kernel's layout is randomized
+    #[arg(long, value_name = "MODE", default_value = "auto")]
+    randomization: Randomization,
+    /// 64 hex digits, to repeat a layout
+    #[arg(long, value_name = "HEX")]
+    seed: Option<Seed>,
+    /// Print the layout's seed on standard error
+    #[arg(long)]
+    show_seed: bool,
+    /// Words to add to the kernel's command line
+    #[arg(long, value_name = "WORDS", allow_hyphen_values = true)]
+    boot_args: Option<String>,
+    /// The command and its arguments
+    #[arg(trailing_var_arg = true, default_value = "/bin/sh")]
+    command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Randomization {
+    /// The strongest that the kernel allows
+    Auto,
+    /// The kernel's addresses as linked
+    None,
+    /// Random virtual and physical bases
+    Kaslr,
+    /// Random bases, and the functions in random order
+    Fgkaslr,
+}
+
+impl Randomization {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::None => "none",
+            Self::Kaslr => "kaslr",
+            Self::Fgkaslr => "fgkaslr",
+        }
+    }
+}
+
+impl Options {
+    pub fn run(self) -> Result<u8> {
+        let monitor = places::monitor()?;
+        let (kernel, modules) = self.kernel_and_modules()?;
+        let root = self.root()?;
+        let seed = self.seed()?;
+
+        let scratch = Scratch::new()?;
+        scratch.write(initramfs::FILE, &initramfs::build(&self.job(), &modules))?;
+        scratch.write(
+            config::FILE,
+            config::build(&self, seed.as_ref(), &kernel, &root)?.as_bytes(),
+        )?;
+        let boot = Boot {
+            monitor,
+            folder: scratch.path().to_owned(),
+            program: self.command[0].clone(),
+        };
+        match kvm::check() {
+            Ok(()) => boot.run(Some(scratch)),
+            Err(reason) => self.boot_emulated(boot, vec![kernel, root], &reason),
+        }
+    }
+
+    fn kernel_and_modules(&self) -> Result<(PathBuf, Vec<Module>)> {
+        let named = self
+            .kernel
+            .clone()
+            .map_or_else(|| places::GUEST_KERNEL.find(), Ok)?;
+        let kernel = kernel::for_run(&named, &places::cache()?)?;
+        let modules = drivers::modules_for(&kernel, self.modules.as_deref())
+            .context(|| format!("cannot run on the kernel {named:?}"))?;
+        Ok((kernel.path.canonicalize()?, modules))
+    }
+
+    fn root(&self) -> Result<PathBuf> {
+        let named = self
+            .rootfs
+            .clone()
+            .map_or_else(|| places::GUEST_ROOT.find(), Ok)?;
+        root_image::image_for(&named).context(|| format!("cannot use {named:?} as the root"))
+    }
+
+    /// Unless the user asks for it, the seed is left to the monitor and exists nowhere else.
+    fn seed(&self) -> Result<Option<Seed>> {
+        if !self.show_seed {
+            return Ok(self.seed.clone());
+        }
+        let seed = self.seed.clone().map_or_else(Seed::fresh, Ok)?;
+        say(format_args!("jumpjack: seed {}", seed.digits()));
+        Ok(Some(seed))
+    }
+
+    /// The host's environment stays out of the guest, but for the kind of terminal.
+    fn job(&self) -> Job {
+        let mut environment = vec![
+            ("PATH".into(), GUEST_PATH.into()),
+            ("HOME".into(), "/root".into()),
+        ];
+        environment.extend(env::var_os("TERM").map(|kind| ("TERM".into(), kind)));
+        Job {
+            command: self.command.clone(),
+            environment,
+            ..Job::default()
+        }
+    }
+
+    fn boot_emulated(
+        &self,
+        boot: Boot,
+        mut needed_files: Vec<PathBuf>,
+        reason: &Error,
+    ) -> Result<u8> {
+        say(format_args!(
+            "jumpjack: using the emulated host, which is slow: {reason}"
+        ));
+        let launcher = env::current_exe().context(|| "cannot find the jumpjack program")?;
+        needed_files.extend([launcher.clone(), boot.monitor.clone()]);
+        let emulation = Emulation {
+            // A second one keeps the streams moving while the guest computes.
+            cpus: self.cpus.max(2),
+            memory: MemorySize {
+                mib: self.memory.mib.saturating_add(EMULATED_HOST_MIB),
+            },
+            command: boot.into_command(launcher),
+            writable_folder: None,
+            needed_files,
+            forwards: Vec::new(),
+        };
+        emulation.run()
+    }
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
