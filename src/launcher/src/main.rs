@@ -35,6 +35,9 @@ enum Action {
     Run(run::Options),
     /// Run a command of this host on an emulated host that has a working KVM
     Emulate(emulate::Options),
+    /// Prepare and examine kernels
+    #[command(subcommand)]
+    Kernel(kernel::Command),
     /// Explain what this host has, and how to fix what it lacks
     Doctor(doctor::Options),
     /// The second half of `run`, which it starts on the emulated host
@@ -47,6 +50,7 @@ fn main() -> ExitCode {
         Action::Run(options) => (options.run(), LAUNCHER_FAILED),
         Action::Emulate(options) => (options.run(), LAUNCHER_FAILED),
         Action::Boot(boot) => (boot.run(None), LAUNCHER_FAILED),
+        Action::Kernel(command) => (command.run().map(|()| 0), 1),
         Action::Doctor(options) => (options.run(), 1),
     };
     ExitCode::from(result.unwrap_or_else(|error| {

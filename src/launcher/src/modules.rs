@@ -114,16 +114,7 @@ impl ModuleFolder {
 }
 
 fn read_image(path: &Path) -> Result<Vec<u8>> {
-    let bytes = fs::read(path)?;
-    if bytes.starts_with(goblin::elf::header::ELFMAG) {
-        return Ok(bytes);
-    }
-    let mut image = Vec::new();
-    std::io::Read::read_to_end(
-        &mut lzma_rust2::XzReader::new(&bytes[..], false),
-        &mut image,
-    )?;
-    Ok(image)
+    Ok(jumpjack_rando::prepare::unpack(&fs::read(path)?)?)
 }
 
 fn module_name(file_name: &str) -> Option<String> {
