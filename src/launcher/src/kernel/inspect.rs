@@ -8,6 +8,7 @@ use jumpjack_rando::prepare::{Census, Facts, OPTIONS, Options, prepare};
 use jumpjack_rando::{BzImage, Entropy, Format, InputFile, Kernel, MIB, Mode};
 
 use super::output::print;
+use crate::memory_size::MemorySize;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -18,7 +19,7 @@ pub struct Arguments {
     relocs: Option<PathBuf>,
     /// The guest memory to count physical bases in
     #[arg(long, value_name = "SIZE", default_value = "256")]
-    memory: u64,
+    memory: MemorySize,
 }
 
 /// Labelled lines, lined up.
@@ -32,7 +33,7 @@ impl Report {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let memory = MemoryMap::new(arguments.memory)?;
+    let memory = MemoryMap::new(arguments.memory.mib.into())?;
     let facts = Facts::read(&arguments.kernel)?;
     let mut report = Report::default();
     report.line("release", facts.release.as_deref().unwrap_or("unknown"));

@@ -1,0 +1,79 @@
+//! The project's own scripts, asked for what they build.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use crate::output_of;
+
+/// Names a folder of programs to test, in place of a fresh release build.
+pub(crate) const PROGRAMS_VARIABLE: &str = "JUMPJACK_PROGRAMS";
+
+/// The programs under test.
+pub struct Programs {
+    /// The folder that holds them.
+    pub folder: PathBuf,
+    /// `jumpjack`.
+    pub launcher: PathBuf,
+    /// `jumpjack-vmm`.
+    pub monitor: PathBuf,
+}
+
+/// The top of the source tree.
+pub fn checkout() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .parent()
+        .expect("tests/ is in the checkout")
+}
+
+/// The release programs, as `scripts/install` installs them.
+pub fn programs() -> &'static Programs {
+    static PROGRAMS: OnceLock<Programs> = OnceLock::new();
+    PROGRAMS.get_or_init(|| {
+        let folder = std::env::var_os(PROGRAMS_VARIABLE).map_or_else(install, PathBuf::from);
+        Programs {
+            launcher: folder.join("jumpjack"),
+            monitor: folder.join("jumpjack-vmm"),
+            folder,
+        }
+    })
+}
+
+fn install() -> PathBuf {
+    let prefix = checkout().join("target/tested");
+    output_of(Command::new(checkout().join("scripts/install")).arg(&prefix));
+    prefix.join("bin")
+}
+
+fn made_by(script: &str, arguments: &[&str]) -> PathBuf {
+    let output = output_of(
+        Command::new(checkout().join(script))
+            .args(arguments)
+            .env("JUMPJACK", &programs().launcher),
+    );
+    output
+        .lines()
+        .last()
+        .expect("the last line is a path")
+        .into()
+}
+
+/// One of our kernels, prepared. It lies in its build folder.
+pub fn kernel(name: &str) -> PathBuf {
+    made_by("kernels/build", &[name])
+}
+
+/// The folder of one of Debian's cloud kernels, with `vmlinuz`, `config` and `modules` in it.
+pub fn debian_kernel(series: &str) -> PathBuf {
+    made_by("kernels/debian", &[series])
+}
+
+/// The BusyBox root, as an ext4 image.
+pub fn busybox() -> PathBuf {
+    made_by("rootfs/build", &[])
+}
+
+/// The BusyBox root, unpacked.
+pub fn busybox_folder() -> PathBuf {
+    made_by("rootfs/build", &["--folder"])
+}

@@ -1,0 +1,31 @@
+//! What the whole-program tests share: the programs, kernels and roots, and a host to boot them on.
+//!
+//! Whatever is missing is built, and whatever cannot be built fails the test.
+
+mod fixtures;
+mod guest;
+mod stage;
+
+pub use fixtures::{Programs, busybox, busybox_folder, checkout, debian_kernel, kernel, programs};
+pub use guest::{Guest, Outcome, Running};
+pub use stage::{Stage, with_kvm};
+
+/// Runs a command that must succeed, and returns its standard output.
+pub fn output_of(command: &mut std::process::Command) -> String {
+    let output = command
+        .output()
+        .unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
+    let [stdout, stderr] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    assert!(
+        output.status.success(),
+        "{command:?} ended with {}:\n{stdout}{stderr}",
+        output.status
+    );
+    stdout
+}
+
+/// The seed that is `byte` over and over, as a config file gives it.
+pub fn seed(byte: u8) -> String {
+    format!("{byte:02x}").repeat(32)
+}

@@ -1,0 +1,122 @@
+//! Running the body of a test where KVM can boot Linux.
+
+use std::io::Write;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use crate::fixtures::PROGRAMS_VARIABLE;
+use crate::{busybox_folder, output_of, programs};
+
+/// Set for a test that has been started again on the emulated host.
+const STAGE_VARIABLE: &str = "JUMPJACK_TEST_STAGE";
+
+/// A test's own folder. The monitor runs in it, so config files name files by their names here.
+pub struct Stage {
+    folder: PathBuf,
+}
+
+impl Stage {
+    /// The path of a file in it.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
+    }
+
+    /// The folder itself.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// Makes `file` appear under `name`.
+    pub fn link(&self, name: &str, file: impl AsRef<Path>) {
+        symlink(file, self.path(name)).expect("the stage is writable");
+    }
+
+    /// Writes a file.
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        std::fs::write(self.path(name), contents).expect("the stage is writable");
+    }
+
+    /// Makes a sparse file.
+    pub fn blank_disk(&self, name: &str, mib: u64) {
+        std::fs::File::create(self.path(name))
+            .and_then(|file| file.set_len(mib << 20))
+            .expect("the stage is writable");
+    }
+
+    /// Runs `jumpjack` in it, and returns the output.
+    pub fn jumpjack(&self, arguments: &[&str]) -> String {
+        output_of(
+            Command::new(&programs().launcher)
+                .args(arguments)
+                .current_dir(&self.folder),
+        )
+    }
+
+    /// Calls `work` with a new stage on this host.
+    pub fn here<T>(work: impl FnOnce(&Self) -> T) -> T {
+        let folder = tempfile::tempdir().expect("a temporary folder");
+        work(&Self {
+            folder: folder.path().to_owned(),
+        })
+    }
+}
+
+/// Calls `set_up` on this host, and then `body` on one whose KVM can boot Linux. Where that has to be
+/// the emulated host, the test is started again there, and `body` may use only what is on the stage.
+pub fn with_kvm(set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)) {
+    if let Some(folder) = std::env::var_os(STAGE_VARIABLE) {
+        return body(&Stage {
+            folder: folder.into(),
+        });
+    }
+    Stage::here(|stage| {
+        stage.link("busybox", busybox_folder().join("bin/busybox"));
+        set_up(stage);
+        if is_native() {
+            body(stage)
+        } else {
+            repeat_on_emulated_host(stage)
+        }
+    });
+}
+
+fn is_native() -> bool {
+    static IS_NATIVE: OnceLock<bool> = OnceLock::new();
+    *IS_NATIVE.get_or_init(|| {
+        let doctor = Command::new(&programs().launcher)
+            .args(["doctor", "--native"])
+            .status();
+        let is_native = doctor.expect("jumpjack starts").success();
+        if !is_native {
+            // Not eprintln, which the test runner would swallow.
+            let _ = writeln!(
+                std::io::stderr(),
+                "this host's KVM cannot boot Linux, so the guests boot on the emulated host"
+            );
+        }
+        is_native
+    })
+}
+
+fn repeat_on_emulated_host(stage: &Stage) {
+    let test = std::thread::current()
+        .name()
+        .expect("the runner names a thread after its test")
+        .to_owned();
+    let report = output_of(
+        Command::new(&programs().launcher)
+            .args(["emulate", "--"])
+            .arg(std::env::current_exe().expect("the test has a path"))
+            .args(["--exact", &test])
+            .current_dir(&stage.folder)
+            .env(STAGE_VARIABLE, &stage.folder)
+            .env(PROGRAMS_VARIABLE, &programs().folder)
+            .env("RUST_BACKTRACE", "0"),
+    );
+    assert!(
+        report.contains("1 passed"),
+        "{test} did not run on the emulated host:\n{report}"
+    );
+}
