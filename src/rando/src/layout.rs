@@ -1,6 +1,7 @@
 //! Choosing where a kernel goes. Pure: no I/O, and the same choice for the same seed.
 
 use std::fmt;
+use std::ops::Range;
 
 use crate::address::{KERNEL_WINDOW, MIB, PhysAddr, PhysRange, SLOT_SIZE, Slide};
 use crate::bytes::low_word;
@@ -8,7 +9,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::free_ram::FreeRam;
 use crate::kernel::{Kernel, Mode};
 use crate::seed::{Seed, Stream};
-use crate::shuffle::Order;
+use crate::shuffle::{Order, Unit};
 
 /// One boot's slide, physical base and order of functions.
 #[derive(Clone, PartialEq, Eq)]
@@ -80,10 +81,39 @@ impl Layout {
         self.slide
     }
 
+    /// Where the pieces of `kernel`'s text have gone, in link order. None move unless functions are
+    /// shuffled.
+    pub fn moves(&self, kernel: &Kernel) -> Vec<Move> {
+        let (Some(plan), Some(order)) = (&kernel.plan, &self.order) else {
+            return Vec::new();
+        };
+        let describe = |(unit, distance): (&Unit, &u32)| {
+            let start = kernel.image.virtual_base() + u64::from(unit.start);
+            Move {
+                linked: start..start + u64::from(unit.size),
+                distance: distance.cast_signed().into(),
+            }
+        };
+        plan.units()
+            .iter()
+            .zip(&order.moves[1..])
+            .map(describe)
+            .collect()
+    }
+
     /// The guest RAM that the kernel takes. A secret.
     pub fn range(&self) -> PhysRange {
         self.range.clone()
     }
+}
+
+/// A piece of text that a layout has moved, mostly one function.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Move {
+    /// Its link-time virtual addresses.
+    pub linked: Range<u64>,
+    /// How far it has moved, the slide aside. A secret.
+    pub distance: i64,
 }
 
 impl fmt::Debug for Layout {

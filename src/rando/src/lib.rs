@@ -64,7 +64,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use file::{Format, InputFile, decode_text};
 pub use free_ram::FreeRam;
 pub use kernel::{Kernel, Mode};
-pub use layout::{Entropy, Layout};
+pub use layout::{Entropy, Layout, Move};
 pub use load::GuestRam;
 pub use seed::Seed;
 

@@ -14,7 +14,7 @@ use super::elf_writer::Writer;
 use crate::address::KERNEL_MAP;
 use crate::bytes::{index, word};
 use crate::error::{ErrorKind, Result, damaged};
-use crate::{GuestRam, Kernel, Layout, PhysRange};
+use crate::{GuestRam, Kernel, Layout, Move, PhysRange};
 
 /// A line of a System.map.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -31,6 +31,7 @@ pub struct Symbol {
 pub struct Symbols<'a> {
     kernel: &'a Kernel,
     layout: &'a Layout,
+    moves: Vec<Move>,
     vmlinux: Vmlinux,
     /// At their link-time addresses.
     table: Vec<Sym>,
@@ -66,6 +67,7 @@ impl<'a> Symbols<'a> {
         Ok(Self {
             kernel,
             layout,
+            moves: layout.moves(kernel),
             vmlinux,
             table,
             names,
@@ -161,26 +163,14 @@ impl<'a> Symbols<'a> {
         if symbol.st_shndx == SHN_ABS as usize {
             return symbol.st_value;
         }
-        let offset = index(
-            symbol
-                .st_value
-                .wrapping_sub(self.vmlinux.image.virtual_base()),
-        );
-        let distance = self
-            .kernel
-            .plan
-            .as_ref()
-            .zip(self.layout.order.as_ref())
-            .and_then(|(plan, order)| {
-                let unit = plan
-                    .units()
-                    .partition_point(|unit| unit.offsets().end <= offset);
-                let moves = plan.units().get(unit)?.offsets().contains(&offset)
-                    && symbol.st_type() != STT_SECTION;
-                order.moves.get(unit + 1).filter(|_| moves)
-            });
+        let next = self
+            .moves
+            .partition_point(|piece| piece.linked.end <= symbol.st_value);
+        let piece = self.moves.get(next).filter(|piece| {
+            piece.linked.contains(&symbol.st_value) && symbol.st_type() != STT_SECTION
+        });
         self.slid(symbol.st_value)
-            .wrapping_add_signed(distance.map_or(0, |distance| distance.cast_signed().into()))
+            .wrapping_add_signed(piece.map_or(0, |piece| piece.distance))
     }
 
     fn kind(&self, symbol: &Sym) -> char {

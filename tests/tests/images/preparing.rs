@@ -1,0 +1,257 @@
+//! `jumpjack kernel` on real kernels.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+use std::process::Command;
+
+use goblin::elf::Elf;
+use jumpjack_rando::prepare::{Facts, OPTIONS};
+use jumpjack_tests::{Stage, debian_kernel, kernel, output_of, programs, seed};
+
+use crate::size;
+
+/// Makes `build` on the stage: links to all of the microvm build but the file `name`.
+fn build_folder_with(stage: &Stage, name: &str, contents: Option<Vec<u8>>) {
+    fs::create_dir(stage.path("build")).unwrap();
+    for entry in fs::read_dir(kernel("microvm").parent().unwrap())
+        .unwrap()
+        .map(Result::unwrap)
+        .filter(|entry| entry.file_name() != name)
+    {
+        symlink(entry.path(), stage.path("build").join(entry.file_name())).unwrap();
+    }
+    if let Some(contents) = contents {
+        stage.write(&format!("build/{name}"), contents);
+    }
+}
+
+fn refusal(stage: &Stage, arguments: &[&str]) -> String {
+    let output = Command::new(&programs().launcher)
+        .args(arguments)
+        .current_dir(stage.folder())
+        .output()
+        .unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(1), "{message}");
+    message
+}
+
+fn replaced(bytes: &[u8], old: &str, new: &str) -> Vec<u8> {
+    let mut bytes = bytes.to_vec();
+    let places: Vec<_> = bytes
+        .windows(old.len())
+        .enumerate()
+        .filter(|(_, found)| *found == old.as_bytes())
+        .map(|(at, _)| at)
+        .collect();
+    assert!(!places.is_empty());
+    places
+        .into_iter()
+        .for_each(|at| bytes[at..at + new.len()].copy_from_slice(new.as_bytes()));
+    bytes
+}
+
+#[test]
+fn what_is_not_understood_is_refused_by_name_and_kaslr_is_offered() {
+    let vmlinux = fs::read(kernel("microvm").with_file_name("vmlinux")).unwrap();
+    let elf = Elf::parse(&vmlinux).unwrap();
+    let section = |name| {
+        elf.section_headers
+            .iter()
+            .find(|section| &elf.shdr_strtab[section.sh_name] == name)
+            .unwrap()
+    };
+    let flipped = |at: u64| {
+        let mut bytes = vmlinux.clone();
+        bytes[size(at) + 2] ^= 8;
+        Some(bytes)
+    };
+    let cases = [
+        (
+            "vmlinux",
+            Some(replaced(
+                &vmlinux,
+                "Linux version 6.12.",
+                "Linux version 6.13.",
+            )),
+            "it is Linux 6.13.",
+        ),
+        (
+            "vmlinux",
+            Some(replaced(&vmlinux, ".smp_locks\0", ".new_table\0")),
+            "its table .new_table",
+        ),
+        (
+            "vmlinux",
+            flipped(section("__bug_table").sh_offset),
+            "in __bug_table does not match the bytes",
+        ),
+        (
+            "vmlinux",
+            flipped(section("__ex_table").sh_offset + 1200),
+            "its table __ex_table",
+        ),
+        ("vmlinux.map", None, "CONFIG_VMLINUX_MAP"),
+        (
+            "vmlinux.map",
+            fs::read(kernel("debug").with_file_name("vmlinux.map")).ok(),
+            "from another build",
+        ),
+        ("init", None, "init/main.o"),
+    ];
+    for (name, contents, expected) in cases {
+        Stage::here(|stage| {
+            build_folder_with(stage, name, contents);
+            stage.write("out", "an older kernel");
+            let message = refusal(stage, &["kernel", "prepare", "build", "-o", "out"]);
+            assert!(
+                message.contains(expected) && message.contains("--kaslr-only"),
+                "{message}"
+            );
+            assert_eq!(fs::read(stage.path("out")).unwrap(), b"an older kernel");
+            stage.jumpjack(&["kernel", "prepare", "build", "-o", "out", "--kaslr-only"]);
+            assert!(
+                stage
+                    .jumpjack(&["kernel", "inspect", "out"])
+                    .contains("allows          kaslr;")
+            );
+        });
+    }
+}
+
+#[test]
+fn a_real_table_that_is_cut_or_from_another_build_is_refused() {
+    let table_of = |name| {
+        fs::read(kernel(name).with_file_name("arch/x86/boot/compressed/vmlinux.relocs")).unwrap()
+    };
+    let own = table_of("microvm");
+    Stage::here(|stage| {
+        stage.link("vmlinux", kernel("microvm").with_file_name("vmlinux"));
+        let cuts =
+            [4, 30, 50, 75, 95, 99].map(|percent| own[..own.len() * percent / 400 * 4].to_vec());
+        for (table, expected) in cuts
+            .into_iter()
+            .map(|cut| (cut, "cut short"))
+            .chain([(table_of("debug"), "another kernel")])
+        {
+            stage.write("table", table);
+            let message = refusal(
+                stage,
+                &["kernel", "prepare", "vmlinux", "--relocs", "table"],
+            );
+            assert!(
+                message.contains("\"table\"") && message.contains(expected),
+                "{message}"
+            );
+        }
+        assert!(
+            refusal(stage, &["kernel", "prepare", "vmlinux", "-o", "vmlinux"])
+                .contains("also an input")
+        );
+    });
+}
+
+#[test]
+fn the_options_found_in_an_image_are_those_of_its_configuration() {
+    let ours = ["microvm", "debug"]
+        .map(kernel)
+        .map(|path| (path.with_file_name(".config"), path));
+    let debians = ["6.1", "6.12"]
+        .map(debian_kernel)
+        .map(|folder| (folder.join("config"), folder.join("vmlinuz")));
+    for (config, image) in ours.into_iter().chain(debians) {
+        let config = fs::read_to_string(config).unwrap();
+        let expected: Vec<_> = OPTIONS
+            .iter()
+            .filter(|option| config.contains(&format!("\n{}=y\n", option.name)))
+            .collect();
+        assert_eq!(Facts::read(&image).unwrap().built_in, expected, "{image:?}");
+    }
+}
+
+#[test]
+fn inspect_counts_the_physical_bases_for_the_memory_given() {
+    Stage::here(|stage| {
+        stage.link("kernel", kernel("microvm"));
+        let size = jumpjack_rando::Kernel::open(stage.path("kernel"))
+            .unwrap()
+            .footprint()
+            >> 20;
+        let report = stage.jumpjack(&["kernel", "inspect", "kernel", "--memory", "1G"]);
+        for expected in [
+            "kaslr, fgkaslr",
+            &format!("({} slots in 1024 MiB)", (1024 - 16 - size) / 2 + 1),
+            "entry code",
+            "lacks           nothing",
+        ] {
+            assert!(report.contains(expected), "{report}");
+        }
+        stage.link("debian", debian_kernel("6.12").join("vmlinuz"));
+        let report = stage.jumpjack(&["kernel", "inspect", "debian", "--memory", "32"]);
+        assert!(
+            ["bzImage", "does not fit in 32 MiB", "CONFIG_VIRTIO_BLK"]
+                .iter()
+                .all(|expected| report.contains(expected)),
+            "{report}"
+        );
+    });
+}
+
+fn gdb(elf: &Path, command: &str) -> String {
+    output_of(
+        Command::new("gdb")
+            .args(["-batch", "-nx", "-ex", command])
+            .arg(elf),
+    )
+}
+
+#[test]
+fn gdb_finds_a_function_where_the_printed_map_has_it() {
+    Stage::here(|stage| {
+        stage.link("shuffled", kernel("microvm"));
+        stage.link(
+            "bzImage",
+            kernel("microvm").with_file_name("arch/x86/boot/bzImage"),
+        );
+        stage.link("System.map", kernel("microvm").with_file_name("System.map"));
+        stage.jumpjack(&["kernel", "prepare", "bzImage", "-o", "stripped"]);
+        assert!(
+            refusal(
+                stage,
+                &["kernel", "symbols", "stripped", "--seed", &seed(5)]
+            )
+            .contains("--system-map")
+        );
+
+        for kernel in [
+            &["shuffled"][..],
+            &["stripped", "--system-map", "System.map"],
+        ] {
+            let map = stage.jumpjack(
+                &[
+                    &["kernel", "symbols", "--seed", &seed(5), "--elf", "elf"],
+                    kernel,
+                ]
+                .concat(),
+            );
+            let address = |name: &str| {
+                map.lines()
+                    .find_map(|line| line.strip_suffix(&format!(" T {name}")))
+                    .unwrap()
+            };
+            let code = gdb(
+                &stage.path("elf"),
+                &format!("disassemble 0x{},+400", address("ksys_read")),
+            );
+            assert!(
+                code.contains(&format!("0x{} <vfs_read>", address("vfs_read"))),
+                "{code}"
+            );
+            assert_eq!(
+                stage.path("elf").metadata().unwrap().permissions().mode() & 0o077,
+                0
+            );
+        }
+    });
+}
