@@ -19,10 +19,15 @@ use host_kernel::HostKernel;
 /// Folders that the emulated host mounts afresh, hiding the real ones.
 const REPLACED_FOLDERS: [&str; 2] = ["/run", "/dev/shm"];
 
+/// With more, QEMU 7.2 now and then runs a stale translation of code that another processor has
+/// patched, and Linux, which patches itself whenever KVM makes its first VM, dies on an `int3`.
+/// QEMU's single-threaded mode is no way out: there, nested guests hang the machine.
+pub const SAFE_CPUS: u8 = 1;
+
 #[derive(clap::Args)]
 pub struct Options {
-    /// Processors of the emulated host
-    #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=32))]
+    /// Processors of the emulated host; with more than one, QEMU can crash its kernel
+    #[arg(long, value_name = "N", default_value_t = SAFE_CPUS, value_parser = clap::value_parser!(u8).range(1..=32))]
     cpus: u8,
     /// Its memory, such as 512M or 2G; only what it touches is taken from this host
     #[arg(long, value_name = "SIZE", default_value = "4G")]

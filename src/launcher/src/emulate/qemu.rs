@@ -30,7 +30,8 @@ pub fn command(qemu: &Path, emulation: &Emulation, kernel: &Path, scratch: &Path
         ])
         .args(["-machine", "q35,sata=off,smbus=off", "-accel", "tcg"])
         // The software processor offers AMD-V with nested paging, whatever the real one is.
-        .args(["-cpu", "EPYC,+svm,+npt"])
+        // `check=off` drops the list of features that it lacks.
+        .args(["-cpu", "EPYC,+svm,+npt,check=off"])
         .args(["-smp", &emulation.cpus.to_string()])
         .args(["-m", &format!("{}M", emulation.memory.mib)])
         .arg("-kernel")

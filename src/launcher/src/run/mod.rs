@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_init::job::Job;
 
-use crate::emulate::Emulation;
+use crate::emulate::{Emulation, SAFE_CPUS};
 use crate::memory_size::MemorySize;
 use crate::modules::Module;
 use crate::scratch::Scratch;
@@ -162,8 +162,7 @@ impl Options {
         let launcher = env::current_exe().context(|| "cannot find the jumpjack program")?;
         needed_files.extend([launcher.clone(), boot.monitor.clone()]);
         let emulation = Emulation {
-            // A second one keeps the streams moving while the guest computes.
-            cpus: self.cpus.max(2),
+            cpus: SAFE_CPUS,
             memory: MemorySize {
                 mib: self.memory.mib.saturating_add(EMULATED_HOST_MIB),
             },
