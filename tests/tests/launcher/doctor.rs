@@ -1,0 +1,62 @@
+//! `jumpjack doctor`, and where an installed launcher looks for its parts.
+
+use std::fs;
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::launch::{CommandExt, is_native, jumpjack, jumpjack_at, run};
+
+#[test]
+fn a_complete_host_is_told_how_its_guests_boot() {
+    run();
+    let outcome = jumpjack("doctor").outcome().expect_code(0);
+    let verdict = if is_native() {
+        "on this host's own KVM"
+    } else {
+        "on the emulated host"
+    };
+    assert!(outcome.stdout.contains(verdict), "{}", outcome.stdout);
+}
+
+#[test]
+fn each_missing_part_comes_with_its_fix_and_is_then_found_under_the_prefix() {
+    let prefix = TempDir::new().unwrap();
+    let (bin, share) = (
+        prefix.path().join("bin"),
+        prefix.path().join("share/jumpjack"),
+    );
+    // By another process: a file that ours has open for writing, however briefly, may not run.
+    let mut install = Command::new("install");
+    install
+        .arg("-D")
+        .arg(jumpjack("doctor").get_program())
+        .arg(bin.join("jumpjack"));
+    assert!(install.status().unwrap().success());
+    let report = || {
+        let mut doctor = jumpjack_at(&bin.join("jumpjack"), "doctor");
+        doctor
+            .env("PATH", "/nowhere")
+            .env("XDG_CACHE_HOME", prefix.path());
+        doctor.outcome().expect_code(1).stdout
+    };
+
+    let before = report();
+    for fix in [
+        "install qemu-system-x86",
+        "kernels/build host",
+        "scripts/install",
+        "kernels/build microvm",
+        "rootfs/build",
+    ] {
+        assert!(before.contains(fix), "no {fix:?} in:\n{before}");
+    }
+    fs::create_dir_all(&share).unwrap();
+    for name in ["host", "microvm", "busybox.ext4"] {
+        fs::write(share.join(name), "").unwrap();
+    }
+    let after = report();
+    for subject in ["host kernel", "guest kernel", "guest root"] {
+        assert!(after.contains(&format!("ok    {subject}")), "{after}");
+    }
+}

@@ -1,0 +1,12 @@
+//! `jumpjack run`, `emulate` and `doctor` as a user meets them. Boots are slow, so each test asks
+//! several things of one.
+
+mod doctor;
+mod emulate;
+mod endings;
+mod kernels;
+mod launch;
+mod refusals;
+mod roots;
+mod streams;
+mod terminal;
