@@ -99,11 +99,11 @@ impl Emulation {
     fn job(&self, temporary: &Path) -> Job {
         let mut environment: Vec<_> = env::vars_os().collect();
         let mut scratch_folders: Vec<_> = Path::new("/tmp").canonicalize().into_iter().collect();
-        if self
-            .writable_folder
-            .as_ref()
-            .is_some_and(|it| temporary.starts_with(it))
-        {
+        let is_shared = |path: &Path| self.writable_folder.iter().any(|it| path.starts_with(it));
+        // A `jumpjack run` in there needs a cache that it can write to.
+        let cache = places::cache().ok().and_then(|it| it.canonicalize().ok());
+        scratch_folders.extend(cache.filter(|cache| !is_shared(cache)));
+        if is_shared(temporary) {
             // It is shared with the real host, and so is no place for sockets.
             environment.push(("TMPDIR".into(), "/dev/shm".into()));
         } else {
