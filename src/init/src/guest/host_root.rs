@@ -23,12 +23,12 @@ pub fn enter(job: &Job) -> Result<()> {
         mounts::mount_overlay(&under(REAL_ROOT, folder), &under(NEW_ROOT, folder), &layers)?;
     }
     if let Some(folder) = &job.writable_folder {
-        // The real host may be watching or changing these files, so cache as little as mmap needs.
+        // With any cache, 9p shows a reader zeros where another process has since appended.
         mount_share(
             WRITABLE_SHARE,
             &under(NEW_ROOT, folder),
             MountFlags::empty(),
-            "mmap",
+            "none",
         )?;
     }
     mounts::switch_root()?;
