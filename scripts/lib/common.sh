@@ -37,12 +37,14 @@ lock() {
 
 short_hash() { sha256sum | cut -c1-16; }
 
+target_folder() { (cd "$checkout" && realpath -m "${CARGO_TARGET_DIR:-target}/x86_64-unknown-linux-gnu"); }
+
 # Builds the release programs and prints their folder.
 build_programs() {
     need cargo
     (cd "$checkout" && cargo build --release --locked -p jumpjack -p jumpjack-vmm >&2) ||
         fail "the programs did not build"
-    (cd "$checkout" && realpath "${CARGO_TARGET_DIR:-target}/x86_64-unknown-linux-gnu/release")
+    echo "$(target_folder)/release"
 }
 
 # Prints the version of PACKAGE that apt would install; fails where apt has none.
@@ -71,3 +73,15 @@ unpacked_package() (
     fi
     echo "$folder"
 )
+
+# Builds all that a plain `jumpjack run` needs, and sets $programs to the programs' folder.
+get_ready_to_run() {
+    programs=$(build_programs)
+    export JUMPJACK=$programs/jumpjack
+    "$checkout/kernels/build" microvm >/dev/null
+    "$checkout/rootfs/build" >/dev/null
+    # Where apt has Debian's kernel for the emulated host, the launcher fetches that by itself.
+    if ! apt_version linux-image-6.12-amd64 >/dev/null && ! apt_version linux-image-amd64 >/dev/null; then
+        "$checkout/kernels/build" host >/dev/null
+    fi
+}

@@ -8,7 +8,7 @@ mod stage;
 
 pub use fixtures::{Programs, busybox, busybox_folder, checkout, debian_kernel, kernel, programs};
 pub use guest::{Guest, Outcome, Running};
-pub use stage::{Stage, with_kvm};
+pub use stage::{Stage, is_native, with_kvm};
 
 /// Runs a command that must succeed, and returns its standard output.
 pub fn output_of(command: &mut std::process::Command) -> String {

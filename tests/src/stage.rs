@@ -54,12 +54,17 @@ impl Stage {
         )
     }
 
+    /// A stage that another process has set up.
+    pub fn at(folder: impl Into<PathBuf>) -> Self {
+        Self {
+            folder: folder.into(),
+        }
+    }
+
     /// Calls `work` with a new stage on this host.
     pub fn here<T>(work: impl FnOnce(&Self) -> T) -> T {
         let folder = tempfile::tempdir().expect("a temporary folder");
-        work(&Self {
-            folder: folder.path().to_owned(),
-        })
+        work(&Self::at(folder.path()))
     }
 }
 
@@ -67,9 +72,7 @@ impl Stage {
 /// the emulated host, the test is started again there, and `body` may use only what is on the stage.
 pub fn with_kvm(set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)) {
     if let Some(folder) = std::env::var_os(STAGE_VARIABLE) {
-        return body(&Stage {
-            folder: folder.into(),
-        });
+        return body(&Stage::at(folder));
     }
     Stage::here(|stage| {
         stage.link("busybox", busybox_folder().join("bin/busybox"));
@@ -82,7 +85,8 @@ pub fn with_kvm(set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)) {
     });
 }
 
-fn is_native() -> bool {
+/// Whether this host's own KVM can boot Linux. If not, says so once.
+pub fn is_native() -> bool {
     static IS_NATIVE: OnceLock<bool> = OnceLock::new();
     *IS_NATIVE.get_or_init(|| {
         let doctor = Command::new(&programs().launcher)
