@@ -66,7 +66,7 @@ fn without_acpi_the_mp_table_and_the_command_line_describe_the_machine() {
 fn init_gets_its_words_and_the_console_input_and_can_power_off() {
     with_kvm(microvm, |stage| {
         stage.blank_disk("disk", 1);
-        let script = "for word in \"$@\"; do echo \"word=$word\"; done; echo sum=$(head -n 40 | md5sum); poweroff -f";
+        let script = "echo sum=$(head -n 40 | md5sum); for word in \"$@\"; do echo \"word=$word\"; done; poweroff -f";
         let guest = Guest::new(stage, "kernel")
             .drive("disk", json!({}))
             .script(script);
