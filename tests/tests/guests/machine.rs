@@ -10,8 +10,9 @@ const SHOW_TOPOLOGY: &str = r#"
 cd /sys/devices/system/cpu
 echo online=$(cat online)
 for cpu in cpu0 cpu$(($(nproc) - 1)); do
-    echo cpu=$(cd $cpu; cat topology/physical_package_id topology/core_id topology/thread_siblings_list cache/index2/shared_cpu_list cache/index3/shared_cpu_list)
+    echo cpu=$(cd $cpu; cat topology/physical_package_id topology/core_id topology/thread_siblings_list cache/index2/shared_cpu_list)
 done
+echo last_level_cache=$(cat cpu0/cache/index3/shared_cpu_list)
 echo complaints=$(dmesg | grep -c -E 'Firmware (Bug|Warn)|ACPI.*(Error|Warning)|WARNING: CPU')
 "#;
 
@@ -23,8 +24,8 @@ fn microvm(stage: &Stage) {
 fn vcpus_are_one_package_of_cores_and_threads() {
     with_kvm(microvm, |stage| {
         let cases = [
-            (3, false, ["0 0 0 0 0-2", "0 2 2 2 0-2"]),
-            (32, true, ["0 0 0-1 0-1 0-31", "0 15 30-31 30-31 0-31"]),
+            (3, false, ["0 0 0 0", "0 2 2 2"]),
+            (32, true, ["0 0 0-1 0-1", "0 15 30-31 30-31"]),
         ];
         for (vcpus, smt, first_and_last) in cases {
             let outcome = Guest::new(stage, "kernel")
@@ -35,6 +36,10 @@ fn vcpus_are_one_package_of_cores_and_threads() {
             assert_eq!(outcome.value("online"), format!("0-{}", vcpus - 1));
             assert_eq!(outcome.values("cpu"), first_and_last, "{outcome}");
             assert_eq!(outcome.value("complaints"), "0");
+            // On the first Zen processors, Linux takes eight to share it whatever CPUID says.
+            if vcpus <= 8 {
+                assert_eq!(outcome.value("last_level_cache"), outcome.value("online"));
+            }
         }
     });
 }
