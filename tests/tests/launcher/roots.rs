@@ -109,7 +109,7 @@ fn a_folder_is_writable_inside_unchanged_outside_and_cached_until_it_changes() {
 #[test]
 fn an_image_that_does_not_mount_is_named_as_the_cause() {
     let image = tempfile::NamedTempFile::new().unwrap();
-    let whole = fs::read(&jumpjack_tests::busybox()).unwrap();
+    let whole = fs::read(jumpjack_tests::busybox()).unwrap();
     fs::write(&image, &whole[..1 << 20]).unwrap();
     let outcome = run()
         .arg("--rootfs")
