@@ -51,7 +51,11 @@ build_programs() {
 apt_version() {
     command -v apt-cache >/dev/null || return 1
     LC_ALL=C apt-cache policy "$1" 2>/dev/null |
-        awk '$1 == "Candidate:" && $2 != "(none)" { print $2; found = 1 } END { exit !found }'
+        awk -v heading="$1:" '
+            # Given a name that it does not know, apt lists every package that contains it.
+            /^[^ ]/ { is_ours = $0 == heading }
+            is_ours && $1 == "Candidate:" && $2 != "(none)" { print $2; found = 1 }
+            END { exit !found }'
 }
 
 # Downloads PACKAGE and unpacks it into the cache, without installing it. Prints the folder.

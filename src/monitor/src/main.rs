@@ -16,6 +16,7 @@ use jumpjack_machine::{Console, Exit, Machine};
 const INTERFACE_VERSION: &str = "1.16.1";
 
 fn main() -> ExitCode {
+    share_one_heap();
     // Output that nobody reads is no reason to fail.
     match arguments::parse(std::env::args_os().skip(1)) {
         Ok(Action::Help) => drop(io::stdout().write_all(arguments::HELP.as_bytes())),
@@ -32,6 +33,12 @@ fn main() -> ExitCode {
     ExitCode::SUCCESS
 }
 
+/// By default each thread maps a heap of its own, and waits for the address space's lock to do so.
+fn share_one_heap() {
+    // SAFETY: this takes no pointers, and no other thread is running yet.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+}
+
 fn run(boot: Boot) -> Result<()> {
     let file = ConfigFile::read(&boot.config_file)?;
     logger::start(boot.id, file.logger().over(boot.logger))?;
@@ -40,7 +47,9 @@ fn run(boot: Boot) -> Result<()> {
 
     let mut console = Console::standard_streams()?;
     let _raw_terminal = terminal::attach(&mut console)?;
-    let exit = Machine::start(config, console)?.wait()?;
+    let mut machine = Machine::start(config, console)?;
+    log::info!("kernel randomization: {}", machine.randomization());
+    let exit = machine.wait()?;
     log::info!(
         "the guest {}",
         if exit == Exit::PowerOff {

@@ -26,13 +26,26 @@ impl Buffer {
                 range: 0..length,
             });
         }
-        let mapping = MmapMut::map_anon(length.next_multiple_of(HUGE_PAGE) + HUGE_PAGE)?;
-        // A host without huge pages refuses the advice, and is only slower for it.
-        let _ = mapping.advise(Advice::HugePage);
+        let mut mapping = MmapMut::map_anon(length.next_multiple_of(HUGE_PAGE) + HUGE_PAGE)?;
         let start = mapping.as_ptr().align_offset(HUGE_PAGE);
+        let huge = (length + 1 - WORTH_A_HUGE_PAGE).next_multiple_of(HUGE_PAGE);
+        // A host without huge pages refuses the advice, and is only slower for it.
+        let _ = mapping.advise_range(Advice::HugePage, start, huge);
+        mapping[start..start + huge]
+            .chunks_mut(HUGE_PAGE)
+            .for_each(fault_in);
         Ok(Self {
             mapping,
             range: start..start + length,
+        })
+    }
+
+    /// With whatever more its last huge page holds.
+    pub fn at_least(length: usize) -> Result<Self> {
+        Self::new(if length < WORTH_A_HUGE_PAGE {
+            WORTH_A_HUGE_PAGE - 1
+        } else {
+            length.next_multiple_of(HUGE_PAGE)
         })
     }
 
@@ -43,6 +56,14 @@ impl Buffer {
 
     pub fn words_mut(&mut self) -> &mut [u32] {
         <[u32]>::mut_from_prefix(self).expect("pages are aligned").0
+    }
+}
+
+/// Faults in the page at the start of `bytes`, which are still zero. A fault inside a read would hold
+/// the lock on the address space while a huge page is cleared, and stall every other thread.
+pub(crate) fn fault_in(bytes: &mut [u8]) {
+    if let Some(first) = bytes.first_mut() {
+        *std::hint::black_box(first) = 0;
     }
 }
 

@@ -8,6 +8,7 @@ use std::sync::Mutex;
 use std::thread;
 
 use crate::address::{PhysAddr, PhysRange, SLOT_SIZE};
+use crate::buffer::fault_in;
 use crate::bytes::index;
 use crate::error::{Error, ErrorKind, Result};
 use crate::image::copy_extents;
@@ -211,7 +212,7 @@ impl Loader<'_> {
                     (Some((window, start, Job::Rebuild(what))), Some(shuffle)) => {
                         shuffle.rebuild(what, window, start, self, &mut scratch)?
                     }
-                    (Some((window, start, _)), _) => misfits += self.fill(window, start, true)?,
+                    (Some((window, start, _)), _) => misfits += self.copy(window, start)?,
                 }
             }
         };
@@ -228,6 +229,18 @@ impl Loader<'_> {
             }
             Ok(misfits)
         })
+    }
+
+    fn copy(&self, window: &mut [u8], start: usize) -> Result<Misfits> {
+        if self
+            .kernel
+            .extents
+            .iter()
+            .any(|extent| extent.offsets.contains(&start))
+        {
+            fault_in(window);
+        }
+        self.fill(window, start, true)
     }
 
     /// Reads the kernel's bytes from offset `start` into `window`, and patches the sites that lie

@@ -209,7 +209,7 @@ pub(crate) fn within<T>(sites: &[T], offset: impl Fn(&T) -> u32, range: Range<us
 fn ascends(values: &[u32]) -> bool {
     values
         .iter()
-        .zip(values.iter().skip(1))
+        .zip(values.get(1..).unwrap_or_default())
         .fold(true, |so_far, (low, high)| so_far & (low < high))
 }
 

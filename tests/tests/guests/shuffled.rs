@@ -21,7 +21,7 @@ mount -t tracefs tracefs /sys/kernel/tracing; cd /sys/kernel/tracing
 for function in do_sys_openat2 vfs_read do_mkdirat ksys_write; do
     echo "p:probe_$function $function" >>kprobe_events
 done
-echo 1 >events/kprobes/enable; mkdir /made; cat /init >/dev/null; echo 0 >events/kprobes/enable
+echo 1 >events/kprobes/enable; mkdir /made; head /init >/dev/null; echo 0 >events/kprobes/enable
 echo probed=$(grep -o 'probe_[a-z0-9_]*: ([a-z0-9_]*+0x[0-9a-f]*' trace | sort -u)
 "#;
 
@@ -30,7 +30,10 @@ echo >trace; echo do_mkdirat vfs_mkdir >set_ftrace_filter; echo function >curren
 mkdir /traced; echo traced=$(grep -o '[a-z_]* <-[a-z0-9_]*' trace); echo nop >current_tracer
 echo traceable=$(grep -v invalid_address available_filter_functions | sort | md5sum)
 
-for on in 0 1; do echo $on >/proc/sys/kernel/sched_schedstats; echo static_key=$(grep -c wait_sum /proc/self/sched)$(cat /proc/sys/kernel/sched_schedstats); done
+for on in 1 0; do
+    echo >trace; echo $on >events/sched/sched_process_exec/enable; /probe 2>/dev/null
+    echo static_key=$(grep -c filename=/probe trace)
+done
 insmod /dummy.ko numdummies=1 && ip link set dummy0 up && echo module=$(cat /sys/class/net/dummy0/type) && rmmod dummy
 cat /proc/kallsyms >/dev/vda; sync
 dmesg -r | grep '^<[0-4]>' | grep -v -E 'hrtimer: interrupt took|clocksource|sched: DL|tsc|TSC|rcu' | sed 's/^/warning=/'
@@ -123,7 +126,7 @@ fn stacks_faults_tracing_and_modules_are_as_in_an_unshuffled_guest() {
         );
         assert_eq!(
             (plain.values("static_key").concat(), plain.value("module")),
-            ("0011".into(), "1"),
+            ("10".into(), "1"),
             "{plain}"
         );
         assert!(

@@ -67,6 +67,12 @@ fn what_is_not_understood_is_refused_by_name_and_kaslr_is_offered() {
         bytes[size(at) + 2] ^= 8;
         Some(bytes)
     };
+    let by_name = elf
+        .syms
+        .iter()
+        .find(|symbol| &elf.strtab[symbol.st_name] == "kallsyms_seqs_of_names")
+        .unwrap();
+    let by_name = by_name.st_value - section(".rodata").sh_addr + section(".rodata").sh_offset;
     let cases = [
         (
             "vmlinux",
@@ -92,6 +98,7 @@ fn what_is_not_understood_is_refused_by_name_and_kaslr_is_offered() {
             flipped(section("__ex_table").sh_offset + 1200),
             "its table __ex_table",
         ),
+        ("vmlinux", flipped(by_name), "kallsyms_seqs_of_names"),
         ("vmlinux.map", None, "CONFIG_VMLINUX_MAP"),
         (
             "vmlinux.map",

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use jumpjack_error::{Context, Result};
+use jumpjack_error::Result;
 use jumpjack_rando::prepare::{Facts, OPTIONS, Options, prepare};
 use jumpjack_rando::{ErrorKind, Format, InputFile, Kernel, Mode};
 
@@ -42,12 +42,9 @@ pub fn for_run(path: &Path, cache: &Path) -> Result<RunKernel> {
         status.ctime_nsec()
     );
     let folder = cache.join("prepared");
-    let entry = |extension: &str| -> Result<PathBuf> {
-        fs::create_dir_all(&folder)
-            .context(|| format!("cannot create \"{}\"", folder.display()))
-            .help("point XDG_CACHE_HOME at a folder that you can write to")?;
-        Ok(folder.join(&name).with_added_extension(extension))
-    };
+    // If this fails, so does the write that needs it, and that says why.
+    let _ = fs::create_dir_all(&folder);
+    let entry = |extension: &str| folder.join(&name).with_added_extension(extension);
 
     let is_prepared = !path.is_dir()
         && file.format()? == Format::Elf
@@ -55,9 +52,9 @@ pub fn for_run(path: &Path, cache: &Path) -> Result<RunKernel> {
     let ready = if is_prepared {
         path.to_owned()
     } else {
-        prepared(path, entry("kernel")?)?
+        prepared(path, entry("kernel"))?
     };
-    let facts = facts(&ready, &entry("facts")?)?;
+    let facts = facts(&ready, &entry("facts"))?;
     let mut lines = facts.lines();
     let release = lines
         .next()
@@ -100,6 +97,7 @@ fn facts(kernel: &Path, cached: &Path) -> Result<String> {
         .into_iter()
         .chain(facts.built_in.iter().map(|option| option.name));
     let text: String = lines.flat_map(|line| [line, "\n"]).collect();
-    write_whole(cached, text.as_bytes(), PUBLIC)?;
+    // With a read-only cache, each run just looks again.
+    let _ = write_whole(cached, text.as_bytes(), PUBLIC);
     Ok(text)
 }

@@ -1,10 +1,11 @@
 //! Carrying out a shuffle: moving the text, and the rows of each table that is kept in address order.
-//!
-//! Both are read in link order, patched in the cache, and scattered to their new places.
 
 use std::ops::Range;
 
+use zerocopy::{FromBytes, IntoBytes};
+
 use super::{Order, Places, Plan, Rows, SYMBOL_ORDER_ROW, SYMBOLS_PER_MARKER, Site};
+use crate::buffer::Buffer;
 use crate::bytes::{add_u32, word};
 use crate::error::{ErrorKind, Result};
 use crate::load::{Loader, PIECE};
@@ -12,6 +13,9 @@ use crate::table::within;
 
 /// What the linker fills the text with: a jump into padding traps.
 pub(crate) const TRAP: u8 = 0xcc;
+/// In words.
+const LARGEST_BLOCK: usize = 24;
+const BATCH: usize = 32;
 
 /// A part of the image that is not copied in place.
 #[derive(Clone, Copy)]
@@ -77,9 +81,16 @@ impl Sorted {
 
 /// One thread's working memory, reused so that it is faulted in once.
 #[derive(Default)]
-pub(crate) struct Scratch {
-    piece: Vec<u8>,
-    first_rows: Vec<u32>,
+pub(crate) struct Scratch(Option<Buffer>);
+
+impl Scratch {
+    fn of_at_least(&mut self, length: usize) -> Result<&mut Buffer> {
+        let buffer = match self.0.take() {
+            Some(buffer) if buffer.len() >= length => buffer,
+            _ => Buffer::at_least(length)?,
+        };
+        Ok(self.0.insert(buffer))
+    }
 }
 
 pub(crate) struct Shuffle<'a> {
@@ -119,96 +130,132 @@ impl<'a> Shuffle<'a> {
         loader: &Loader,
         scratch: &mut Scratch,
     ) -> Result<()> {
-        let mut scatter = Scatter {
-            window,
-            start,
-            loader,
-            piece: &mut scratch.piece,
-        };
         match what {
-            Rebuilt::Text => self.move_text(&mut scatter),
+            Rebuilt::Text => self.move_text(window, start, loader, scratch)?,
             Rebuilt::Table(table) => {
-                self.find_first_rows(table.rows(), &mut scratch.first_rows);
-                self.move_rows(table, &scratch.first_rows, &mut scatter)
+                let rows = &mut scratch.of_at_least(window.len() + 4 * LARGEST_BLOCK)?[..];
+                loader.read_patched(&mut rows[..window.len()], start)?;
+                self.move_rows(table, rows, window);
             }
             Rebuilt::SymbolOrder => {
                 loader.read_patched(window, start)?;
-                self.find_first_rows(Rows::Symbols, &mut scratch.first_rows);
-                self.renumber_symbols(window, &scratch.first_rows);
-                Ok(())
+                let count = self.plan.places.symbol_count as usize;
+                self.renumber_symbols(window, scratch.of_at_least(4 * count + 4)?.words_mut());
             }
         }
+        Ok(())
     }
 
-    fn move_text(&self, scatter: &mut Scatter) -> Result<()> {
-        let (units, moves, start) = (self.plan.units(), &self.order.moves[1..], scatter.start);
-        scatter.window.fill(TRAP);
-        let source =
-            |unit: usize| units[unit].offsets().start - start..units[unit].offsets().end - start;
-        let destination =
-            |unit: usize| units[unit].start.wrapping_add(moves[unit]) as usize - start;
-        scatter.run(units.len(), source, destination, |_, _, _| {})
-    }
-
-    /// Where each unit's rows begin in the new order.
-    fn find_first_rows(&self, rows: Rows, first_rows: &mut Vec<u32>) {
-        let bounds = self.plan.bounds(rows);
-        first_rows.resize(self.order.sequence.len(), 0);
-        let mut next = 0;
-        for &unit in &self.order.sequence {
-            first_rows[unit as usize] = next;
-            next += bounds[unit as usize + 1] - bounds[unit as usize];
+    /// Reads the text a piece at a time, patches it in the cache, and scatters its units.
+    fn move_text(
+        &self,
+        window: &mut [u8],
+        start: usize,
+        loader: &Loader,
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        window.fill(TRAP);
+        let (mut piece, mut held): (&mut [u8], _) = (&mut [], 0..0);
+        for (unit, &distance) in self.plan.units().iter().zip(&self.order.moves[1..]) {
+            let from = unit.offsets();
+            if from.end > held.end {
+                // A site cut by the end of a piece is in a unit that the next piece holds whole.
+                held = from.start..(start + window.len()).min(from.start + from.len().max(PIECE));
+                piece = &mut scratch.of_at_least(held.len().max(1))?[..held.len()];
+                loader.read_patched(piece, held.start)?;
+            }
+            let to = unit.start.wrapping_add(distance) as usize - start;
+            window[to..to + from.len()]
+                .copy_from_slice(&piece[from.start - held.start..from.end - held.start]);
         }
+        Ok(())
     }
 
-    fn move_rows(&self, table: Sorted, first_rows: &[u32], scatter: &mut Scatter) -> Result<()> {
-        let (bounds, moves, size) = (
-            self.plan.bounds(table.rows()),
-            &self.order.moves[1..],
-            table.row_size(),
-        );
-        let source = |unit: usize| bounds[unit] as usize * size..bounds[unit + 1] as usize * size;
-        let destination = |unit: usize| first_rows[unit] as usize * size;
-        let count = first_rows.len();
+    fn move_rows(&self, table: Sorted, old: &[u8], new: &mut [u8]) {
+        let sign = if self.plan.places.symbols_count_down == 0 {
+            1
+        } else {
+            u32::MAX
+        };
         // A self-relative field also loses the distance that its own row moves.
         match table {
-            Sorted::OrcRules | Sorted::SymbolNames => {
-                scatter.run(count, source, destination, |_, _, _| {})
+            // The fix-up code may be in any unit, so its move came in as a site.
+            Sorted::Exceptions => self.gather::<12, 3>(table, old, new, |code, row| {
+                [code.wrapping_sub(row), row.wrapping_neg(), 0]
+            }),
+            Sorted::OrcAddresses => {
+                self.gather::<16, 1>(table, old, new, |code, row| [code.wrapping_sub(row)])
             }
-            Sorted::Exceptions => scatter.run(count, source, destination, |rows, unit, shift| {
-                add_to_each::<12>(rows, 0, moves[unit].wrapping_sub(shift));
-                // The fix-up code may be in any unit, so its move came in as a site.
-                add_to_each::<12>(rows, 4, shift.wrapping_neg());
-            }),
-            Sorted::OrcAddresses => scatter.run(count, source, destination, |rows, unit, shift| {
-                add_to_each::<4>(rows, 0, moves[unit].wrapping_sub(shift));
-            }),
+            Sorted::OrcRules => self.gather::<LARGEST_BLOCK, 1>(table, old, new, |_, _| [0]),
             // Every text address has the same upper half.
-            Sorted::Mcount => scatter.run(count, source, destination, |rows, unit, _| {
-                add_to_each::<8>(rows, 0, moves[unit])
-            }),
+            Sorted::Mcount => self.gather::<4, 2>(table, old, new, |code, _| [code, 0]),
             Sorted::SymbolAddresses => {
-                let sign = if self.plan.places.symbols_count_down == 0 {
-                    1
-                } else {
-                    u32::MAX
-                };
-                scatter.run(count, source, destination, |rows, unit, _| {
-                    add_to_each::<4>(rows, 0, moves[unit].wrapping_mul(sign))
-                })
+                self.gather::<4, 1>(table, old, new, |code, _| [code.wrapping_mul(sign)])
+            }
+            Sorted::SymbolNames => self.gather::<12, 1>(table, old, new, |_, _| [0]),
+        }
+    }
+
+    /// Lays the units' runs of rows end to end in the new order. `change` is told how far a run's code
+    /// and its rows move, and gives what to add to each word of a row.
+    ///
+    /// Runs are short and of every length, which no branch predicts. So they are copied in whole
+    /// blocks of words, and each run overwrites what the one before copied too much.
+    #[inline(never)]
+    fn gather<const BLOCK: usize, const WORDS: usize>(
+        &self,
+        table: Sorted,
+        old: &[u8],
+        new: &mut [u8],
+        change: impl Fn(u32, u32) -> [u32; WORDS],
+    ) {
+        let (bounds, size) = (self.plan.bounds(table.rows()), table.row_size());
+        let mut end = 0;
+        for batch in self.order.sequence.chunks(BATCH) {
+            // This loop has no branch to mispredict, so its cache misses overlap.
+            let (mut runs, mut touched) = ([(0, 0, 0); BATCH], 0);
+            for (run, unit) in runs.iter_mut().zip(batch.iter().map(|&unit| unit as usize)) {
+                let (from, until) = (
+                    bounds[unit] as usize * size,
+                    bounds[unit + 1] as usize * size,
+                );
+                touched |= old[from] | old[until];
+                *run = (from, until - from, self.order.moves[unit + 1]);
+            }
+            std::hint::black_box(touched);
+
+            for (mut from, length, distance) in runs {
+                let mut to = end;
+                end += length;
+                let change = change(distance, word(to).wrapping_sub(word(from)));
+                while to < end {
+                    let block = <[u32; BLOCK]>::read_from_prefix(&old[from..])
+                        .expect("there is a block to spare")
+                        .0;
+                    let block: [u32; BLOCK] =
+                        std::array::from_fn(|at| block[at].wrapping_add(change[at % WORDS]));
+                    if block.write_to_prefix(&mut new[to..]).is_err() {
+                        new[to..end].copy_from_slice(&block.as_bytes()[..end - to]);
+                    }
+                    (from, to) = (from + 4 * BLOCK, to + 4 * BLOCK);
+                }
             }
         }
     }
 
     /// The rows keep their order: equal names must stay in link order, which livepatch counts on.
-    fn renumber_symbols(&self, table: &mut [u8], first_rows: &[u32]) {
+    fn renumber_symbols(&self, table: &mut [u8], scratch: &mut [u32]) {
         let (bounds, first) = (
             self.plan.bounds(Rows::Symbols),
             self.plan.places.first_symbol,
         );
-        let mut renumbered = Vec::with_capacity(bounds[first_rows.len()] as usize);
-        for (old, &new) in bounds.windows(2).zip(first_rows) {
-            renumbered.extend(first + new..first + new + (old[1] - old[0]));
+        let renumbered = &mut scratch[..bounds[self.order.sequence.len()] as usize];
+        let mut next = first;
+        for unit in self.order.sequence.iter().map(|&unit| unit as usize) {
+            for number in &mut renumbered[bounds[unit] as usize..bounds[unit + 1] as usize] {
+                *number = next;
+                next += 1;
+            }
         }
         for row in table.as_chunks_mut::<SYMBOL_ORDER_ROW>().0 {
             let old = u32::from_be_bytes([0, row[0], row[1], row[2]]);
@@ -227,9 +274,11 @@ impl<'a> Shuffle<'a> {
                 let marker = places.kallsyms_markers as usize + symbol / SYMBOLS_PER_MARKER * 4;
                 image[marker..marker + 4].copy_from_slice(&word(position).to_le_bytes());
             }
-            position += name_record_size(image, places.kallsyms_names as usize + position).ok_or(
-                ErrorKind::BadSection("its symbols do not match the kernel's"),
-            )?;
+            let Some(size) = name_record_size(image, places.kallsyms_names as usize + position)
+            else {
+                return Err(ErrorKind::BadSection("its symbols do not match the kernel's").into());
+            };
+            position += size;
         }
         Ok(())
     }
@@ -242,52 +291,4 @@ pub(crate) fn name_record_size(image: &[u8], at: usize) -> Option<usize> {
         short @ ..0x80 => 1 + short,
         low => 2 + (low & 0x7f | usize::from(*image.get(at + 1)?) << 7),
     })
-}
-
-#[inline]
-fn add_to_each<const ROW: usize>(rows: &mut [u8], field: usize, amount: u32) {
-    for row in rows.as_chunks_mut::<ROW>().0 {
-        add_u32(row, field, amount);
-    }
-}
-
-/// Copies the runs of a range of the image to new places in that range.
-struct Scatter<'a, 'b> {
-    window: &'a mut [u8],
-    start: usize,
-    loader: &'a Loader<'b>,
-    piece: &'a mut Vec<u8>,
-}
-
-impl Scatter<'_, '_> {
-    /// `source` ascends with the unit. `adjust` gets each run's bytes, its unit and how far it moves.
-    fn run(
-        &mut self,
-        units: usize,
-        source: impl Fn(usize) -> Range<usize>,
-        destination: impl Fn(usize) -> usize,
-        adjust: impl Fn(&mut [u8], usize, u32),
-    ) -> Result<()> {
-        let mut held = 0..0;
-        for unit in 0..units {
-            let from = source(unit);
-            if from.is_empty() {
-                continue;
-            }
-            if from.end > held.end {
-                // A site cut by the end of a piece is in a run that the next piece holds whole.
-                held = from.start..self.window.len().min(from.start + from.len().max(PIECE));
-                self.piece.resize(self.piece.len().max(held.len()), 0);
-                self.loader
-                    .read_patched(&mut self.piece[..held.len()], self.start + held.start)?;
-            }
-            let (run, to) = (
-                &mut self.piece[from.start - held.start..from.end - held.start],
-                destination(unit),
-            );
-            adjust(run, unit, word(to).wrapping_sub(word(from.start)));
-            self.window[to..to + run.len()].copy_from_slice(run);
-        }
-        Ok(())
-    }
 }

@@ -6,7 +6,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::Rebuilt;
 use crate::buffer::Buffer;
-use crate::bytes::low_word;
 use crate::error::{ErrorKind, Result};
 use crate::image::Image;
 
@@ -66,6 +65,8 @@ impl Site {
 
     #[cfg(feature = "prepare")]
     pub fn new(offset: usize, gains: usize, loses: usize) -> Self {
+        use crate::bytes::low_word;
+
         let bits = (offset | (gains | loses << Self::UNIT_BITS) << Self::OFFSET_BITS) as u64;
         Self([low_word(bits), low_word(bits >> 32)])
     }
@@ -77,8 +78,8 @@ impl Site {
 
     #[inline]
     pub fn gains(&self) -> u32 {
-        let bits = u64::from(self.0[0]) | u64::from(self.0[1]) << 32;
-        low_word(bits >> Self::OFFSET_BITS) & ((1 << Self::UNIT_BITS) - 1)
+        (self.0[0] >> Self::OFFSET_BITS | self.0[1] << (32 - Self::OFFSET_BITS))
+            & ((1 << Self::UNIT_BITS) - 1)
     }
 
     #[inline]
@@ -187,19 +188,15 @@ impl Plan {
     }
 
     fn sites_are_sound(&self, image: &Image) -> bool {
-        // Folds with no early exit, so that they are vectorized.
-        let sites = self.sites();
-        let ascends = sites
-            .iter()
-            .zip(sites.iter().skip(1))
-            .fold(true, |so_far, (low, high)| {
-                so_far & (low.offset() < high.offset())
-            });
-        let count = crate::bytes::word(self.units().len());
-        let known = sites.iter().fold(true, |so_far, site| {
-            so_far & (site.gains() <= count) & (site.loses() <= count)
+        // Each difference is negative only for a bad site. With no branches, the loop is vectorized.
+        let (sites, count) = (self.sites(), crate::bytes::word(self.units().len()));
+        let unknown =
+            |site: &Site| count.wrapping_sub(site.gains()) | count.wrapping_sub(site.loses());
+        let pairs = sites.iter().zip(sites.get(1..).unwrap_or_default());
+        let signs = pairs.fold(sites.first().map_or(0, unknown), |signs, (low, high)| {
+            signs | unknown(high) | high.offset().wrapping_sub(low.offset() + 1)
         });
-        ascends && known && image.holds_all(sites, Site::offset, 4)
+        signs.cast_signed() >= 0 && image.holds_all(sites, Site::offset, 4)
     }
 
     fn tables_are_sound(&self, image: &Image) -> bool {

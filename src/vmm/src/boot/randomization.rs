@@ -62,7 +62,6 @@ impl Request {
         if mode == Mode::None && self.has_seed {
             log::warn!("randomization_seed has no effect, because the kernel is not randomized");
         }
-        log::info!("kernel randomization: {mode}");
         Ok(mode)
     }
 }

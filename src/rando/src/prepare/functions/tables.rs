@@ -48,6 +48,15 @@ fn unknown(table: &str, how: &str) -> crate::Error {
     refuse(format!("its table {table} is not understood: {how}"))
 }
 
+fn lists_each_once(rows: &[u8]) -> bool {
+    let rows = rows.as_chunks::<SYMBOL_ORDER_ROW>().0.iter();
+    let mut numbers: Vec<u32> = rows
+        .map(|&[high, middle, low]| u32::from_be_bytes([0, high, middle, low]))
+        .collect();
+    numbers.sort_unstable();
+    numbers.iter().copied().eq(0..word(numbers.len()))
+}
+
 impl Finder<'_> {
     /// The offsets of the rows between two symbols; none if the kernel lacks the table.
     fn rows(&self, table: &str, start: &str, stop: &str, kind: Sorted) -> Result<Vec<usize>> {
@@ -218,6 +227,10 @@ impl Finder<'_> {
             Some(_) => array("kallsyms_seqs_of_names", count * SYMBOL_ORDER_ROW)?,
             None => 0,
         };
+        // Some 6.1 releases have rows of another size here.
+        if order != 0 && !lists_each_once(&self.bytes[order..][..count * SYMBOL_ORDER_ROW]) {
+            return Err(unknown(NAME, "kallsyms_seqs_of_names has another format"));
+        }
         if self.text.offsets.contains(&base) {
             return Err(unknown(NAME, "its base is a function"));
         }

@@ -240,7 +240,7 @@ impl Transport {
                     }
                     deadline = self.take_turn();
                     if is_last {
-                        return;
+                        return lock(&self.locked).device.finish();
                     }
                 }
                 Err(error) => return ending.end(Err(error)),

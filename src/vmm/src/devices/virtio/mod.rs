@@ -34,6 +34,9 @@ pub(crate) trait Device: Send {
     /// Forgets all that the driver knew of.
     fn reset(&mut self) {}
 
+    /// Hands the host what it is still owed, once the guest has ended.
+    fn finish(&mut self) {}
+
     /// When `process` must be called even if nothing happens.
     fn deadline(&self) -> Option<Instant> {
         None

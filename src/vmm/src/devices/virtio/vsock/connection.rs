@@ -13,8 +13,8 @@ use crate::{Buffers, to_u32};
 
 /// The most that is held for a host that does not read, and the most in one packet.
 pub(super) const CAPACITY: u32 = 64 << 10;
-/// How long the guest has to answer a request or a close.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// How long the guest has to answer a request or a close, and the host to take the last bytes.
+pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Phase {
@@ -45,6 +45,8 @@ pub(super) struct Connection {
     reported: Wrapping<u32>,
     report_is_due: bool,
     guest_shutdown: u32,
+    /// Each shutdown of the host's socket causes an event, so there must be only one.
+    has_passed_shutdown: bool,
 
     sent: Wrapping<u32>,
     guest_capacity: u32,
@@ -53,6 +55,7 @@ pub(super) struct Connection {
     may_be_readable: bool,
     host_has_finished: bool,
     host_has_closed: bool,
+    has_told_of_close: bool,
 }
 
 impl Connection {
@@ -67,12 +70,14 @@ impl Connection {
             reported: Wrapping(0),
             report_is_due: false,
             guest_shutdown: 0,
+            has_passed_shutdown: false,
             sent: Wrapping(0),
             guest_capacity: 0,
             guest_forwarded: Wrapping(0),
             may_be_readable: true,
             host_has_finished: false,
             host_has_closed: false,
+            has_told_of_close: false,
         }
     }
 
@@ -92,6 +97,11 @@ impl Connection {
     /// Whether its ports are free again.
     pub fn has_ended(&self) -> bool {
         self.phase == Phase::Ended
+    }
+
+    /// Bytes from the guest that the host has yet to take.
+    pub fn backlog(&self) -> usize {
+        self.backlog.len()
     }
 
     pub fn is_finished(&self) -> bool {
@@ -186,7 +196,8 @@ impl Connection {
         }
         if self.phase == Phase::Open && self.guest_shutdown == CLOSED {
             self.enter(Phase::Resetting);
-        } else if self.guest_shutdown & NO_MORE_SENDING != 0 {
+        } else if self.guest_shutdown & NO_MORE_SENDING != 0 && !self.has_passed_shutdown {
+            self.has_passed_shutdown = true;
             // It fails only where the host has closed already.
             let _ = self.stream.shutdown(Shutdown::Write);
         }
@@ -206,11 +217,13 @@ impl Connection {
     }
 
     fn should_report(&self) -> bool {
-        self.report_is_due || (self.forwarded - self.reported).0 >= CAPACITY / 4
+        // Linux sends no more than its own buffer holds, and never asks for credit.
+        let threshold = (CAPACITY.min(self.guest_capacity) / 4).max(1);
+        self.report_is_due || (self.forwarded - self.reported).0 >= threshold
     }
 
     fn should_close(&self) -> bool {
-        self.host_has_closed && self.host_is_drained()
+        self.host_has_closed && (self.host_is_drained() || !self.has_told_of_close)
     }
 
     /// Whether `next_packet` may give one.
@@ -264,6 +277,14 @@ impl Connection {
                     });
                 }
             }
+        }
+        if self.should_close() && !self.host_is_drained() {
+            // The guest's writes must fail from now on, though it has more to read.
+            self.has_told_of_close = true;
+            return Some(Header {
+                flags: NO_MORE_RECEIVING,
+                ..self.packet(SHUTDOWN)
+            });
         }
         if self.should_close() {
             return Some(Header {

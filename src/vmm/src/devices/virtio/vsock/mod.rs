@@ -7,11 +7,14 @@ mod switch;
 #[cfg(test)]
 mod tests;
 
+use std::os::fd::AsFd;
 use std::time::Instant;
 
+use connection::PATIENCE;
 use host::Endpoint;
 use jumpjack_error::Result;
 use packet::Header;
+use rustix::event::PollFlags;
 use switch::Switch;
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use zerocopy::IntoBytes;
@@ -19,6 +22,7 @@ use zerocopy::IntoBytes;
 use super::ring::Ring;
 use super::{Description, Device, Violation};
 use crate::Vsock;
+use crate::devices::wakeup::wait;
 
 pub(crate) struct VsockDevice {
     guest_cid: u64,
@@ -108,6 +112,22 @@ impl Device for VsockDevice {
 
     fn reset(&mut self) {
         self.switch.reset();
+    }
+
+    fn finish(&mut self) {
+        let give_up = Instant::now() + PATIENCE;
+        while self.switch.backlog() > 0 {
+            let left = give_up.saturating_duration_since(Instant::now());
+            if left.is_zero()
+                || wait([(self.switch.events.as_fd(), PollFlags::IN)], Some(left)).is_err()
+            {
+                return log::warn!(
+                    "the host did not read the guest's last {} bytes on vsock",
+                    self.switch.backlog()
+                );
+            }
+            self.switch.poll_host();
+        }
     }
 
     fn deadline(&self) -> Option<Instant> {

@@ -212,6 +212,10 @@ impl Switch {
         }
     }
 
+    pub fn backlog(&self) -> usize {
+        self.connections.values().map(Connection::backlog).sum()
+    }
+
     pub fn has_news(&self) -> bool {
         !self.refusals.is_empty() || !self.with_news.is_empty()
     }

@@ -1,5 +1,8 @@
 use std::io::{ErrorKind, Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::time::Duration;
 
 use tempfile::TempDir;
 use zerocopy::FromBytes;
@@ -8,6 +11,7 @@ use super::connection::CAPACITY;
 use super::packet::*;
 use super::*;
 use crate::devices::virtio::test_driver::Driver;
+use crate::exit::Ending;
 
 const RECEIVE: usize = 0;
 const TRANSMIT: usize = 1;
@@ -15,6 +19,7 @@ const SERVICE: u32 = 52;
 
 struct Rig {
     driver: Driver,
+    events: Arc<OwnedFd>,
     folder: TempDir,
     service: UnixListener,
     /// The receive buffer that the device holds.
@@ -51,6 +56,7 @@ impl Rig {
         let device = VsockDevice::new(Vsock::new(3, folder.path().join("v")).unwrap()).unwrap();
         let service = UnixListener::bind(folder.path().join(format!("v_{SERVICE}"))).unwrap();
         Self {
+            events: device.switch.events.clone(),
             driver: Driver::new(device, 0),
             folder,
             service,
@@ -113,13 +119,14 @@ impl Rig {
 #[test]
 fn the_guest_gets_no_more_than_its_credit() {
     let mut rig = Rig::new();
+    // The host closes with more written than the guest has room for, and the guest hears of both.
     rig.connect_to_service().write_all(&[5; 5000]).unwrap();
     let lengths = |rig: &mut Rig| {
         std::iter::from_fn(|| rig.receive())
             .map(|(header, payload)| (header.operation, payload.len()))
             .collect::<Vec<_>>()
     };
-    assert_eq!(lengths(&mut rig), [(DATA, 4052), (DATA, 44)]);
+    assert_eq!(lengths(&mut rig), [(DATA, 4052), (DATA, 44), (SHUTDOWN, 0)]);
     rig.send(
         Header {
             forwarded: 4096,
@@ -267,4 +274,48 @@ fn a_reset_of_the_device_closes_its_connections() {
     let stream = rig.connect_to_service();
     rig.driver.configure(0);
     assert_eq!(read_to_end(stream), b"");
+}
+
+#[test]
+fn a_guest_with_a_small_buffer_gets_credit_without_asking() {
+    let mut rig = Rig::new();
+    let _stream = rig.connect_to_service();
+    rig.send(packet(DATA), &[1; 4096]);
+    let (update, _) = rig.receive().unwrap();
+    assert_eq!((update.operation, update.forwarded), (CREDIT_UPDATE, 4096));
+}
+
+#[test]
+fn a_half_closed_connection_is_idle() {
+    let mut rig = Rig::new();
+    let stream = rig.connect_to_service();
+    rig.send(
+        Header {
+            flags: NO_MORE_SENDING,
+            ..packet(SHUTDOWN)
+        },
+        &[],
+    );
+    assert_eq!(read_to_end(stream.try_clone().unwrap()), b"");
+    assert_eq!(rig.next_operation(), None);
+    assert_eq!(
+        wait([(rig.events.as_fd(), PollFlags::IN)], Some(Duration::ZERO)),
+        Ok([false])
+    );
+}
+
+#[test]
+fn what_the_guest_sent_last_reaches_the_host_after_the_machine_has_ended() {
+    let mut rig = Rig::new();
+    let stream = rig.connect_to_service();
+    let sent = rig.fill();
+    let reader = std::thread::spawn(|| {
+        std::thread::sleep(Duration::from_millis(50));
+        read_to_end(stream)
+    });
+    let ending = Ending::new().unwrap();
+    ending.stop();
+    rig.driver.transport.serve(&ending);
+    drop(rig);
+    assert_eq!(reader.join().unwrap().len(), sent);
 }
