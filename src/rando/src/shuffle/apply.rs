@@ -15,7 +15,6 @@ use crate::table::within;
 pub(crate) const TRAP: u8 = 0xcc;
 /// In words.
 const LARGEST_BLOCK: usize = 24;
-const BATCH: usize = 32;
 
 /// A part of the image that is not copied in place.
 #[derive(Clone, Copy)]
@@ -201,7 +200,6 @@ impl<'a> Shuffle<'a> {
     ///
     /// Runs are short and of every length, which no branch predicts. So they are copied in whole
     /// blocks of words, and each run overwrites what the one before copied too much.
-    #[inline(never)]
     fn gather<const BLOCK: usize, const WORDS: usize>(
         &self,
         table: Sorted,
@@ -211,34 +209,23 @@ impl<'a> Shuffle<'a> {
     ) {
         let (bounds, size) = (self.plan.bounds(table.rows()), table.row_size());
         let mut end = 0;
-        for batch in self.order.sequence.chunks(BATCH) {
-            // This loop has no branch to mispredict, so its cache misses overlap.
-            let (mut runs, mut touched) = ([(0, 0, 0); BATCH], 0);
-            for (run, unit) in runs.iter_mut().zip(batch.iter().map(|&unit| unit as usize)) {
-                let (from, until) = (
-                    bounds[unit] as usize * size,
-                    bounds[unit + 1] as usize * size,
-                );
-                touched |= old[from] | old[until];
-                *run = (from, until - from, self.order.moves[unit + 1]);
-            }
-            std::hint::black_box(touched);
-
-            for (mut from, length, distance) in runs {
-                let mut to = end;
-                end += length;
-                let change = change(distance, word(to).wrapping_sub(word(from)));
-                while to < end {
-                    let block = <[u32; BLOCK]>::read_from_prefix(&old[from..])
-                        .expect("there is a block to spare")
-                        .0;
-                    let block: [u32; BLOCK] =
-                        std::array::from_fn(|at| block[at].wrapping_add(change[at % WORDS]));
-                    if block.write_to_prefix(&mut new[to..]).is_err() {
-                        new[to..end].copy_from_slice(&block.as_bytes()[..end - to]);
-                    }
-                    (from, to) = (from + 4 * BLOCK, to + 4 * BLOCK);
+        for unit in self.order.sequence.iter().map(|&unit| unit as usize) {
+            let (mut from, mut to) = (bounds[unit] as usize * size, end);
+            end += bounds[unit + 1] as usize * size - from;
+            let change = change(
+                self.order.moves[unit + 1],
+                word(to).wrapping_sub(word(from)),
+            );
+            while to < end {
+                let block = <[u32; BLOCK]>::read_from_prefix(&old[from..])
+                    .expect("there is a block to spare")
+                    .0;
+                let block: [u32; BLOCK] =
+                    std::array::from_fn(|at| block[at].wrapping_add(change[at % WORDS]));
+                if block.write_to_prefix(&mut new[to..]).is_err() {
+                    new[to..end].copy_from_slice(&block.as_bytes()[..end - to]);
                 }
+                (from, to) = (from + 4 * BLOCK, to + 4 * BLOCK);
             }
         }
     }
