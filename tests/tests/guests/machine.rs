@@ -223,10 +223,8 @@ fn huge_pages_are_advised_only_where_the_kernel_is_and_are_not_needed() {
             };
             assert_eq!(advised_and_huge_kib().0, 4096);
             // SAFETY: this takes no pointers. It turns huge pages off for this process and its children.
-            assert_eq!(
-                unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1, 0, 0, 0) },
-                0
-            );
+            let status = unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1, 0, 0, 0) };
+            assert_eq!(status, 0);
             assert_eq!(advised_and_huge_kib().1, 0);
         },
     );

@@ -3,7 +3,7 @@
 use super::Plan;
 use crate::bytes::word;
 use crate::error::{ErrorKind, Result};
-use crate::seed::{Seed, Stream};
+use crate::seed::{Draws, Seed, Stream};
 
 /// `prepare` refuses a kernel unless nearly every order fits, so one draw is the rule.
 const MAX_DRAWS: usize = 64;
@@ -26,11 +26,7 @@ impl Order {
         let mut draws = seed.draws(Stream::FunctionOrder);
         let mut order = Self::unplaced(plan);
         for _ in 0..attempts {
-            for last in (1..order.sequence.len()).rev() {
-                order
-                    .sequence
-                    .swap(last, draws.below(word(last + 1)) as usize);
-            }
+            shuffle(&mut order.sequence, &mut draws);
             if order.place(plan) {
                 return Ok(order);
             }
@@ -70,7 +66,29 @@ impl Order {
     }
 }
 
+fn shuffle(sequence: &mut [u32], draws: &mut Draws) {
+    for last in (1..sequence.len()).rev() {
+        sequence.swap(last, draws.below(word(last + 1)) as usize);
+    }
+}
+
 fn no_room() -> crate::Error {
     ErrorKind::NotShuffleable("its text has too little spare room to keep every alignment".into())
         .into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_seed_gives_the_order_that_the_format_promises() {
+        // Worked out from docs/prepared-kernels.md with OpenSSL's ChaCha20.
+        let mut sequence: Vec<u32> = (0..12).collect();
+        shuffle(
+            &mut sequence,
+            &mut Seed::from([7; 32]).draws(Stream::FunctionOrder),
+        );
+        assert_eq!(sequence, [11, 8, 1, 4, 3, 7, 9, 6, 5, 2, 10, 0]);
+    }
 }
