@@ -3,6 +3,7 @@
 mod config_file;
 mod files;
 mod flags;
+mod kernel_build;
 
 use jumpjack_rando::sample::Sample;
 use jumpjack_tests::{Guest, Outcome, Stage};
