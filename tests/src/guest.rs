@@ -22,6 +22,8 @@ export PATH=/bin
 /bin/busybox --install -s /bin
 mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
+# Changing a setting waits until the console has sent everything.
+drain() { stty echo; }
 ";
 
 /// A config file in the making.
@@ -127,7 +129,7 @@ impl<'a> Guest<'a> {
             entry(
                 "init",
                 0o100_755,
-                format!("{PROLOGUE}{script}\necho finished=yes\nreboot -f\n").into_bytes(),
+                format!("{PROLOGUE}{script}\necho finished=yes\ndrain\nreboot -f\n").into_bytes(),
             ),
         ];
         entries.extend(files.iter().map(|name| entry(name, 0o100_755, read(name))));

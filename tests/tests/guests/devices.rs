@@ -84,7 +84,7 @@ fn debians_kernel_finds_all_17_drives_through_acpi() {
                     guest.drive(name, json!({}))
                 });
             let script = "insmod /virtio_mmio.ko.xz; insmod /virtio_blk.ko.xz
-                          echo path=$(readlink /sys/block/vda); echo disks=$(cat /dev/vd?); poweroff -f";
+                          echo path=$(readlink /sys/block/vda); echo disks=$(cat /dev/vd?); drain; poweroff -f";
             let outcome = guest.script_with(script, &MODULES).run();
             assert!(outcome.value("path").contains("LNRO0005:00"), "{outcome}");
             assert_eq!(outcome.value("disks"), names.join(" "));

@@ -52,7 +52,7 @@ fn without_acpi_the_mp_table_and_the_command_line_describe_the_machine() {
             stage.link("root", busybox());
         },
         |stage| {
-            let script = "mount -t sysfs sysfs /sys; echo cpus=$(nproc); echo disk=$(readlink /sys/block/vda); echo finished=yes; reboot -f";
+            let script = "mount -t sysfs sysfs /sys; echo cpus=$(nproc); echo disk=$(readlink /sys/block/vda); echo finished=yes; stty echo; reboot -f";
             let guest = Guest::new(stage, "kernel").machine("vcpu_count", 2).drive(
                 "root",
                 json!({"is_root_device": true, "is_read_only": true}),
@@ -71,7 +71,7 @@ fn without_acpi_the_mp_table_and_the_command_line_describe_the_machine() {
 fn init_gets_its_words_and_the_console_input_and_can_power_off() {
     with_kvm(microvm, |stage| {
         stage.blank_disk("disk", 1);
-        let script = "echo sum=$(head -n 40 | md5sum); for word in \"$@\"; do echo \"word=$word\"; done; poweroff -f";
+        let script = "echo sum=$(head -n 40 | md5sum); for word in \"$@\"; do echo \"word=$word\"; done; drain; poweroff -f";
         let guest = Guest::new(stage, "kernel")
             .drive("disk", json!({}))
             .script(script);

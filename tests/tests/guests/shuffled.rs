@@ -38,7 +38,7 @@ insmod /dummy.ko numdummies=1 && ip link set dummy0 up && echo module=$(cat /sys
 cat /proc/kallsyms >/dev/vda; sync
 dmesg -r | grep '^<[0-4]>' | grep -v -E 'hrtimer: interrupt took|clocksource|sched: DL|tsc|TSC|rcu' | sed 's/^/warning=/'
 echo tainted=$(cat /proc/sys/kernel/tainted)
-echo c >/proc/sysrq-trigger
+drain; echo c >/proc/sysrq-trigger
 "#;
 
 fn debug_kernel(stage: &Stage) {
