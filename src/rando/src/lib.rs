@@ -56,6 +56,7 @@ mod section;
 mod seed;
 mod shuffle;
 mod table;
+mod threads;
 
 pub use address::{GIB, MIB, PhysAddr, PhysRange, SLOT_SIZE, Slide};
 pub use bzimage::BzImage;
@@ -67,6 +68,7 @@ pub use kernel::{Kernel, Mode};
 pub use layout::{Entropy, Layout, Move};
 pub use load::GuestRam;
 pub use seed::Seed;
+pub use threads::spawn_beside;
 
 /// The bit of `boot_params.hdr.loadflags` that tells Linux it has been randomized.
 pub const KASLR_FLAG: u8 = 1 << 1;

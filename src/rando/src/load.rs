@@ -16,6 +16,7 @@ use crate::kernel::Kernel;
 use crate::layout::Layout;
 use crate::shuffle::{self, Rebuilt, Shuffle};
 use crate::table::Misfits;
+use crate::threads::spawn_beside;
 
 /// One thread fills a whole huge page, so that no two wait for the same fault.
 const PAGE: usize = index(SLOT_SIZE);
@@ -218,8 +219,8 @@ impl Loader<'_> {
         };
         thread::scope(|scope| {
             // Where no thread can be had, the caller does all the work.
-            let helpers = (1..threads.min(jobs.len()))
-                .filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok());
+            let helpers =
+                (1..threads.min(jobs.len())).filter_map(|_| spawn_beside(scope, work).ok());
             let helpers: Vec<_> = helpers.collect();
             let mut misfits = work()?;
             for helper in helpers {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use jumpjack_error::{Context, Result};
-use jumpjack_rando::Mode;
+use jumpjack_rando::{Mode, spawn_beside};
 
 use crate::boot::{self, Platform};
 use crate::devices::{Bus, VirtioDevices};
@@ -39,7 +39,7 @@ impl Machine {
         // KVM's set-up mostly waits, so it hides behind the loading of the kernel.
         let (loaded, created) = thread::scope(|scope| {
             let create = || kvm::create(&slots, &doorbells, config.topology);
-            let creating = thread::Builder::new().spawn_scoped(scope, create);
+            let creating = spawn_beside(scope, create);
             let loaded = boot::load(config.boot, &platform, &mut memory);
             (
                 loaded,
