@@ -12,6 +12,7 @@ use goblin::elf::{Reloc, SectionHeader, header::EM_X86_64};
 
 use super::units::Text;
 use super::{Linked, refuse};
+use crate::address::{KERNEL_MAP, KERNEL_WINDOW};
 use crate::bytes::index;
 use crate::error::Result;
 use crate::shuffle::Site;
@@ -206,8 +207,15 @@ impl Section<'_> {
         if gains == loses {
             return Ok(None);
         }
-        // Only the low word is patched. That is enough for an address in the text, slid or not.
-        if width == 8 && (is_relative || self.linked.offset(sum) >= self.linked.kernel.loaded.len())
+        // Only the low word is patched. That is enough for an address in the kernel, slid or not,
+        // and for its physical form, which hibernation takes of a function.
+        let address = if sum < KERNEL_WINDOW {
+            sum + KERNEL_MAP
+        } else {
+            sum
+        };
+        if width == 8
+            && (is_relative || self.linked.offset(address) >= self.linked.kernel.loaded.len())
         {
             return Err(wrong(
                 "is a 64-bit value that a move could carry out of its low half",
