@@ -1,16 +1,11 @@
-//! Booting a guest under the monitor, and reading what it printed.
+//! Describing a guest, and booting it under the monitor.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::Cursor;
-use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::{Stage, programs};
-
-/// Far above any boot, even an emulated one on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(600);
+use crate::{Monitor, Outcome, Running, Stage};
 
 /// The emulated processor causes a warning unless XSAVE is off.
 const ARGUMENTS: &str = "console=ttyS0 loglevel=3 reboot=k panic=-1 noxsave";
@@ -32,17 +27,6 @@ pub struct Guest<'a> {
     /// The config file.
     pub config: Value,
     flags: Vec<String>,
-}
-
-/// How a monitor ended.
-#[derive(Debug)]
-pub struct Outcome {
-    /// Its exit status.
-    pub status: Option<i32>,
-    /// The guest's console, with plain line ends.
-    pub console: String,
-    /// Its standard error.
-    pub log: String,
 }
 
 impl<'a> Guest<'a> {
@@ -153,6 +137,21 @@ impl<'a> Guest<'a> {
         )
     }
 
+    /// Starts a monitor with an API socket, and puts the configuration there. The guest is not started.
+    pub fn configure(&self) -> Monitor<'a> {
+        let flags: Vec<&str> = self.flags.iter().map(String::as_str).collect();
+        let monitor = Monitor::start(self.stage, &flags);
+        monitor.api.configure(&self.config);
+        monitor
+    }
+
+    /// As [`Guest::configure`], and starts the guest.
+    pub fn launch(&self) -> Monitor<'a> {
+        let monitor = self.configure();
+        monitor.api.action("InstanceStart").done();
+        monitor
+    }
+
     /// Runs the monitor to its end, whatever that is.
     pub fn run(&self) -> Outcome {
         self.start().wait()
@@ -161,116 +160,5 @@ impl<'a> Guest<'a> {
     /// Runs the monitor, whose guest must finish its script.
     pub fn finish(&self) -> Outcome {
         self.run().finished()
-    }
-}
-
-/// A monitor that is killed if the test ends first.
-pub struct Running<'a> {
-    stage: &'a Stage,
-    /// The monitor's process.
-    pub child: Child,
-}
-
-impl<'a> Running<'a> {
-    /// Starts the monitor on the stage.
-    pub fn start(stage: &'a Stage, arguments: &[&str]) -> Self {
-        let capture = |name| File::create(stage.path(name)).expect("the stage is writable");
-        let mut command = Command::new(&programs().monitor);
-        command
-            .args(arguments)
-            .current_dir(stage.folder())
-            .stdin(Stdio::piped())
-            .stdout(capture("console"))
-            .stderr(capture("log"));
-        Self {
-            stage,
-            child: command.spawn().expect("the monitor starts"),
-        }
-    }
-
-    /// Waits until the guest has printed `text`.
-    pub fn wait_for(&mut self, text: &str) {
-        let outcome = self.until(|outcome| outcome.console.contains(text));
-        assert!(
-            outcome.console.contains(text),
-            "the monitor ended before {text:?}: {outcome}"
-        );
-    }
-
-    /// Waits for the monitor to end.
-    pub fn wait(mut self) -> Outcome {
-        self.until(|_| false)
-    }
-
-    fn until(&mut self, is_enough: impl Fn(&Outcome) -> bool) -> Outcome {
-        let read = |name| {
-            String::from_utf8_lossy(&fs::read(self.stage.path(name)).expect("it was created"))
-                .replace('\r', "")
-        };
-        let (started, mut pause) = (Instant::now(), Duration::from_millis(2));
-        loop {
-            let ended = self.child.try_wait().expect("it is our child");
-            let outcome = Outcome {
-                status: ended.and_then(|status| status.code()),
-                console: read("console"),
-                log: read("log"),
-            };
-            if ended.is_some() || is_enough(&outcome) {
-                return outcome;
-            }
-            assert!(started.elapsed() < PATIENCE, "the guest hangs: {outcome}");
-            std::thread::sleep(pause);
-            pause = (2 * pause).min(Duration::from_millis(200));
-        }
-    }
-}
-
-impl Drop for Running<'_> {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-    }
-}
-
-impl Outcome {
-    /// What the guest printed after `name=` on each line that begins so.
-    pub fn values(&self, name: &str) -> Vec<&str> {
-        self.console
-            .lines()
-            .filter_map(|line| line.strip_prefix(name)?.strip_prefix('='))
-            .collect()
-    }
-
-    /// The first of [`Outcome::values`].
-    pub fn value(&self, name: &str) -> &str {
-        self.values(name)
-            .first()
-            .unwrap_or_else(|| panic!("the guest did not print {name}: {self}"))
-    }
-
-    /// A value in hexadecimal.
-    pub fn address(&self, name: &str) -> u64 {
-        u64::from_str_radix(self.value(name).trim(), 16)
-            .unwrap_or_else(|_| panic!("{name} is not an address: {self}"))
-    }
-
-    /// Asserts that the guest ran its whole script, and that its reboot ended the monitor with 0.
-    #[must_use]
-    pub fn finished(self) -> Self {
-        assert!(
-            self.status == Some(0) && self.values("finished") == ["yes"],
-            "{self}"
-        );
-        self
-    }
-}
-
-impl std::fmt::Display for Outcome {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            formatter,
-            "status {:?}\n-- console\n{}\n-- log\n{}",
-            self.status, self.console, self.log
-        )
     }
 }

@@ -2,12 +2,20 @@
 //!
 //! Whatever is missing is built, and whatever cannot be built fails the test.
 
+mod api;
 mod fixtures;
 mod guest;
+mod monitor;
+mod network;
+mod running;
 mod stage;
 
+pub use api::{Answer, Api};
 pub use fixtures::{Programs, busybox, busybox_folder, checkout, debian_kernel, kernel, programs};
-pub use guest::{Guest, Outcome, Running};
+pub use guest::Guest;
+pub use monitor::Monitor;
+pub use network::{make_tap, with_network};
+pub use running::{Outcome, PATIENCE, Running};
 pub use stage::{Stage, is_native, with_kvm};
 
 /// Runs a command that must succeed, and returns its standard output.

@@ -105,22 +105,29 @@ pub fn is_native() -> bool {
 }
 
 fn repeat_on_emulated_host(stage: &Stage) {
+    repeat_test(
+        Command::new(&programs().launcher)
+            .args(["emulate", "--"])
+            .arg(std::env::current_exe().expect("the test has a path"))
+            .current_dir(&stage.folder)
+            .env(STAGE_VARIABLE, &stage.folder),
+    );
+}
+
+/// Has `command`, which starts this test program, run the current test alone.
+pub(crate) fn repeat_test(command: &mut Command) {
     let test = std::thread::current()
         .name()
         .expect("the runner names a thread after its test")
         .to_owned();
     let report = output_of(
-        Command::new(&programs().launcher)
-            .args(["emulate", "--"])
-            .arg(std::env::current_exe().expect("the test has a path"))
+        command
             .args(["--exact", &test])
-            .current_dir(&stage.folder)
-            .env(STAGE_VARIABLE, &stage.folder)
             .env(PROGRAMS_VARIABLE, &programs().folder)
             .env("RUST_BACKTRACE", "0"),
     );
     assert!(
         report.contains("1 passed"),
-        "{test} did not run on the emulated host:\n{report}"
+        "{test} did not run again:\n{report}"
     );
 }
