@@ -49,6 +49,12 @@ impl Connection {
         }
     }
 
+    /// Whether a segment is within the first GiB of the connection, which is all that is served.
+    /// smoltcp can panic on a sequence number that is 2 GiB from the one that it expects.
+    pub fn spans(&self, sequence: TcpSeqNumber) -> bool {
+        (0..1 << 30).contains(&sequence.0.wrapping_sub(self.first_sequence.0))
+    }
+
     /// Takes an IP packet, and returns the frame that answers it at once.
     pub fn receive(&mut self, packet: &[u8], service: &Service, now: Duration) -> Option<Vec<u8>> {
         self.last_heard = now;
@@ -105,7 +111,10 @@ impl Connection {
             }
             self.unsent.shrink_to_fit();
             if self.closing {
-                socket.close();
+                // Once both sides have closed, smoltcp ignores a window that opens again.
+                if socket.send_queue() == 0 {
+                    socket.close();
+                }
                 break;
             }
 

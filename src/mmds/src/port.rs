@@ -137,7 +137,7 @@ impl Port {
         let known = self
             .connections
             .iter_mut()
-            .find(|known| is_http && known.client == client);
+            .find(|known| is_http && known.client == client && known.spans(tcp.seq_number()));
         let reply = match known {
             Some(connection) => connection.receive(packet, &self.service, now),
             None => Endpoint::closed(ip.dst_addr(), now)

@@ -11,7 +11,7 @@ use smoltcp::wire::{HardwareAddress, IpCidr};
 
 use crate::ethernet::MAX_PACKET_BYTES;
 
-const RECEIVE_BYTES: usize = 4096;
+pub const RECEIVE_BYTES: usize = 4096;
 const SEND_BYTES: usize = 8192;
 
 /// A TCP stack with a single socket. Times are on the service's clock.

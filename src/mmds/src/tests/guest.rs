@@ -172,4 +172,8 @@ impl Guest {
         );
         (head[9..12].parse().unwrap(), body.to_owned())
     }
+
+    pub fn count(&self, name: &str) -> u64 {
+        self.service.take_counts()[name]
+    }
 }
