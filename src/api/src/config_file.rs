@@ -1,46 +1,39 @@
-//! The file given to `--config-file`.
+//! The file given to `--config-file`: the bodies of several requests in one object.
 
-use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_machine::MachineConfig;
-use jumpjack_rando::decode_text;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::boot_source::BootSourceBody;
-use crate::drive::DriveBody;
-use crate::machine_config::MachineConfigBody;
-use crate::vsock::VsockBody;
-use crate::{LoggerConfig, refuse_if};
+use crate::bodies::*;
+use crate::refuse_if;
+use crate::request::{Preparation, Setting};
+use crate::text_file::{MAX_SIZE_KIB, read_json};
 
-const MAX_SIZE_KIB: u64 = 1024;
 /// Keys of Firecracker's that ask for something this monitor does not have.
-const UNSUPPORTED: [&str; 8] = [
-    "balloon",
-    "cpu-config",
-    "entropy",
-    "memory-hotplug",
-    "metrics",
-    "mmds-config",
-    "network-interfaces",
-    "pmem",
-];
+const UNSUPPORTED: [&str; 2] = ["memory-hotplug", "pmem"];
 
 #[derive(Deserialize)]
 #[serde(
     rename_all = "kebab-case",
     expecting = "an object with boot-source in it"
 )]
-struct Body {
+struct Contents {
     boot_source: BootSourceBody,
-    drives: Option<Vec<DriveBody>>,
     machine_config: Option<MachineConfigBody>,
+    /// An object, or the path of a file that holds one.
+    cpu_config: Option<Value>,
+    drives: Option<Vec<DriveBody>>,
+    network_interfaces: Option<Vec<InterfaceBody>>,
+    mmds_config: Option<MmdsConfigBody>,
     vsock: Option<VsockBody>,
-    logger: Option<LoggerConfig>,
+    entropy: Option<EntropyBody>,
+    balloon: Option<BalloonBody>,
+    logger: Option<LoggerBody>,
+    metrics: Option<MetricsBody>,
+    serial: Option<SerialBody>,
     #[serde(flatten)]
     others: BTreeMap<String, Value>,
 }
@@ -48,41 +41,55 @@ struct Body {
 /// A config file of the right shape. The files that it names are not open yet.
 pub struct ConfigFile {
     path: PathBuf,
-    body: Body,
+    contents: Contents,
 }
 
 impl ConfigFile {
     /// Reads a file or a pipe, in UTF-8 or UTF-16.
     pub fn read(path: &Path) -> Result<Self> {
-        let parse = || {
-            let text = read_text(path)?;
-            serde_json::from_str(&text).map_err(|error| {
-                Error::new(error).help("correct the JSON; docs/monitor.md lists its fields")
-            })
-        };
-        let body =
-            parse().context(|| format!("cannot use the config file \"{}\"", path.display()))?;
         Ok(Self {
             path: path.to_owned(),
-            body,
+            contents: read_json("config file", path, MAX_SIZE_KIB)?,
         })
     }
 
-    /// Its `logger` object.
-    pub fn logger(&self) -> LoggerConfig {
-        self.body.logger.clone().unwrap_or_default()
-    }
-
-    /// Checks the values, and opens the kernel and the drives.
-    pub fn open(self) -> Result<MachineConfig> {
-        self.body
-            .open()
+    /// Has `prepare` take each part, in an order that works.
+    pub(crate) fn apply(self, prepare: impl FnMut(Preparation) -> Result<()>) -> Result<()> {
+        self.contents
+            .apply(prepare)
             .context(|| format!("in \"{}\"", self.path.display()))
     }
 }
 
-impl Body {
-    fn open(self) -> Result<MachineConfig> {
+impl Contents {
+    fn apply(mut self, mut prepare: impl FnMut(Preparation) -> Result<()>) -> Result<()> {
+        // The log comes first, so that it gets the warnings.
+        let mut outputs = (self.logger.take().map(Preparation::Logger).into_iter())
+            .chain(self.metrics.take().map(Preparation::Metrics))
+            .chain(self.serial.take().map(Preparation::Serial));
+        outputs.try_for_each(&mut prepare)?;
+        self.check_keys()?;
+        let cpu_config = self.cpu_config.map(read_cpu_config).transpose()?;
+        let settings = ([Setting::BootSource(self.boot_source)].into_iter())
+            .chain(self.machine_config.map(Setting::Machine))
+            .chain(cpu_config.map(Setting::Cpu))
+            .chain(self.drives.into_iter().flatten().map(Setting::Drive))
+            .chain(
+                self.network_interfaces
+                    .into_iter()
+                    .flatten()
+                    .map(Setting::Interface),
+            )
+            .chain(self.mmds_config.map(Setting::Mmds))
+            .chain(self.vsock.map(Setting::Vsock))
+            .chain(self.entropy.map(Setting::Entropy))
+            .chain(self.balloon.map(Setting::Balloon));
+        settings
+            .map(|setting| Preparation::Set(Box::new(setting)))
+            .try_for_each(prepare)
+    }
+
+    fn check_keys(&self) -> Result<()> {
         for (key, value) in &self.others {
             if UNSUPPORTED.contains(&key.as_str()) {
                 refuse_if(
@@ -93,43 +100,33 @@ impl Body {
                 log::warn!("the config file's key \"{key}\" is not known, and has no effect");
             }
         }
-        let mut config = MachineConfig::new(self.boot_source.open()?);
-        if let Some(machine) = self.machine_config {
-            machine.apply(&mut config)?;
+        let drives = self
+            .drives
+            .iter()
+            .flatten()
+            .map(|drive| ("drive", &drive.drive_id));
+        let interfaces = self
+            .network_interfaces
+            .iter()
+            .flatten()
+            .map(|interface| ("network interface", &interface.iface_id));
+        let mut seen = BTreeSet::new();
+        for (kind, id) in drives
+            .chain(interfaces)
+            .filter(|device| !seen.insert(*device))
+        {
+            log::warn!("the config file has {kind} \"{id}\" twice, and the later one stands");
         }
-        for body in self.drives.unwrap_or_default() {
-            let name = format!("drive \"{}\"", body.drive_id);
-            let drive = body.open().context(|| &name)?;
-            // As with a second PUT, the later drive of an id replaces the earlier.
-            match config
-                .drives
-                .iter_mut()
-                .find(|earlier| earlier.id == drive.id)
-            {
-                Some(earlier) => {
-                    log::warn!("the config file has {name} twice, and the later one stands");
-                    *earlier = drive;
-                }
-                None => config.drives.push(drive),
-            }
-        }
-        config.vsock = self.vsock.map(VsockBody::check).transpose()?;
-        Ok(config)
+        Ok(())
     }
 }
 
-fn read_text(path: &Path) -> Result<String> {
-    let mut bytes = Vec::with_capacity(4096);
-    let limit = MAX_SIZE_KIB * 1024;
-    File::open(path)
-        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
-        .help("check the path and its permissions")?;
-    if bytes.len() as u64 > limit {
-        return Err(
-            Error::new(format!("it is larger than the limit of {MAX_SIZE_KIB} KiB"))
-                .help("check that this is the right file"),
-        );
+fn read_cpu_config(value: Value) -> Result<CpuConfigBody> {
+    match value {
+        Value::String(path) => read_json("cpu-config file", Path::new(&path), MAX_SIZE_KIB),
+        object => serde_json::from_value(object)
+            .map_err(Error::new)
+            .context(|| "cpu-config")
+            .help("give an object, or the path of a file with one"),
     }
-    decode_text(&bytes)
-        .ok_or_else(|| Error::new("it is neither UTF-8 nor UTF-16 text").help("save it as UTF-8"))
 }

@@ -1,24 +1,53 @@
-//! Firecracker's JSON, and how it becomes a machine. docs/monitor.md lists the fields.
+//! Firecracker's interface: its JSON, its HTTP API, and the life of a microVM behind them.
 //!
 //! A setting that this monitor cannot honour is refused by name, never ignored.
 #![forbid(unsafe_code)]
 
-mod boot_source;
+mod bodies;
 mod config_file;
-mod drive;
-mod logger;
-mod machine_config;
-mod vsock;
+mod description;
+mod http;
+mod metrics;
+mod monitor;
+mod request;
+mod routes;
+mod running;
+mod setup;
+mod text_file;
 
 pub use config_file::ConfigFile;
+pub use http::Server;
 use jumpjack_error::{Error, Result};
-pub use logger::{LoggerConfig, parse_level};
+pub use metrics::StartTimes;
+pub use monitor::{Monitor, MonitorOptions};
+
+/// The release of Firecracker whose interface this is.
+pub const INTERFACE_VERSION: &str = "1.16.1";
+
+fn unsupported(what: &str) -> Error {
+    Error::new(format!("{what} is not supported"))
+        .help("do without it; docs/differences.md lists what is left out")
+}
 
 /// Fails if a setting that is not supported `is_used`.
 fn refuse_if(is_used: bool, setting: &str) -> Result<()> {
     if is_used {
-        return Err(Error::new(format!("{setting} is not supported"))
-            .help("take it out; docs/monitor.md lists what is"));
+        Err(unsupported(setting))
+    } else {
+        Ok(())
     }
-    Ok(())
+}
+
+/// The value of a field that has an older name too.
+fn either_name<T>(
+    (name, value): (&str, Option<T>),
+    (old_name, old_value): (&str, Option<T>),
+) -> Result<Option<T>> {
+    if value.is_some() && old_value.is_some() {
+        return Err(
+            Error::new(format!("both {name} and its old name {old_name} are given"))
+                .help(format!("take {old_name} out")),
+        );
+    }
+    Ok(value.or(old_value))
 }

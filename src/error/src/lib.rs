@@ -51,6 +51,14 @@ impl Error {
         self
     }
 
+    /// The cause and the way out, where there is room for one line only.
+    pub fn in_one_line(&self) -> String {
+        match &self.help {
+            Some(help) => format!("{}; {help}", self.message),
+            None => self.message.clone(),
+        }
+    }
+
     /// The `error:` and `help:` lines for standard error.
     pub fn report(&self) -> String {
         let message = printable(&self.message);

@@ -58,6 +58,11 @@ impl Service {
         })
     }
 
+    /// The counts of a machine that has no service: each one 0.
+    pub fn no_counts() -> Counts {
+        Counters::default().take()
+    }
+
     /// What has happened on all ports since the last call.
     pub fn take_counts(&self) -> Counts {
         self.counters.take()

@@ -3,46 +3,45 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use jumpjack_api::{LoggerConfig, parse_level};
+use jumpjack_api::{MonitorOptions, Server};
 use jumpjack_error::Error;
+use jumpjack_telemetry::logger::{LoggerConfig, parse_level};
 use lexopt::{Arg, Parser, ValueExt};
 
 pub const HELP: &str = "\
 A microVM monitor that gives every boot its own kernel layout.
 
-usage: jumpjack-vmm --no-api --config-file FILE [OPTIONS]
+usage: jumpjack-vmm [--api-sock PATH] [--config-file FILE] [OPTIONS]
+       jumpjack-vmm --no-api --config-file FILE [OPTIONS]
 
-  --config-file FILE   the machine to boot, in Firecracker's JSON
-  --no-api             serve no API; required
-  --id ID              the name in log lines [default: anonymous-instance]
+  --api-sock PATH      the API's socket, which must not exist [default: /run/firecracker.socket]
+  --config-file FILE   boot this machine at once; it is in Firecracker's JSON
+  --no-api             serve no API
+  --id ID              the microVM's name [default: anonymous-instance]
+  --metadata FILE      JSON to put in the metadata service
+  --boot-timer         let the guest have its boot time logged
+  --no-seccomp         install no system call filter, which is so anyway
+
   --log-path FILE      a file or FIFO for the log [default: standard error]
   --level LEVEL        Off, Error, Warn, Info, Debug or Trace [default: Info]
   --module PREFIX      log only from modules that begin with this
   --show-level         put the level in log lines
   --show-log-origin    put the source file and line in log lines
-  --boot-timer         let the guest have its boot time logged
-  --api-sock PATH      unused with --no-api
-  --no-seccomp         install no system call filter, which is so anyway
-  --version            print the interface level and this program's version
-  -h, --help           print this
+  --metrics-path FILE  a file or FIFO for the metrics
+
+  --http-api-max-payload-size BYTES   the largest request body [default: 51200]
+  --mmds-size-limit BYTES             the most metadata [default: the same]
+  --start-time-us N, --start-time-cpu-us N, --parent-cpu-time-us N
+                                      a jailer's clocks, for the metrics
+
+  --describe-snapshot FILE   print the format of a snapshot's state file
+  --snapshot-version         print the format that this release writes
+  --version                  print the interface level and this program's version
+  -h, --help                 print this
 
 The guest's serial console is on standard input and output.
 ";
 
-/// Firecracker's flags that ask for something this monitor does not have.
-const UNSUPPORTED: [&str; 11] = [
-    "describe-snapshot",
-    "enable-pci",
-    "http-api-max-payload-size",
-    "metadata",
-    "metrics-path",
-    "mmds-size-limit",
-    "parent-cpu-time-us",
-    "seccomp-filter",
-    "snapshot-version",
-    "start-time-cpu-us",
-    "start-time-us",
-];
 const MAX_ID_LENGTH: usize = 64;
 
 // Firecracker's statuses.
@@ -52,14 +51,20 @@ const BAD_ARGUMENTS: u8 = 153;
 pub enum Action {
     Help,
     Version,
-    Boot(Boot),
+    SnapshotVersion,
+    DescribeSnapshot(PathBuf),
+    Run(Box<Settings>),
 }
 
-pub struct Boot {
-    pub config_file: PathBuf,
+pub struct Settings {
+    pub api_socket: Option<PathBuf>,
+    pub payload_limit: usize,
+    pub config_file: Option<PathBuf>,
     pub id: String,
     pub logger: LoggerConfig,
-    pub boot_timer: bool,
+    pub metrics_path: Option<PathBuf>,
+    pub metadata: Option<PathBuf>,
+    pub options: MonitorOptions,
 }
 
 pub struct BadArguments {
@@ -89,13 +94,17 @@ pub fn parse(words: impl Iterator<Item = OsString>) -> Result<Action, BadArgumen
         return Ok(Action::Version);
     }
 
-    let mut boot = Boot {
-        config_file: PathBuf::new(),
+    let mut settings = Settings {
+        api_socket: Some("/run/firecracker.socket".into()),
+        payload_limit: Server::DEFAULT_PAYLOAD_LIMIT,
+        config_file: None,
         id: "anonymous-instance".into(),
         logger: LoggerConfig::default(),
-        boot_timer: false,
+        metrics_path: None,
+        metadata: None,
+        options: MonitorOptions::default(),
     };
-    let (mut parser, mut seen) = (Parser::from_args(words), Vec::new());
+    let (mut parser, mut seen, mut question) = (Parser::from_args(words), Vec::new(), None);
     while let Some(word) = parser.next()? {
         let Arg::Long(flag) = word else {
             return Err(word.unexpected().into());
@@ -104,40 +113,61 @@ pub fn parse(words: impl Iterator<Item = OsString>) -> Result<Action, BadArgumen
         if seen.contains(&flag) {
             return Err(bad(format!("--{flag} is given twice"), "give it once"));
         }
-        take_flag(&flag, &mut parser, &mut boot)?;
+        match flag.as_str() {
+            "snapshot-version" => question = Some(Action::SnapshotVersion),
+            "describe-snapshot" => {
+                question = Some(Action::DescribeSnapshot(value(&flag, &mut parser)?.into()))
+            }
+            _ => take_flag(&flag, &mut parser, &mut settings)?,
+        }
         seen.push(flag);
     }
-    if !["no-api", "config-file"]
-        .iter()
-        .all(|needed| seen.iter().any(|flag| flag == needed))
-    {
-        return Err(bad(
-            "the API socket is not supported, so both --no-api and --config-file are needed",
-            "run it as: jumpjack-vmm --no-api --config-file FILE",
-        ));
+    let has = |flag: &str| seen.iter().any(|given| given == flag);
+    if has("no-api") {
+        settings.api_socket = None;
+        if settings.config_file.is_none() {
+            return Err(bad(
+                "--no-api needs --config-file",
+                "give a config file, or leave --no-api out",
+            ));
+        }
     }
-    Ok(Action::Boot(boot))
+    if !has("mmds-size-limit") {
+        settings.options.mmds_size_limit = settings.payload_limit;
+    }
+    Ok(question.unwrap_or(Action::Run(Box::new(settings))))
 }
 
-fn take_flag(flag: &str, parser: &mut Parser, boot: &mut Boot) -> Result<(), BadArguments> {
+fn take_flag(flag: &str, parser: &mut Parser, settings: &mut Settings) -> Result<(), BadArguments> {
+    let (logger, options) = (&mut settings.logger, &mut settings.options);
+    let mut value = || value(flag, parser);
     match flag {
-        "config-file" => boot.config_file = parser.value()?.into(),
-        "id" => boot.id = check_id(parser.value()?.string()?)?,
-        "log-path" => boot.logger.log_path = Some(parser.value()?.into()),
+        "api-sock" => settings.api_socket = Some(value()?.into()),
+        "config-file" => settings.config_file = Some(value()?.into()),
+        "id" => settings.id = check_id(value()?.string()?)?,
+        "metadata" => settings.metadata = Some(value()?.into()),
+        "metrics-path" => settings.metrics_path = Some(value()?.into()),
+        "http-api-max-payload-size" => settings.payload_limit = number(flag, &value()?)?,
+        "mmds-size-limit" => options.mmds_size_limit = number(flag, &value()?)?,
+        "start-time-us" => options.start_times.clock = Some(number(flag, &value()?)?),
+        "start-time-cpu-us" => options.start_times.cpu = Some(number(flag, &value()?)?),
+        "parent-cpu-time-us" => options.start_times.parents_cpu = Some(number(flag, &value()?)?),
+        "boot-timer" => options.boot_timer = true,
+        "log-path" => logger.log_path = Some(value()?.into()),
         "level" => {
-            let level = parse_level(&parser.value()?.string()?);
-            boot.logger.level = Some(level.map_err(|error| BadArguments {
+            let level = parse_level(&value()?.string()?);
+            logger.level = Some(level.map_err(|error| BadArguments {
                 error,
                 status: BAD_LEVEL,
             })?);
         }
-        "module" => boot.logger.module = Some(parser.value()?.string()?),
-        "show-level" => boot.logger.show_level = Some(true),
-        "show-log-origin" => boot.logger.show_log_origin = Some(true),
-        "boot-timer" => boot.boot_timer = true,
-        "api-sock" => drop(parser.value()?),
+        "module" => logger.module = Some(value()?.string()?),
+        "show-level" => logger.show_level = Some(true),
+        "show-log-origin" => logger.show_log_origin = Some(true),
         "no-api" | "no-seccomp" => {}
-        _ if UNSUPPORTED.contains(&flag) => {
+        // The old way to say --no-seccomp.
+        "seccomp-level" if value()? == "0" => {}
+        "enable-pci" | "seccomp-filter" | "seccomp-level" => {
             return Err(bad(
                 format!("--{flag} is not supported"),
                 "leave it out; see --help",
@@ -146,6 +176,28 @@ fn take_flag(flag: &str, parser: &mut Parser, boot: &mut Boot) -> Result<(), Bad
         _ => return Err(Arg::Long(flag).unexpected().into()),
     }
     Ok(())
+}
+
+/// The next flag is not taken for a value, as it would be after an empty shell variable.
+fn value(flag: &str, parser: &mut Parser) -> Result<OsString, BadArguments> {
+    let value = parser.value()?;
+    if value.as_encoded_bytes().starts_with(b"--") {
+        return Err(bad(
+            format!("--{flag} has no value before {}", value.display()),
+            "give it one",
+        ));
+    }
+    Ok(value)
+}
+
+fn number<T: std::str::FromStr>(flag: &str, value: &OsString) -> Result<T, BadArguments> {
+    let number = value.to_str().and_then(|digits| digits.parse().ok());
+    number.ok_or_else(|| {
+        bad(
+            format!("--{flag} cannot be \"{}\"", value.display()),
+            "give a whole number, with no unit",
+        )
+    })
 }
 
 fn check_id(id: String) -> Result<String, BadArguments> {

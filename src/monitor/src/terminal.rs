@@ -4,34 +4,30 @@ use std::io;
 use std::sync::OnceLock;
 
 use jumpjack_error::{Context, Result};
-use jumpjack_machine::Console;
 use rustix::stdio::stdin;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr};
-use signal_hook::consts::{SIGABRT, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use signal_hook::consts::{SIGABRT, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::low_level::{emulate_default_handler, register};
 
 static ORIGINAL: OnceLock<Termios> = OnceLock::new();
 
-/// Restores the terminal when dropped.
-pub struct RawTerminal;
+/// A background job would be stopped for touching its terminal.
+pub fn belongs_to_another_job() -> bool {
+    tcgetpgrp(stdin()).is_ok_and(|foreground| foreground != rustix::process::getpgrp())
+}
 
 /// If standard input is a terminal, makes every key go to the guest, Ctrl-C included.
-pub fn attach(console: &mut Console) -> Result<Option<RawTerminal>> {
+pub fn make_raw() -> Result<()> {
     let Ok(original) = tcgetattr(stdin()) else {
-        return Ok(None);
+        return Ok(());
     };
-    // A background job would be stopped for touching its terminal.
-    if tcgetpgrp(stdin()).is_ok_and(|foreground| foreground != rustix::process::getpgrp()) {
-        console.input = None;
-        return Ok(None);
-    }
     let mut raw = original.clone();
     raw.make_raw();
     // Log lines still need their carriage returns.
     raw.output_modes = original.output_modes;
     ORIGINAL.get_or_init(|| original);
 
-    for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGABRT] {
+    for signal in [SIGINT, SIGQUIT, SIGTERM, SIGABRT] {
         let restore_and_end = move || {
             restore();
             let _ = emulate_default_handler(signal);
@@ -42,19 +38,13 @@ pub fn attach(console: &mut Console) -> Result<Option<RawTerminal>> {
     }
     tcsetattr(stdin(), OptionalActions::Now, &raw)
         .map_err(io::Error::from)
-        .context(|| "cannot set up the terminal")?;
-    Ok(Some(RawTerminal))
+        .context(|| "cannot set up the terminal")
 }
 
-fn restore() {
+/// A signal handler may call this.
+pub fn restore() {
     if let Some(original) = ORIGINAL.get() {
         // It fails only where the terminal is gone.
         let _ = tcsetattr(stdin(), OptionalActions::Now, original);
-    }
-}
-
-impl Drop for RawTerminal {
-    fn drop(&mut self) {
-        restore();
     }
 }

@@ -49,6 +49,21 @@ impl InputFile {
         open().map_err(|error| error.about(path))
     }
 
+    /// Another handle to the same file, with the length that it has now.
+    pub fn try_clone(&self) -> Result<Self> {
+        let clone = |file: File| {
+            Ok(Self {
+                size: file.metadata()?.len(),
+                path: self.path.clone(),
+                file,
+            })
+        };
+        self.file
+            .try_clone()
+            .and_then(clone)
+            .map_err(|error| self.blame(error))
+    }
+
     /// The name that it was opened under.
     pub fn path(&self) -> &Path {
         &self.path
@@ -95,6 +110,12 @@ impl InputFile {
 
     pub(crate) fn blame(&self, error: impl Into<Error>) -> Error {
         error.into().about(&self.path)
+    }
+}
+
+impl From<InputFile> for File {
+    fn from(input: InputFile) -> Self {
+        input.file
     }
 }
 

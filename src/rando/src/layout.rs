@@ -3,6 +3,9 @@
 use std::fmt;
 use std::ops::Range;
 
+use sha2::{Digest, Sha256};
+use zerocopy::IntoBytes;
+
 use crate::address::{KERNEL_WINDOW, MIB, PhysAddr, PhysRange, SLOT_SIZE, Slide};
 use crate::bytes::low_word;
 use crate::error::{Error, ErrorKind, Result};
@@ -99,6 +102,23 @@ impl Layout {
             .zip(&order.moves[1..])
             .map(describe)
             .collect()
+    }
+
+    /// A name for the slide and the order of functions that gives neither away. A layout has none if
+    /// there are so few like it that one could try them all.
+    pub fn fingerprint(&self) -> Option<[u8; 16]> {
+        // There are more than 2^128 orders of so many.
+        const ENOUGH_UNITS: usize = 35;
+        let order = self
+            .order
+            .as_ref()
+            .filter(|order| order.moves.len() > ENOUGH_UNITS)?;
+        let hash =
+            Sha256::new_with_prefix("jumpjack layout 1").chain_update(self.slide.0.to_le_bytes());
+        hash.chain_update(order.moves.as_bytes())
+            .finalize()
+            .first_chunk()
+            .copied()
     }
 
     /// The guest RAM that the kernel takes. A secret.

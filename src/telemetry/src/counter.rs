@@ -11,6 +11,11 @@ pub type Counts = BTreeMap<&'static str, u64>;
 pub struct Counter(AtomicU64);
 
 impl Counter {
+    /// For a static.
+    pub const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
     /// Counts one.
     pub fn bump(&self) {
         self.add(1);

@@ -39,6 +39,13 @@ impl Ending {
         self.stop();
     }
 
+    /// Ends the machine if a thread's work has failed.
+    pub fn end_if_failed(&self, result: Result<()>) {
+        if let Err(error) = result {
+            self.end(Err(error));
+        }
+    }
+
     /// Tells every thread to finish.
     pub fn stop(&self) {
         self.stopping.store(true, Ordering::SeqCst);

@@ -1,13 +1,16 @@
-//! Creating the VM in the host's kernel.
+//! The VM in the host's kernel, apart from its vCPUs.
 
 use std::io;
+use std::time::{Duration, SystemTime};
 
 use jumpjack_error::{Context, Error, Result};
-use kvm_bindings::{KVM_PIT_SPEAKER_DUMMY, kvm_pit_config, kvm_userspace_memory_region};
+use kvm_bindings::{
+    KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_PIT_SPEAKER_DUMMY,
+    kvm_clock_data, kvm_irqchip, kvm_pit_config, kvm_pit_state2, kvm_userspace_memory_region,
+};
 use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
+use serde::{Deserialize, Serialize};
 
-use crate::Topology;
-use crate::cpu::{CpuModel, Vcpu};
 use crate::devices::Doorbell;
 use crate::memory_map::KVM_TSS;
 
@@ -22,19 +25,12 @@ pub(crate) fn failed(doing: &str) -> impl FnOnce(kvm_ioctls::Error) -> Error {
     }
 }
 
-/// A VM whose vCPUs have not run.
-pub(crate) struct NewVm {
-    pub vm: VmFd,
-    pub vcpus: Vec<Vcpu>,
-    pub has_rdrand: bool,
-}
-
+/// A VM with its memory and KVM's own devices, but no vCPUs yet.
 pub(crate) fn create(
+    kvm: &Kvm,
     slots: &[kvm_userspace_memory_region],
     doorbells: &[Doorbell],
-    topology: Topology,
-) -> Result<NewVm> {
-    let kvm = open()?;
+) -> Result<VmFd> {
     let vm = kvm.create_vm().map_err(failed("create a VM"))?;
     // Each of these waits for readers of the VM's tables. That takes microseconds here, and
     // milliseconds once the interrupt controllers exist.
@@ -57,26 +53,69 @@ pub(crate) fn create(
         ..Default::default()
     };
     vm.create_pit2(timer).map_err(failed("create the timer"))?;
-
-    let model = CpuModel::of_host(&kvm, topology)?;
-    model.check_reach(
-        slots
-            .iter()
-            .map(|slot| slot.guest_phys_addr + slot.memory_size)
-            .max()
-            .unwrap_or(0),
-    )?;
-    let vcpus = (0..topology.vcpus)
-        .map(|number| Vcpu::new(&vm, number, &model))
-        .collect::<Result<_>>()?;
-    Ok(NewVm {
-        vm,
-        vcpus,
-        has_rdrand: model.has_rdrand(),
-    })
+    Ok(vm)
 }
 
-fn open() -> Result<Kvm> {
+/// The part of a snapshot that KVM's own devices hold.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct VmState {
+    timer: kvm_pit_state2,
+    interrupt_controllers: [kvm_irqchip; 3],
+    clock_ns: u64,
+    /// The host's time of day, since 1970.
+    saved_at: Duration,
+}
+
+impl VmState {
+    pub fn save(vm: &VmFd) -> Result<Self> {
+        let chips = [
+            KVM_IRQCHIP_PIC_MASTER,
+            KVM_IRQCHIP_PIC_SLAVE,
+            KVM_IRQCHIP_IOAPIC,
+        ];
+        let mut interrupt_controllers = chips.map(|chip_id| kvm_irqchip {
+            chip_id,
+            ..Default::default()
+        });
+        for chip in &mut interrupt_controllers {
+            vm.get_irqchip(chip)
+                .map_err(failed("read an interrupt controller"))?;
+        }
+        Ok(Self {
+            timer: vm.get_pit2().map_err(failed("read the timer"))?,
+            interrupt_controllers,
+            clock_ns: vm
+                .get_clock()
+                .map_err(failed("read the guest's clock"))?
+                .clock,
+            saved_at: time_of_day(),
+        })
+    }
+
+    /// With `catch_up`, the guest's clock jumps by the time since the snapshot.
+    pub fn restore(&self, vm: &VmFd, catch_up: bool) -> Result<()> {
+        vm.set_pit2(&self.timer).map_err(failed("set the timer"))?;
+        for chip in &self.interrupt_controllers {
+            vm.set_irqchip(chip)
+                .map_err(failed("set an interrupt controller"))?;
+        }
+        // KVM can add this by itself, but only on hosts whose own clock is the TSC.
+        let passed = time_of_day().saturating_sub(self.saved_at).as_nanos();
+        let passed = u64::try_from(passed).ok().filter(|_| catch_up).unwrap_or(0);
+        let clock = kvm_clock_data {
+            clock: self.clock_ns.wrapping_add(passed),
+            ..Default::default()
+        };
+        vm.set_clock(&clock)
+            .map_err(failed("set the guest's clock"))
+    }
+}
+
+fn time_of_day() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+pub(crate) fn open() -> Result<Kvm> {
     Kvm::new().map_err(io::Error::from).or_else(|error| {
         let help = match error.kind() {
             io::ErrorKind::PermissionDenied => "join the group that owns /dev/kvm (usually kvm) and log in again, or use `jumpjack emulate`",

@@ -4,8 +4,8 @@
 //! use jumpjack_machine::{BootSource, Console, Exit, Machine, MachineConfig};
 //! use jumpjack_rando::InputFile;
 //!
-//! let config = MachineConfig::new(BootSource::new(InputFile::open("microvm.prepared")?));
-//! let mut machine = Machine::start(config, Console::standard_streams()?)?;
+//! let source = BootSource::new(InputFile::open("microvm.prepared")?);
+//! let machine = Machine::start(&MachineConfig::default(), &source, Console::standard_streams()?)?;
 //! assert_eq!(machine.wait()?, Exit::Reboot);
 //! # Ok::<(), jumpjack_error::Error>(())
 //! ```
@@ -15,18 +15,59 @@ mod config;
 mod cpu;
 mod devices;
 mod exit;
+mod gate;
 mod kvm;
+mod limiter;
 mod machine;
 mod memory;
 mod memory_map;
+mod metrics;
+mod snapshot;
+mod socket;
 
-pub use config::{BootSource, Drive, MachineConfig, Root, Topology, Vsock};
-pub use devices::serial::Console;
+use std::io;
+
+pub use boot::{EntropyBits, Randomization};
+pub use config::{
+    Balloon, BootSource, Drive, Entropy, HugePages, Interface, MacAddress, MachineConfig, Root,
+    Topology, Vsock,
+};
+pub use cpu::{BitChange, CpuTemplate, LeafChange};
+pub use devices::console::Console;
+pub use devices::virtio::balloon::BalloonStatistics;
 pub use devices::virtio::block::{BlockBackend, CacheMode, FileBackend};
 pub use devices::virtio::buffers::Buffers;
+pub use devices::virtio::net::Tap;
+pub use devices::wakeup::{Wakeup, wait};
 pub use exit::Exit;
+use jumpjack_error::{Context, Result};
+pub use limiter::{RateLimit, TokenBucket};
 pub use machine::Machine;
 pub use memory_map::MemoryMap;
+pub use metrics::Metrics;
+use rustix::rand::{GetRandomFlags, getrandom};
+pub use snapshot::{MemorySource, SNAPSHOT_VERSION, Snapshot, SnapshotKind, snapshot_version};
+pub use socket::listen;
+
+/// Fresh bytes from the operating system.
+fn random_bytes<const N: usize>() -> Result<[u8; N]> {
+    const { assert!(N <= 256, "Linux may cut a longer request short") };
+    let mut bytes = [0; N];
+    let filled = rustix::io::retry_on_intr(|| getrandom(&mut bytes[..], GetRandomFlags::empty()));
+    filled
+        .map_err(io::Error::from)
+        .context(|| "cannot get random bytes")?;
+    Ok(bytes)
+}
+
+/// The result of a C function that returns a negative number for an error.
+fn check_call(result: i32) -> io::Result<i32> {
+    if result < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(result)
+    }
+}
 
 /// Locks a mutex. A panic in one thread ends the machine, so poison has nothing to protect.
 fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

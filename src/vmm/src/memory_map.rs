@@ -11,6 +11,10 @@ pub(crate) const PAGE_TABLES: PhysAddr = PhysAddr(0x9000);
 pub(crate) const COMMAND_LINE: PhysAddr = PhysAddr(0x2_0000);
 /// The last KiB of base memory, where Linux looks early for an MP table.
 pub(crate) const MP_TABLE: PhysAddr = PhysAddr(0x9_fc00);
+// A page each, and off the places where Linux looks for the signatures of option ROMs.
+pub(crate) const WHOLE_MEMORY_MARK: PhysAddr = PhysAddr(0xd_d010);
+pub(crate) const SNAPSHOT_STAMP: PhysAddr = PhysAddr(0xd_e010);
+pub(crate) const GENERATION_ID: PhysAddr = PhysAddr(0xd_f010);
 /// The start of the BIOS area, where a kernel that ignores `boot_params` looks for the RSDP.
 pub(crate) const ACPI_TABLES: PhysAddr = PhysAddr(0xe_0000);
 /// Every boot structure lies below this, and the kernel and initrd above.

@@ -6,7 +6,8 @@
 
 use acpi_tables::Aml;
 use acpi_tables::aml::{
-    Device, EISAName, IO, Interrupt, Memory32Fixed, Name, Package, ResourceTemplate,
+    Device, EISAName, IO, Interrupt, Memory32Fixed, Method, Name, Notify, Package, Path,
+    ResourceTemplate,
 };
 use acpi_tables::facs::FACS;
 use acpi_tables::fadt::{FADTBuilder, Flags};
@@ -19,9 +20,9 @@ use acpi_tables::sdt::Sdt;
 use acpi_tables::xsdt::XSDT;
 
 use super::Platform;
-use crate::devices::{i8042, power, pvpanic, serial};
+use crate::devices::{generation, i8042, power, pvpanic, serial};
 use crate::memory::FreshMemory;
-use crate::memory_map::{ACPI_TABLES, IO_APIC, LOCAL_APIC, PAGE};
+use crate::memory_map::{ACPI_TABLES, GENERATION_ID, IO_APIC, LOCAL_APIC, PAGE};
 use crate::{Topology, to_u32};
 
 const OEM: [u8; 6] = *b"JMPJCK";
@@ -64,7 +65,8 @@ fn fadt(dsdt: u64, facs: u64) -> impl Aml {
         .flag(Flags::PwrButton)
         .flag(Flags::SlpButton)
         .flag(Flags::ResetRegSup);
-    fadt.sci_int = u16::from(power::IRQ).into();
+    fadt.sci_int = u16::from(generation::IRQ).into();
+    (fadt.gpe0_blk, fadt.gpe0_blk_len) = (u32::from(generation::STATUS_PORT).into(), 2);
     (fadt.pm1a_evt_blk, fadt.pm1_evt_len) = (u32::from(power::STATUS_PORT).into(), 4);
     (fadt.pm1a_cnt_blk, fadt.pm1_cnt_len) = (u32::from(power::CONTROL_PORT).into(), 2);
     fadt.reset_reg = GAS::new(
@@ -114,6 +116,7 @@ fn dsdt(platform: &Platform) -> impl Aml {
             ],
         ),
         device("PANC", &"QEMU0001", 0, vec![&ports(pvpanic::PORT, 1)]),
+        generation_counter(),
         encode(&Name::new(
             "_S5_".into(),
             &Package::new(vec![&power::SOFT_OFF, &power::SOFT_OFF]),
@@ -132,6 +135,28 @@ fn dsdt(platform: &Platform) -> impl Aml {
     let mut dsdt = Sdt::new(*b"DSDT", 36, 2, OEM, OEM_TABLE, 1);
     dsdt.append_slice(&code);
     dsdt
+}
+
+/// Linux looks for the first id or the second, depending on its version.
+fn generation_counter() -> Vec<u8> {
+    const PATH: &str = "\\_SB_.VGEN";
+    const CHANGED: u8 = 0x80;
+    let (low, high) = (to_u32(GENERATION_ID.0), 0_u32);
+    let counter = encode(&Device::new(
+        PATH.into(),
+        vec![
+            &Name::new("_HID".into(), &"VMGENCTR"),
+            &Name::new("_CID".into(), &"VM_Gen_Counter"),
+            &Name::new("ADDR".into(), &Package::new(vec![&low, &high])),
+        ],
+    ));
+    let on_event = encode(&Method::new(
+        "\\_GPE._E00".into(),
+        0,
+        false,
+        vec![&Notify::new(&Path::new(PATH), &CHANGED)],
+    ));
+    [counter, on_event].concat()
 }
 
 fn device(name: &str, hardware_id: &dyn Aml, number: u8, resources: Vec<&dyn Aml>) -> Vec<u8> {

@@ -55,6 +55,7 @@ pub(super) fn load(
     Ok(Loaded {
         entry: body.start + ENTRY_64,
         mode,
+        layout: None,
         header,
         kernel,
         initrd,

@@ -103,7 +103,7 @@ mod tests {
     use jumpjack_rando::{GuestRam, MIB};
 
     use super::*;
-    use crate::MemoryMap;
+    use crate::MachineConfig;
 
     fn translate(memory: &mut FreshMemory, address: u64) -> Option<u64> {
         let mut next = PAGE_TABLES.0;
@@ -124,7 +124,7 @@ mod tests {
             512 * GIB - 2 * MIB,
             4000 * GIB,
         ] {
-            let mut memory = FreshMemory::new(MemoryMap::new(1).unwrap()).unwrap();
+            let mut memory = FreshMemory::new(&MachineConfig::default()).unwrap();
             write_tables(&(PhysAddr(start)..PhysAddr(start + 50 * MIB)), &mut memory);
             for address in [0x7000, start, start + 50 * MIB - 1] {
                 assert_eq!(translate(&mut memory, address), Some(address));

@@ -7,12 +7,16 @@ mod long_mode;
 mod mp_table;
 mod params;
 mod randomization;
+mod report;
 mod vmlinux;
 
 use jumpjack_error::{Error, Result};
-use jumpjack_rando::{Format, FreeRam, GuestRam, InputFile, MIB, Mode, PhysAddr, PhysRange};
+use jumpjack_rando::{
+    Entropy, Format, FreeRam, GuestRam, InputFile, Layout, MIB, Mode, PhysAddr, PhysRange,
+};
 use linux_loader::bootparam::setup_header;
 pub(crate) use long_mode::{CODE_SEGMENT, DATA_SEGMENT, GDT_LIMIT, TASK_SEGMENT};
+pub use report::{EntropyBits, Randomization};
 
 use crate::devices::VirtioSlot;
 use crate::memory::FreshMemory;
@@ -31,17 +35,20 @@ pub(crate) struct Platform {
 pub(crate) struct Loaded {
     pub entry: PhysAddr,
     pub mode: Mode,
+    /// Unless the kernel's own loader chooses it.
+    layout: Option<(Layout, Entropy)>,
     header: setup_header,
     kernel: PhysRange,
     initrd: Option<PhysRange>,
 }
 
 pub(crate) fn load(
-    source: BootSource,
+    source: &BootSource,
     platform: &Platform,
     memory: &mut FreshMemory,
 ) -> Result<Loaded> {
-    let mut line = command_line::compose(source.arguments.as_deref(), platform)?;
+    let source = source.try_clone()?;
+    let mut line = command_line::compose(&source, platform)?;
     let loaded = match source.kernel.format()? {
         Format::Elf => vmlinux::load(source, &mut line, platform.memory, memory)?,
         Format::BzImage => bzimage::load(&source, &mut line, platform.memory, memory)?,

@@ -1,7 +1,9 @@
 //! Loading an uncompressed kernel, which the monitor randomizes.
 
 use jumpjack_error::{Error, Result};
-use jumpjack_rando::{CommandLine, ErrorKind, KASLR_FLAG, Kernel, Layout, Mode, SLOT_SIZE, Seed};
+use jumpjack_rando::{
+    CommandLine, Entropy, ErrorKind, KASLR_FLAG, Kernel, Layout, Mode, SLOT_SIZE, Seed,
+};
 use linux_loader::bootparam::setup_header;
 
 use super::randomization::{Request, Shortfall};
@@ -62,6 +64,7 @@ pub(super) fn load(
         mode,
         header,
         kernel: layout.range(),
+        layout: Some((layout, Entropy::of(&kernel, &free))),
         initrd,
     })
 }

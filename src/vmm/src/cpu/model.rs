@@ -6,8 +6,8 @@ use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
 use kvm_ioctls::{Cap, Kvm};
 
 use super::topology;
-use crate::Topology;
 use crate::kvm::failed;
+use crate::{MachineConfig, MemoryMap, Topology};
 
 pub(super) const FEATURES: u32 = 1;
 const VMX: u32 = 1 << 5;
@@ -34,7 +34,8 @@ pub(crate) struct CpuModel {
 }
 
 impl CpuModel {
-    pub fn of_host(kvm: &Kvm, topology: Topology) -> Result<Self> {
+    pub fn of_host(kvm: &Kvm, config: &MachineConfig) -> Result<Self> {
+        config.cpu_template.check_capabilities(kvm)?;
         let supported = kvm
             .get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)
             .map_err(failed("list the CPU's features"))?;
@@ -61,7 +62,24 @@ impl CpuModel {
                 _ => {}
             }
         }
-        Ok(Self { leaves, topology })
+        config.cpu_template.change_leaves(&mut leaves)?;
+        let model = Self {
+            leaves,
+            topology: config.topology,
+        };
+        if model.has(FEATURES, VMX) || model.has(EXTENDED_FEATURES, SVM) {
+            return Err(Error::new(
+                "cpu-config turns on nested virtualization, which is not supported",
+            )
+            .help("leave the VMX and SVM bits as they are"));
+        }
+        model.check_reach(config.memory)?;
+        Ok(model)
+    }
+
+    fn has(&self, function: u32, ecx_bit: u32) -> bool {
+        self.leaf(function)
+            .is_some_and(|leaf| leaf.ecx & ecx_bit != 0)
     }
 
     fn leaf(&self, function: u32) -> Option<&kvm_cpuid_entry2> {
@@ -69,12 +87,12 @@ impl CpuModel {
     }
 
     pub fn has_rdrand(&self) -> bool {
-        self.leaf(FEATURES)
-            .is_some_and(|leaf| leaf.ecx & RDRAND != 0)
+        self.has(FEATURES, RDRAND)
     }
 
-    /// Fails unless the CPU can address RAM that ends at `end`.
-    pub fn check_reach(&self, end: u64) -> Result<()> {
+    /// Fails unless the CPU can address all of `memory`.
+    fn check_reach(&self, memory: MemoryMap) -> Result<()> {
+        let end = memory.regions().last().map_or(0, |region| region.end.0);
         let reach = 1 << self.leaf(ADDRESS_SIZES).map_or(36, |leaf| leaf.eax & 0x3f);
         if end > reach {
             let (end, reach) = (end / MIB, reach / MIB);

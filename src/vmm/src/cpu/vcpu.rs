@@ -1,22 +1,25 @@
 //! One vCPU and its thread.
 
-use std::sync::Arc;
+use std::sync::Mutex;
 use std::thread::JoinHandle;
-use std::time::Duration;
 
-use jumpjack_error::{Error, Result};
+use jumpjack_error::{Context, Error, Result};
 use jumpjack_rando::PhysAddr;
-use kvm_bindings::{Msrs, kvm_dtable, kvm_msr_entry, kvm_regs};
+use kvm_bindings::{CpuId, Msrs, kvm_dtable, kvm_msr_entry, kvm_regs};
 use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
-use super::CpuModel;
 use crate::boot::{CODE_SEGMENT, DATA_SEGMENT, GDT_LIMIT, TASK_SEGMENT};
 use crate::devices::Bus;
 use crate::exit::Ending;
+use crate::gate::Gate;
 use crate::kvm::failed;
-use crate::memory::Memory;
 use crate::memory_map::{BOOT_PARAMS, BOOT_STACK, GDT, PAGE_TABLES};
+use crate::{CpuTemplate, lock};
+
+jumpjack_telemetry::counters! {
+    pub(crate) struct Counters { exit_io_in, exit_io_out, exit_mmio_read, exit_mmio_write, failures }
+}
 
 /// What firmware would have set: fast string copies, and write-back caching for all memory.
 const FIRMWARE_MSRS: [(u32, u64); 2] = [(0x1a0, 1), (0x2ff, 1 << 11 | 6)];
@@ -27,37 +30,69 @@ const EFER_LONG_MODE: u64 = 1 << 8 | 1 << 10;
 const INTERRUPTS_OFF: u64 = 2;
 
 pub(crate) struct Vcpu {
-    fd: VcpuFd,
+    pub(super) fd: VcpuFd,
     number: u8,
+    pub(super) cpuid: CpuId,
+    /// Those that a template has set, which KVM may not list as worth saving.
+    pub(super) changed_msrs: Vec<u32>,
 }
 
 impl Vcpu {
-    pub fn new(vm: &VmFd, number: u8, model: &CpuModel) -> Result<Self> {
+    pub fn new(vm: &VmFd, number: u8, cpuid: CpuId) -> Result<Self> {
         let fd = vm
             .create_vcpu(number.into())
             .map_err(failed("create a vCPU"))?;
-        fd.set_cpuid2(&model.cpuid(number)?)
+        fd.set_cpuid2(&cpuid)
             .map_err(failed("set a vCPU's features"))?;
-        let entries = FIRMWARE_MSRS.map(|(index, data)| kvm_msr_entry {
-            index,
-            data,
-            ..Default::default()
-        });
-        let taken = fd
-            .set_msrs(&Msrs::from_entries(&entries).map_err(Error::new)?)
-            .map_err(failed("set a vCPU's registers"))?;
-        if let Some(refused) = entries.get(taken) {
-            return Err(Error::new(format!(
-                "KVM does not know the register {:#x}",
-                refused.index
-            ))
-            .help("use a newer host kernel"));
-        }
-        Ok(Self { fd, number })
+        Ok(Self {
+            fd,
+            number,
+            cpuid,
+            changed_msrs: Vec::new(),
+        })
     }
 
-    pub fn number(&self) -> u8 {
-        self.number
+    /// Sets the model-specific registers for a boot.
+    pub fn power_on(&mut self, template: &CpuTemplate) -> Result<()> {
+        for (index, value) in FIRMWARE_MSRS {
+            self.set_msr(index, value).help("use a newer host kernel")?;
+        }
+        for &(index, change) in &template.msrs {
+            let value = self
+                .msr(index)
+                .ok_or_else(|| Error::new(format!("KVM does not know the register {index:#x}")));
+            value
+                .and_then(|value| self.set_msr(index, change.apply(value)))
+                .context(|| "cpu-config")
+                .help("use a template that was made for this host")?;
+            self.changed_msrs.push(index);
+        }
+        Ok(())
+    }
+
+    /// Nothing, if this vCPU has no such register.
+    pub(super) fn msr(&self, index: u32) -> Option<u64> {
+        let mut list = one_msr(index, 0);
+        (self.fd.get_msrs(&mut list) == Ok(1)).then(|| list.as_slice()[0].data)
+    }
+
+    pub(super) fn set_msr(&self, index: u32, value: u64) -> Result<()> {
+        match self
+            .fd
+            .set_msrs(&one_msr(index, value))
+            .map_err(failed("set a vCPU's registers"))?
+        {
+            1 => Ok(()),
+            _ => Err(Error::new(format!(
+                "KVM refuses the value for the register {index:#x}"
+            ))),
+        }
+    }
+
+    /// Keeps the guest's watchdogs from taking a pause for a hang.
+    pub(super) fn announce_pause(&self) {
+        // It fails only for a guest that does not use KVM's clock.
+        let _ = self.fd.kvmclock_ctrl();
     }
 
     /// Points the first vCPU at the kernel, in long mode. The kernel starts the others.
@@ -92,24 +127,56 @@ impl Vcpu {
             .map_err(failed("set a vCPU's registers"))
     }
 
-    /// Runs the guest until the machine ends, keeping its memory mapped until then.
-    pub fn run(mut self, bus: &Bus, ending: &Ending, _memory: Arc<Memory>) {
-        while !ending.is_stopping() {
-            if let Err(error) = self.run_to_next_exit(bus) {
-                ending.end(Err(error));
+    /// Runs the guest until the machine ends. `vcpu` is unlocked while the machine is paused.
+    pub fn run(
+        vcpu: &Mutex<Self>,
+        bus: &Bus,
+        (gate, ending): (&Gate, &Ending),
+        counters: &Counters,
+    ) -> Result<()> {
+        while let Some(_pass) = gate.enter() {
+            let mut vcpu = lock(vcpu);
+            loop {
+                if ending.is_stopping() {
+                    return Ok(());
+                }
+                // KVM finishes a port or memory access only on the next entry, so a pause needs one
+                // more, which runs none of the guest's code.
+                let is_pausing = gate.is_closed();
+                vcpu.fd.set_kvm_immediate_exit(is_pausing.into());
+                let was_interrupted = vcpu
+                    .run_to_next_exit(bus, counters)
+                    .inspect_err(|_| counters.failures.bump())?;
+                if is_pausing && was_interrupted {
+                    break vcpu.announce_pause();
+                }
             }
         }
+        Ok(())
     }
 
+    /// Returns true if the exit was not the guest's doing.
     // No message gives the guest's registers: they would show where its kernel is.
-    fn run_to_next_exit(&mut self, bus: &Bus) -> Result<()> {
+    fn run_to_next_exit(&mut self, bus: &Bus, counters: &Counters) -> Result<bool> {
         let number = self.number;
         match self.fd.run() {
-            Ok(VcpuExit::IoIn(port, data)) => bus.read_port(port, data),
-            Ok(VcpuExit::IoOut(port, data)) => bus.write_port(port, data),
-            Ok(VcpuExit::MmioRead(address, data)) => bus.read_memory(PhysAddr(address), data),
-            Ok(VcpuExit::MmioWrite(address, data)) => bus.write_memory(PhysAddr(address), data),
-            Ok(VcpuExit::Intr) => {}
+            Ok(VcpuExit::IoIn(port, data)) => {
+                counters.exit_io_in.bump();
+                bus.read_port(port, data);
+            }
+            Ok(VcpuExit::IoOut(port, data)) => {
+                counters.exit_io_out.bump();
+                bus.write_port(port, data);
+            }
+            Ok(VcpuExit::MmioRead(address, data)) => {
+                counters.exit_mmio_read.bump();
+                bus.read_memory(PhysAddr(address), data);
+            }
+            Ok(VcpuExit::MmioWrite(address, data)) => {
+                counters.exit_mmio_write.bump();
+                bus.write_memory(PhysAddr(address), data);
+            }
+            Ok(VcpuExit::Intr) => return Ok(true),
             Ok(VcpuExit::Shutdown) => {
                 return Err(Error::new(format!("the guest had a triple fault on vCPU {number}"))
                     .help("add earlyprintk=serial console=ttyS0 to boot_args to see how far it gets; reboot=t also ends this way"));
@@ -124,11 +191,20 @@ impl Vcpu {
                 )));
             }
             // A signal, or the start of a vCPU that was waiting for one.
-            Err(errno) if matches!(errno.errno(), libc::EINTR | libc::EAGAIN) => {}
+            Err(errno) if matches!(errno.errno(), libc::EINTR | libc::EAGAIN) => return Ok(true),
             Err(errno) => return Err(failed("run a vCPU")(errno)),
         }
-        Ok(())
+        Ok(false)
     }
+}
+
+fn one_msr(index: u32, data: u64) -> Msrs {
+    Msrs::from_entries(&[kvm_msr_entry {
+        index,
+        data,
+        ..Default::default()
+    }])
+    .expect("there is room for one")
 }
 
 /// Lets a signal bring a vCPU's thread out of the guest, without ending the process.
@@ -137,20 +213,10 @@ pub(crate) fn allow_interruption() -> Result<()> {
     Ok(register_signal_handler(SIGRTMIN(), nothing).map_err(std::io::Error::from)?)
 }
 
-/// A signal that comes just before a thread enters the guest is lost, so it is sent again.
-pub(crate) fn interrupt_until_finished(threads: &[JoinHandle<()>]) {
-    loop {
-        let mut running = threads
-            .iter()
-            .filter(|thread| !thread.is_finished())
-            .peekable();
-        if running.peek().is_none() {
-            return;
-        }
-        for thread in running {
-            // It can fail only for a thread that has just finished.
-            let _ = thread.kill(SIGRTMIN());
-        }
-        std::thread::sleep(Duration::from_micros(100));
+/// Brings the vCPUs that are in the guest out of it.
+pub(crate) fn interrupt(threads: &[JoinHandle<()>]) {
+    for thread in threads {
+        // It can fail only for a thread that has just finished.
+        let _ = thread.kill(SIGRTMIN());
     }
 }

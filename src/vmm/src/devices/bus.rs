@@ -1,67 +1,129 @@
 //! Leading a vCPU's port and memory accesses to their device. Unclaimed reads give 0.
 
-use std::fs::File;
 use std::sync::{Arc, Mutex};
 
-use jumpjack_error::Result;
+use jumpjack_error::{Context, Error, Result};
 use jumpjack_rando::PhysAddr;
 use kvm_ioctls::VmFd;
+use serde::{Deserialize, Serialize};
 
+use super::generation::{self, Generation};
 use super::i8042::{self, KeyboardController};
 use super::interrupt::Line;
 use super::power::{self, PowerControl};
 use super::pvpanic::{self, PanicNotifier};
 use super::serial::{self, SerialPort};
-use super::virtio::mmio::Transport;
+use super::slots::Placed;
+use super::virtio::mmio::{SavedTransport, Transport};
 use super::{BootTimer, VirtioDevices};
 use crate::exit::Ending;
 use crate::memory::Memory;
 use crate::memory_map::{PAGE, VIRTIO_DEVICES};
-use crate::{lock, to_u32, to_usize};
+use crate::{Console, Metrics, lock, to_u32, to_usize};
 
 pub(crate) struct Bus {
     serial: SerialPort,
     keyboard: Mutex<KeyboardController>,
     power: Mutex<PowerControl>,
+    generation: Mutex<Generation>,
     panic_notifier: Mutex<PanicNotifier>,
     boot_timer: Option<Mutex<BootTimer>>,
-    virtio: Vec<Arc<Transport>>,
+    virtio: Vec<Transport>,
     ending: Arc<Ending>,
 }
 
+/// Every device's part of a snapshot.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct BusState {
+    serial: serial::State,
+    keyboard: i8042::State,
+    power: PowerControl,
+    generation: generation::State,
+    virtio: Vec<SavedTransport>,
+}
+
 impl Bus {
+    /// Restoring `saved` raises interrupts, so KVM's own state must be in place first.
     pub fn new(
-        vm: Arc<VmFd>,
-        memory: &Arc<Memory>,
+        (vm, memory): (&Arc<VmFd>, &Arc<Memory>),
         ending: &Arc<Ending>,
-        console: File,
-        virtio: VirtioDevices,
-        boot_timer: Option<BootTimer>,
+        console: &Console,
+        (virtio, boot_timer): (VirtioDevices, Option<BootTimer>),
+        saved: Option<&BusState>,
     ) -> Result<Self> {
-        let attach = |placed: super::slots::Placed| {
-            Arc::new(Transport::new(
+        let line = |pin| Line::to_pin(vm, pin);
+        let attach = |placed: Placed| {
+            Transport::new(
                 placed.device,
                 memory.clone(),
                 placed.doorbell,
-                Line::to_pin(&vm, placed.slot.irq),
-            ))
+                line(placed.slot.irq),
+            )
         };
-        Ok(Self {
-            serial: SerialPort::new(Line::to_pin(&vm, serial::IRQ), console, ending.clone())?,
-            keyboard: Mutex::new(KeyboardController::new(Line::to_pin(&vm, i8042::IRQ))),
-            power: Mutex::default(),
+        let generation = Generation::begin(
+            line(generation::IRQ),
+            memory,
+            saved.map(|saved| saved.generation),
+        )?;
+        let bus = Self {
+            serial: SerialPort::new(line(serial::IRQ), console, saved.map(|saved| &saved.serial))?,
+            keyboard: Mutex::new(KeyboardController::new(line(i8042::IRQ))),
+            power: Mutex::new(saved.map(|saved| saved.power.clone()).unwrap_or_default()),
+            generation: Mutex::new(generation),
             panic_notifier: Mutex::default(),
             boot_timer: boot_timer.map(Mutex::new),
             virtio: virtio.placed.into_iter().map(attach).collect(),
             ending: ending.clone(),
-        })
+        };
+        if let Some(saved) = saved {
+            lock(&bus.keyboard).state = saved.keyboard.clone();
+            bus.restore_virtio(&saved.virtio)?;
+        }
+        Ok(bus)
+    }
+
+    fn restore_virtio(&self, saved: &[SavedTransport]) -> Result<()> {
+        if saved.len() != self.virtio.len() {
+            let (had, has) = (saved.len(), self.virtio.len());
+            return Err(Error::new(format!(
+                "the snapshot has {had} virtio devices, and the machine has {has}"
+            )));
+        }
+        self.virtio
+            .iter()
+            .zip(saved)
+            .try_for_each(|(device, saved)| {
+                device
+                    .restore(saved)
+                    .context(|| format!("cannot restore {}", device.name()))
+            })
+    }
+
+    pub fn save(&self) -> BusState {
+        BusState {
+            serial: self.serial.save(),
+            keyboard: lock(&self.keyboard).state.clone(),
+            power: lock(&self.power).clone(),
+            generation: lock(&self.generation).state,
+            virtio: self.virtio.iter().map(Transport::save).collect(),
+        }
+    }
+
+    pub fn report(&self, metrics: &mut Metrics) {
+        metrics.add("uart", self.serial.take_counts());
+        metrics.add("i8042", lock(&self.keyboard).counters.take());
+        self.virtio.iter().for_each(|device| device.report(metrics));
+    }
+
+    pub fn press_ctrl_alt_del(&self) -> Result<()> {
+        lock(&self.keyboard).press_ctrl_alt_del()
     }
 
     pub fn serial(&self) -> &SerialPort {
         &self.serial
     }
 
-    pub fn virtio(&self) -> &[Arc<Transport>] {
+    pub fn virtio(&self) -> &[Transport] {
         &self.virtio
     }
 
@@ -76,6 +138,9 @@ impl Bus {
             }
             (power::STATUS_PORT..=power::CONTROL_PORT, data @ [_, _]) => {
                 data.copy_from_slice(&lock(&self.power).read(port).to_le_bytes())
+            }
+            (generation::STATUS_PORT | generation::ENABLE_PORT, [byte]) => {
+                *byte = lock(&self.generation).read(port)
             }
             (pvpanic::PORT, [byte]) => *byte = pvpanic::EVENTS,
             _ => {}
@@ -94,6 +159,9 @@ impl Bus {
             }
             (power::STATUS_PORT..=power::CONTROL_PORT, &[low, high]) => {
                 exit = lock(&self.power).write(port, u16::from_le_bytes([low, high]))
+            }
+            (generation::STATUS_PORT | generation::ENABLE_PORT, &[value]) => {
+                lock(&self.generation).write(port, value)
             }
             (pvpanic::PORT, &[events]) => lock(&self.panic_notifier).write(events),
             _ => {}

@@ -1,8 +1,11 @@
-//! The keyboard controller: the guest's way to reset, with a keyboard that has no keys.
+//! The keyboard controller: the guest's way to reset, with a keyboard that has only Ctrl-Alt-Del.
 //!
 //! `vm-superio` has only the reset, and Linux waits half a second for each answer that is missing.
 
 use std::collections::VecDeque;
+
+use jumpjack_error::{Error, Result};
+use serde::{Deserialize, Serialize};
 
 use super::interrupt::Line;
 use crate::Exit;
@@ -28,9 +31,15 @@ const UNLOCKED: u8 = 1 << 4;
 const INTERRUPTS_ON: u8 = 1;
 const SELF_TEST_PASSED: u8 = 1 << 2;
 const BUFFER_SIZE: usize = 16;
+/// The three keys going down, in scan code set 2.
+const CTRL_ALT_DEL: [u8; 4] = [0x14, 0x11, 0xe0, 0x71];
 
-#[derive(Debug, Clone)]
-struct State {
+jumpjack_telemetry::counters! {
+    pub(crate) struct Counters { read_count, write_count, reset_count }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct State {
     control: u8,
     output_port: u8,
     /// The command that the next data byte belongs to.
@@ -39,7 +48,8 @@ struct State {
 }
 
 pub(crate) struct KeyboardController {
-    state: State,
+    pub state: State,
+    pub counters: Counters,
     line: Line,
 }
 
@@ -52,11 +62,22 @@ impl KeyboardController {
                 awaiting: None,
                 buffer: VecDeque::new(),
             },
+            counters: Counters::default(),
             line,
         }
     }
 
+    pub fn press_ctrl_alt_del(&mut self) -> Result<()> {
+        if self.state.buffer.len() + CTRL_ALT_DEL.len() > BUFFER_SIZE {
+            return Err(Error::new("the guest has not read the keys that were sent before")
+                .help("resume it if it is paused; its kernel needs CONFIG_SERIO_I8042, CONFIG_KEYBOARD_ATKBD and CONFIG_VT"));
+        }
+        self.answer(&CTRL_ALT_DEL);
+        Ok(())
+    }
+
     pub fn read(&mut self, port: u16) -> u8 {
+        self.counters.read_count.bump();
         if port == COMMAND_PORT {
             let waiting = if self.state.buffer.is_empty() {
                 0
@@ -71,8 +92,12 @@ impl KeyboardController {
     }
 
     pub fn write(&mut self, port: u16, byte: u8) -> Option<Exit> {
+        self.counters.write_count.bump();
         match (port, byte, self.state.awaiting.take()) {
-            (COMMAND_PORT, RESET, _) => return Some(Exit::Reboot),
+            (COMMAND_PORT, RESET, _) => {
+                self.counters.reset_count.bump();
+                return Some(Exit::Reboot);
+            }
             (COMMAND_PORT, READ_CONTROL, _) => self.state.buffer = [self.state.control].into(),
             (COMMAND_PORT, READ_OUTPUT_PORT, _) => {
                 self.state.buffer = [self.state.output_port].into()
@@ -110,7 +135,7 @@ mod tests {
 
     #[test]
     fn a_parameter_is_not_taken_for_a_reset() {
-        let mut controller = KeyboardController::new(Line::new(|| {}));
+        let mut controller = KeyboardController::new(Line::new(|_| {}));
         assert_eq!(controller.write(COMMAND_PORT, WRITE_CONTROL), None);
         assert_eq!(controller.write(DATA_PORT, RESET), None);
         controller.write(COMMAND_PORT, READ_CONTROL);
@@ -122,8 +147,22 @@ mod tests {
     }
 
     #[test]
+    fn ctrl_alt_del_is_sent_whole_or_refused() {
+        let mut controller = KeyboardController::new(Line::new(|_| {}));
+        controller.write(DATA_PORT, 0xf4);
+        let sent = (0..5)
+            .filter(|_| controller.press_ctrl_alt_del().is_ok())
+            .count();
+        assert_eq!(sent, 3);
+        assert_eq!(
+            [0; 5].map(|_| controller.read(DATA_PORT)),
+            [ACKNOWLEDGED, 0x14, 0x11, 0xe0, 0x71]
+        );
+    }
+
+    #[test]
     fn unread_answers_do_not_pile_up() {
-        let mut controller = KeyboardController::new(Line::new(|| {}));
+        let mut controller = KeyboardController::new(Line::new(|_| {}));
         for _ in 0..1000 {
             controller.write(DATA_PORT, IDENTIFY_KEYBOARD);
         }

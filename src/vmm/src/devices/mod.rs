@@ -1,10 +1,12 @@
 //! The devices, and the bus that leads a vCPU to them.
 //!
-//! Each keeps what the guest can see in a plain `State`, apart from its files and threads, so that
-//! it can be saved.
+//! Each keeps what the guest can see in a plain `State`, apart from its files and threads. Those are
+//! part of the snapshot format.
 
 mod boot_timer;
 mod bus;
+pub(crate) mod console;
+pub(crate) mod generation;
 pub(crate) mod i8042;
 mod interrupt;
 pub(crate) mod power;
@@ -15,7 +17,7 @@ pub(crate) mod virtio;
 pub(crate) mod wakeup;
 
 pub(crate) use boot_timer::BootTimer;
-pub(crate) use bus::Bus;
+pub(crate) use bus::{Bus, BusState};
 pub(crate) use interrupt::IO_APIC_PINS;
 pub(crate) use slots::{Doorbell, VirtioDevices, VirtioSlot};
 

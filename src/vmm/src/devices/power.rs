@@ -1,12 +1,12 @@
 //! ACPI's PM1 registers: just enough to turn the power off.
 
+use serde::{Deserialize, Serialize};
+
 use crate::Exit;
 
 pub(crate) const STATUS_PORT: u16 = 0x600;
 const ENABLE_PORT: u16 = 0x602;
 pub(crate) const CONTROL_PORT: u16 = 0x604;
-/// ACPI must have a line. It is never raised, so it takes that of the absent second serial port.
-pub(crate) const IRQ: u8 = 3;
 /// The sleep type of S5.
 pub(crate) const SOFT_OFF: u8 = 5;
 
@@ -14,7 +14,7 @@ const IN_ACPI_MODE: u16 = 1;
 const SLEEP_TYPE_SHIFT: u16 = 10;
 const SLEEP: u16 = 1 << 13;
 
-#[derive(Debug, Default, Clone)]
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub(crate) struct PowerControl {
     enabled_events: u16,
 }

@@ -7,11 +7,14 @@ use jumpjack_rando::PhysAddr;
 use virtio_bindings::virtio_mmio::VIRTIO_MMIO_QUEUE_NOTIFY;
 
 use super::virtio::Device;
+use super::virtio::balloon::BalloonDevice;
 use super::virtio::block::Block;
+use super::virtio::entropy::EntropyDevice;
+use super::virtio::net::Net;
 use super::virtio::vsock::VsockDevice;
 use super::wakeup::Wakeup;
 use crate::memory_map::{PAGE, VIRTIO_DEVICES};
-use crate::{Drive, Root, Vsock};
+use crate::{Drive, MachineConfig, Root};
 
 const FIRST_IRQ: u8 = 5;
 /// As in Firecracker, which leaves the last two lines to ACPI devices.
@@ -42,14 +45,9 @@ pub(crate) struct VirtioDevices {
 }
 
 impl VirtioDevices {
-    pub fn new(mut drives: Vec<Drive>, vsock: Option<Vsock>) -> Result<Self> {
-        let count = drives.len() + vsock.iter().len();
-        if count > MAX_DEVICES {
-            return Err(Error::new(format!(
-                "the guest has {count} virtio devices, and the limit is {MAX_DEVICES}"
-            ))
-            .help("give it fewer drives"));
-        }
+    /// The order is part of the snapshot format.
+    pub fn new(config: &MachineConfig) -> Result<Self> {
+        let mut drives = config.drives.clone();
         drives.sort_by_key(|drive| drive.root.is_none());
         if let [first, second @ Drive { root: Some(_), .. }, ..] = &drives[..] {
             return Err(Error::new(format!(
@@ -62,12 +60,35 @@ impl VirtioDevices {
             .first()
             .and_then(|drive| Some((drive.root.clone()?, drive.backend.is_read_only())));
 
-        let mut devices: Vec<Box<dyn Device>> = drives
-            .into_iter()
-            .map(|drive| Box::new(Block::new(drive)) as _)
-            .collect();
-        if let Some(vsock) = vsock {
-            devices.push(Box::new(VsockDevice::new(vsock)?));
+        let mut devices: Vec<Box<dyn Device>> = Vec::new();
+        if let Some(balloon) = config.balloon {
+            devices.push(Box::new(BalloonDevice::new(balloon, config.memory)?));
+        }
+        devices.extend(
+            drives
+                .into_iter()
+                .map(|drive| Box::new(Block::new(drive)) as _),
+        );
+        devices.extend(
+            config
+                .interfaces
+                .iter()
+                .map(|interface| Box::new(Net::new(interface.clone())) as _),
+        );
+        if let Some(vsock) = &config.vsock {
+            devices.push(Box::new(VsockDevice::new(vsock.clone())?));
+        }
+        devices.extend(
+            config
+                .entropy
+                .map(|entropy| Box::new(EntropyDevice::new(entropy)) as _),
+        );
+        if devices.len() > MAX_DEVICES {
+            let count = devices.len();
+            return Err(Error::new(format!(
+                "the guest has {count} virtio devices, and the limit is {MAX_DEVICES}"
+            ))
+            .help("give it fewer drives or interfaces"));
         }
         let place = |(device, number): (_, u8)| {
             let slot = VirtioSlot {

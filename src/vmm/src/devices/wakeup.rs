@@ -10,9 +10,10 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 /// A descriptor that is readable from `wake` until `clear`.
 #[derive(Debug)]
-pub(crate) struct Wakeup(EventFd);
+pub struct Wakeup(EventFd);
 
 impl Wakeup {
+    /// One that is clear.
     pub fn new() -> Result<Self> {
         EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)
             .map(Self)
@@ -20,17 +21,19 @@ impl Wakeup {
             .help("raise this process's limit on open files")
     }
 
+    /// Makes it readable. A signal handler may call this.
     pub fn wake(&self) {
         // It fails only with the counter full, which is awake.
         let _ = self.0.write(1);
     }
 
+    /// Makes it unreadable.
     pub fn clear(&self) {
         // It fails only with the counter empty, which is clear.
         let _ = self.0.read();
     }
 
-    pub fn event(&self) -> &EventFd {
+    pub(crate) fn event(&self) -> &EventFd {
         &self.0
     }
 }
@@ -43,7 +46,7 @@ impl AsFd for Wakeup {
 }
 
 /// Waits until one of `sources` is ready, a signal comes or the time is up. Says which are ready.
-pub(crate) fn wait<const N: usize>(
+pub fn wait<const N: usize>(
     sources: [(BorrowedFd, PollFlags); N],
     timeout: Option<Duration>,
 ) -> Result<[bool; N]> {

@@ -6,6 +6,8 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use vm_memory::VolatileSlice;
 
+use crate::memory::Memory;
+
 /// What the kernel takes in one vectored call.
 pub(super) const MAX_PIECES: usize = 1024;
 
@@ -22,6 +24,33 @@ impl<'a> Buffers<'a> {
     pub(super) fn push(&mut self, piece: VolatileSlice<'a>) {
         self.length += piece.len();
         self.pieces.push_back(piece);
+    }
+
+    /// Adds the same memory as `other`, which keeps it too.
+    pub(super) fn extend(&mut self, other: &Buffers<'a>) {
+        other.pieces.iter().for_each(|&piece| self.push(piece));
+    }
+
+    /// The guest's address and the length of each piece.
+    pub(super) fn guest_ranges(&self, memory: &Memory) -> impl Iterator<Item = (u64, usize)> {
+        let range = |piece: &VolatileSlice| {
+            Some((
+                memory.guest_address(piece.ptr_guard().as_ptr().addr())?,
+                piece.len(),
+            ))
+        };
+        self.pieces.iter().filter_map(range)
+    }
+
+    /// Drops the first `length` bytes, or all if there are not so many.
+    pub(super) fn skip(&mut self, mut length: usize) {
+        self.length = self.length.saturating_sub(length);
+        while let Some(piece) = self.pieces.pop_front() {
+            if let Some(rest) = piece.offset(length).ok().filter(|rest| !rest.is_empty()) {
+                return self.pieces.push_front(rest);
+            }
+            length -= piece.len();
+        }
     }
 
     /// The bytes that are left.
@@ -53,18 +82,32 @@ impl<'a> Buffers<'a> {
 
     /// Fills `bytes` from the guest, if it has so many.
     pub fn copy_to(&mut self, bytes: &mut [u8]) -> Option<()> {
-        self.take(bytes.len())?
-            .pieces
-            .iter()
-            .fold(0, |done, piece| done + piece.copy_to(&mut bytes[done..]));
-        Some(())
+        self.copy(bytes.len(), |piece, done| {
+            _ = piece.copy_to(&mut bytes[done..])
+        })
     }
 
     /// Gives `bytes` to the guest, if it has room for them all.
-    pub fn copy_from(&mut self, mut bytes: &[u8]) -> Option<()> {
-        for piece in self.take(bytes.len())?.pieces {
-            piece.copy_from(bytes.split_off(..piece.len())?);
+    pub fn copy_from(&mut self, bytes: &[u8]) -> Option<()> {
+        self.copy(bytes.len(), |piece, done| piece.copy_from(&bytes[done..]))
+    }
+
+    /// `copy_piece` is told how many bytes came before, and moves as many as both sides have.
+    fn copy(
+        &mut self,
+        length: usize,
+        mut copy_piece: impl FnMut(&VolatileSlice, usize),
+    ) -> Option<()> {
+        self.length.checked_sub(length)?;
+        let mut done = 0;
+        for piece in &self.pieces {
+            if done >= length {
+                break;
+            }
+            copy_piece(piece, done);
+            done += piece.len();
         }
+        self.skip(length);
         Some(())
     }
 
@@ -99,7 +142,7 @@ impl<'a> Buffers<'a> {
             let result = unsafe { call(file.as_raw_fd(), vectors.as_ptr(), count, position, 0) };
             match usize::try_from(result).map_err(|_| io::Error::last_os_error()) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                done => return done.inspect(|&length| drop(self.take(length))),
+                done => return done.inspect(|&length| self.skip(length)),
             }
         }
     }

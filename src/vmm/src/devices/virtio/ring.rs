@@ -1,10 +1,15 @@
 //! A device's view of one virtqueue: checked requests in, answers out.
 
+use std::num::Wrapping;
+use std::sync::atomic::{Ordering, fence};
+
+use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
-use vm_memory::{GuestMemoryBackend, GuestMemoryMmap};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
 use super::Violation;
 use super::buffers::{Buffers, MAX_PIECES};
+use crate::memory::Memory;
 
 pub(super) const QUEUE_SIZE: u16 = 256;
 const BAD_RING: Violation = Violation("a queue's rings are inconsistent");
@@ -19,39 +24,49 @@ pub(crate) struct Request<'a> {
 /// A queue for one turn of a device's work.
 pub(crate) struct Ring<'a> {
     queue: &'a mut Queue,
-    memory: &'a GuestMemoryMmap,
+    memory: &'a Memory,
     /// A turn ends after a queue's worth of requests, so that a busy guest cannot keep the lock.
     budget: u16,
-    has_answers: bool,
+    was_cut_short: bool,
+    first_answer: u16,
 }
 
 impl<'a> Ring<'a> {
-    pub fn new(queue: &'a mut Queue, memory: &'a GuestMemoryMmap) -> Self {
+    pub fn new(queue: &'a mut Queue, memory: &'a Memory) -> Self {
         Self {
+            first_answer: queue.next_used(),
             queue,
             memory,
             budget: QUEUE_SIZE,
-            has_answers: false,
+            was_cut_short: false,
         }
+    }
+
+    pub fn memory(&self) -> &'a Memory {
+        self.memory
+    }
+
+    /// How many requests it can hold.
+    pub fn size(&self) -> usize {
+        self.queue.size().into()
     }
 
     /// The next request. After `None`, the device gets another turn when there is one.
     pub fn next(&mut self) -> Result<Option<Request<'a>>, Violation> {
-        while self.budget > 0 {
-            if let Some(chain) = self.queue.iter(self.memory).map_err(|_| BAD_RING)?.next() {
+        let ram = self.memory.regions();
+        // A driver need not set up a queue that it has no use for.
+        while self.budget > 0 && self.queue.ready() {
+            if let Some(chain) = self.queue.iter(ram).map_err(|_| BAD_RING)?.next() {
                 self.budget -= 1;
                 return self.check(chain).map(Some);
             }
             // A request that came just before the doorbell was asked for rang none.
-            if !self
-                .queue
-                .enable_notification(self.memory)
-                .map_err(|_| BAD_RING)?
-            {
+            if !self.queue.enable_notification(ram).map_err(|_| BAD_RING)? {
                 break;
             }
             self.budget -= 1;
         }
+        self.was_cut_short = self.budget == 0;
         Ok(None)
     }
 
@@ -61,22 +76,64 @@ impl<'a> Ring<'a> {
     }
 
     pub fn answer(&mut self, head: u16, written: usize) -> Result<(), Violation> {
-        self.has_answers = true;
-        self.queue
-            .add_used(
-                self.memory,
-                head,
-                u32::try_from(written).unwrap_or(u32::MAX),
-            )
+        self.add_answer(head, written)?;
+        self.publish()
+    }
+
+    /// An answer that the driver does not see until [`Ring::publish`].
+    pub fn add_answer(&mut self, head: u16, written: usize) -> Result<(), Violation> {
+        let index = self.queue.next_used();
+        let at = self.queue.used_ring() + 4 + 8 * u64::from(index % self.queue.size());
+        let entry = [head.into(), u32::try_from(written).unwrap_or(u32::MAX)];
+        self.queue.set_next_used(index.wrapping_add(1));
+        self.memory
+            .regions()
+            .write_obj(entry, GuestAddress(at))
             .map_err(|_| BAD_RING)
     }
 
-    pub fn wants_another_turn(&self) -> bool {
-        self.budget == 0
+    pub fn publish(&mut self) -> Result<(), Violation> {
+        let at = GuestAddress(self.queue.used_ring() + 2);
+        let stored = self
+            .memory
+            .regions()
+            .store(self.queue.next_used(), at, Ordering::Release);
+        stored.map_err(|_| BAD_RING)
     }
 
-    pub fn wants_interrupt(&mut self) -> bool {
-        self.has_answers && self.queue.needs_notification(self.memory).unwrap_or(true)
+    pub fn wants_another_turn(&self) -> bool {
+        self.was_cut_short
+    }
+
+    /// Ends the turn. Says whether the driver has asked to be interrupted for one of its answers.
+    pub fn end_turn(&self) -> bool {
+        let (queue, size) = (&self.queue, u64::from(self.queue.size()));
+        if queue.ready() {
+            self.memory
+                .note_write(queue.used_ring(), 6 + 8 * self.size());
+        }
+        let answers = Wrapping(queue.next_used()) - Wrapping(self.first_answer);
+        if answers.0 == 0 {
+            return false;
+        }
+        // The driver changes its wish and then looks for answers, so we do it the other way round.
+        fence(Ordering::SeqCst);
+        let offset = if queue.event_idx_enabled() {
+            4 + 2 * size
+        } else {
+            0
+        };
+        match self
+            .memory
+            .regions()
+            .load(GuestAddress(queue.avail_ring() + offset), Ordering::Relaxed)
+        {
+            Ok(wanted) if queue.event_idx_enabled() => {
+                Wrapping(wanted) - Wrapping(self.first_answer) < answers
+            }
+            Ok(flags) => u32::from(flags) & VRING_AVAIL_F_NO_INTERRUPT == 0,
+            Err(_) => true,
+        }
     }
 
     fn check(&self, chain: DescriptorChain<&'a GuestMemoryMmap>) -> Result<Request<'a>, Violation> {
@@ -95,10 +152,12 @@ impl<'a> Ring<'a> {
                 false => return Err(Violation("a readable buffer follows a writable one")),
             };
             if descriptor.len() > 0 {
-                let piece = self
-                    .memory
-                    .get_slice(descriptor.addr(), descriptor.len() as usize);
+                let (start, length) = (descriptor.addr(), descriptor.len() as usize);
+                let piece = self.memory.regions().get_slice(start, length);
                 buffers.push(piece.map_err(|_| Violation("a buffer lies outside RAM"))?);
+                if descriptor.is_write_only() {
+                    self.memory.note_write(start.0, length);
+                }
             }
         }
         if is_whole {

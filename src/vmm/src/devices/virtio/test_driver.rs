@@ -10,10 +10,10 @@ use vm_memory::{Bytes, GuestAddress};
 
 use super::Device;
 use super::mmio::Transport;
-use crate::MemoryMap;
 use crate::devices::interrupt::Line;
 use crate::devices::wakeup::Wakeup;
 use crate::memory::{FreshMemory, Memory};
+use crate::{MachineConfig, MemoryMap};
 
 pub const NEXT: u16 = 1;
 pub const WRITABLE: u16 = 2;
@@ -47,14 +47,16 @@ fn rings(queue: usize) -> [u64; 3] {
 impl Driver {
     /// Brings `device` up with all of its own features but those `declined`.
     pub fn new(device: impl Device + 'static, declined: u32) -> Self {
-        let memory = FreshMemory::new(MemoryMap::new(RAM >> 20).unwrap())
-            .unwrap()
-            .share()
-            .unwrap();
+        let config = MachineConfig {
+            memory: MemoryMap::new(RAM >> 20).unwrap(),
+            track_dirty_pages: true,
+            ..Default::default()
+        };
+        let memory = FreshMemory::new(&config).unwrap().share().unwrap();
         let interrupts = Arc::new(AtomicUsize::new(0));
         let counter = interrupts.clone();
-        let line = Line::new(move || {
-            counter.fetch_add(1, Ordering::SeqCst);
+        let line = Line::new(move |level| {
+            counter.fetch_add(level.into(), Ordering::SeqCst);
         });
         let queues = vec![QueueState::default(); device.description().queues];
         let transport = Transport::new(
@@ -189,7 +191,7 @@ impl Driver {
 
     /// Gives the device a turn, and returns the length of its next answer on `queue`.
     pub fn collect(&mut self, queue: usize) -> Option<usize> {
-        self.transport.take_turn();
+        self.transport.take_turn(true);
         let ([_, _, used], collected) = (rings(queue), self.queues[queue].collected);
         if self.read(used + 2, 2) == collected.to_le_bytes() {
             return None;

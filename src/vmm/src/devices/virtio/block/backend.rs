@@ -5,13 +5,14 @@ use std::io::{self, Seek};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use jumpjack_error::{Context, Error, Result};
 
 use crate::Buffers;
 
 /// The storage behind a drive. The device has checked that each transfer lies inside it.
-pub trait BlockBackend: Send {
+pub trait BlockBackend: Send + Sync {
     /// Its size in bytes.
     fn size(&self) -> u64;
 
@@ -19,13 +20,13 @@ pub trait BlockBackend: Send {
     fn is_read_only(&self) -> bool;
 
     /// Fills all of `buffers` from `position` on.
-    fn read(&mut self, position: u64, buffers: &mut Buffers) -> io::Result<()>;
+    fn read(&self, position: u64, buffers: &mut Buffers) -> io::Result<()>;
 
     /// Stores all of `buffers` from `position` on.
-    fn write(&mut self, position: u64, buffers: &mut Buffers) -> io::Result<()>;
+    fn write(&self, position: u64, buffers: &mut Buffers) -> io::Result<()>;
 
     /// Returns once every finished write would survive a loss of power.
-    fn flush(&mut self) -> io::Result<()>;
+    fn flush(&self) -> io::Result<()>;
 }
 
 /// A raw image file, or a block device of the host.
@@ -35,7 +36,7 @@ pub struct FileBackend {
     size: u64,
     read_only: bool,
     /// Linux reports lost writes to one sync only, and the next would claim success.
-    has_lost_writes: bool,
+    has_lost_writes: AtomicBool,
 }
 
 impl FileBackend {
@@ -64,7 +65,7 @@ impl FileBackend {
                 size: file.seek(io::SeekFrom::End(0))?,
                 file,
                 read_only,
-                has_lost_writes: false,
+                has_lost_writes: AtomicBool::new(false),
             })
         };
         open()
@@ -96,24 +97,24 @@ impl BlockBackend for FileBackend {
         self.read_only
     }
 
-    fn read(&mut self, position: u64, buffers: &mut Buffers) -> io::Result<()> {
+    fn read(&self, position: u64, buffers: &mut Buffers) -> io::Result<()> {
         until_empty(position, buffers, |buffers, at| {
             buffers.read_from(self.file.as_fd(), Some(at))
         })
     }
 
-    fn write(&mut self, position: u64, buffers: &mut Buffers) -> io::Result<()> {
+    fn write(&self, position: u64, buffers: &mut Buffers) -> io::Result<()> {
         until_empty(position, buffers, |buffers, at| {
             buffers.write_to(self.file.as_fd(), Some(at))
         })
     }
 
-    fn flush(&mut self) -> io::Result<()> {
-        if self.has_lost_writes {
+    fn flush(&self) -> io::Result<()> {
+        if self.has_lost_writes.load(Ordering::SeqCst) {
             return Err(io::Error::other("an earlier flush failed"));
         }
         self.file
             .sync_data()
-            .inspect_err(|_| self.has_lost_writes = true)
+            .inspect_err(|_| self.has_lost_writes.store(true, Ordering::SeqCst))
     }
 }

@@ -5,19 +5,31 @@ mod backend;
 mod tests;
 
 use std::io;
+use std::sync::Arc;
 
 pub use backend::{BlockBackend, FileBackend};
+use serde::Deserialize;
+use serde_json::{Value, json};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::buffers::Buffers;
 use super::ring::{QUEUE_SIZE, Request, Ring};
-use super::{Description, Device, Violation};
-use crate::Drive;
+use super::{Description, Device, NextTurn, Violation};
 use crate::devices::LogBudget;
+use crate::limiter::Limiter;
+use crate::{Drive, RateLimit};
 
+pub(crate) const GROUP: &str = "block";
 const SECTOR: u64 = 512;
+
+jumpjack_telemetry::counters! {
+    pub(crate) struct Counters {
+        read_bytes, write_bytes, read_count, write_count, flush_count,
+        invalid_reqs_count, execute_fails, rate_limiter_throttled_events, update_count,
+    }
+}
 
 /// Whether a guest can make its writes durable.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -37,10 +49,12 @@ struct Header {
 }
 
 enum Failure {
-    Unsupported,
-    BadRequest,
+    /// With the status that the driver gets.
+    BadRequest(u32),
     Host(io::Error),
 }
+
+const WRONG: Failure = Failure::BadRequest(VIRTIO_BLK_S_IOERR);
 
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
@@ -50,26 +64,60 @@ impl From<io::Error> for Failure {
 
 pub(crate) struct Block {
     drive: Drive,
+    limiter: Limiter,
+    counters: Arc<Counters>,
     log: LogBudget,
 }
 
 impl Block {
     pub fn new(drive: Drive) -> Self {
-        let spare = drive.backend.size() % SECTOR;
-        if spare != 0 {
-            log::warn!(
-                "the guest will not see the last {spare} bytes of drive {}, which are not a whole sector",
-                drive.id
-            );
-        }
+        warn_of_spare_bytes(&drive);
         Self {
+            limiter: Limiter::new(drive.limit),
             drive,
+            counters: Arc::default(),
             log: LogBudget::default(),
         }
     }
 
-    /// Returns how many bytes the driver was given.
-    fn serve(&mut self, mut request: Request, features: u64) -> Result<usize, Violation> {
+    /// Swaps the storage between two requests. The old one gets the flush that the guest can no
+    /// longer send it.
+    pub fn replace_backend(
+        &mut self,
+        backend: Arc<dyn BlockBackend>,
+    ) -> jumpjack_error::Result<()> {
+        if backend.is_read_only() != self.drive.backend.is_read_only() {
+            return Err(jumpjack_error::Error::new(
+                "a drive cannot start or stop being read-only",
+            ));
+        }
+        if let Err(error) = self.flush_if_durable() {
+            log::error!(
+                "drive {} may have lost writes to its former file: {error}",
+                self.drive.id
+            );
+        }
+        self.drive.backend = backend;
+        self.counters.update_count.bump();
+        warn_of_spare_bytes(&self.drive);
+        Ok(())
+    }
+
+    pub fn update_limit(&mut self, limit: RateLimit) {
+        self.limiter.update(limit);
+    }
+
+    pub fn flush_if_durable(&self) -> io::Result<()> {
+        match self.drive.cache {
+            CacheMode::Writeback if !self.drive.backend.is_read_only() => {
+                self.drive.backend.flush()
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns how many bytes the driver was given, or nothing if the request must wait.
+    fn serve(&mut self, mut request: Request, features: u64) -> Result<Option<usize>, Violation> {
         let mut header = Header::new_zeroed();
         request
             .from_driver
@@ -79,12 +127,19 @@ impl Block {
         let mut data = room
             .and_then(|room| request.to_driver.take(room))
             .ok_or(Violation("a request has no status byte"))?;
+        if !self.limiter.admit(request.from_driver.len() + data.len()) {
+            self.counters.rate_limiter_throttled_events.bump();
+            return Ok(None);
+        }
         let room = data.len();
         let status = match self.execute(&header, &mut request.from_driver, &mut data, features) {
             Ok(()) => VIRTIO_BLK_S_OK,
-            Err(Failure::Unsupported) => VIRTIO_BLK_S_UNSUPP,
-            Err(Failure::BadRequest) => VIRTIO_BLK_S_IOERR,
+            Err(Failure::BadRequest(status)) => {
+                self.counters.invalid_reqs_count.bump();
+                status
+            }
             Err(Failure::Host(error)) => {
+                self.counters.execute_fails.bump();
                 if self.log.allows() {
                     log::error!(
                         "drive {} failed, and the guest gets an I/O error: {error}",
@@ -95,7 +150,7 @@ impl Block {
             }
         };
         request.to_driver.copy_from(&status.to_le_bytes()[..1]);
-        Ok(room - data.len() + 1)
+        Ok(Some(room - data.len() + 1))
     }
 
     fn execute(
@@ -105,29 +160,34 @@ impl Block {
         to_driver: &mut Buffers,
         features: u64,
     ) -> Result<(), Failure> {
-        let (backend, is_durable) = (
-            &mut self.drive.backend,
-            self.drive.cache == CacheMode::Writeback,
-        );
+        let (backend, counters) = (&self.drive.backend, &self.counters);
+        let length = from_driver.len() + to_driver.len();
         match header.kind {
             VIRTIO_BLK_T_IN if from_driver.is_empty() => {
-                backend.read(position(header, to_driver, backend.size())?, to_driver)?
+                backend.read(position(header, to_driver, backend.size())?, to_driver)?;
+                counters.read_count.bump();
+                counters.read_bytes.add(length);
             }
             VIRTIO_BLK_T_OUT if to_driver.is_empty() && !backend.is_read_only() => {
                 backend.write(position(header, from_driver, backend.size())?, from_driver)?;
                 // A driver that declined the flush counts on every write being durable.
-                if is_durable && features & 1 << VIRTIO_BLK_F_FLUSH == 0 {
-                    backend.flush()?;
+                if features & 1 << VIRTIO_BLK_F_FLUSH == 0 {
+                    self.flush_if_durable()?;
                 }
+                counters.write_count.bump();
+                counters.write_bytes.add(length);
             }
-            VIRTIO_BLK_T_IN | VIRTIO_BLK_T_OUT => return Err(Failure::BadRequest),
-            VIRTIO_BLK_T_FLUSH if is_durable => backend.flush()?,
+            VIRTIO_BLK_T_IN | VIRTIO_BLK_T_OUT => return Err(WRONG),
+            VIRTIO_BLK_T_FLUSH if self.drive.cache == CacheMode::Writeback => {
+                self.flush_if_durable()?;
+                counters.flush_count.bump();
+            }
             VIRTIO_BLK_T_GET_ID => {
                 let mut id = self.drive.id.as_bytes().to_vec();
                 id.resize(VIRTIO_BLK_ID_BYTES as usize, 0);
-                to_driver.copy_from(&id).ok_or(Failure::BadRequest)?;
+                to_driver.copy_from(&id).ok_or(WRONG)?;
             }
-            _ => return Err(Failure::Unsupported),
+            _ => return Err(Failure::BadRequest(VIRTIO_BLK_S_UNSUPP)),
         }
         Ok(())
     }
@@ -139,23 +199,31 @@ fn position(header: &Header, data: &Buffers, size: u64) -> Result<u64, Failure> 
     let fits = |start: &u64| {
         length.is_multiple_of(SECTOR) && start.checked_add(length).is_some_and(|end| end <= size)
     };
-    header
-        .sector
-        .checked_mul(SECTOR)
-        .filter(fits)
-        .ok_or(Failure::BadRequest)
+    header.sector.checked_mul(SECTOR).filter(fits).ok_or(WRONG)
+}
+
+fn warn_of_spare_bytes(drive: &Drive) {
+    let (spare, id) = (drive.backend.size() % SECTOR, &drive.id);
+    if spare != 0 {
+        log::warn!(
+            "the guest will not see the last {spare} bytes of drive {id}, which are not a whole sector"
+        );
+    }
 }
 
 impl Device for Block {
     fn description(&self) -> Description {
         let read_only = u64::from(self.drive.backend.is_read_only()) << VIRTIO_BLK_F_RO;
         let flush = u64::from(self.drive.cache == CacheMode::Writeback) << VIRTIO_BLK_F_FLUSH;
+        let counters = self.counters.clone();
         Description {
-            name: format!("drive {}", self.drive.id.escape_default()),
+            group: GROUP,
+            id: Some(self.drive.id.clone()),
             kind: VIRTIO_ID_BLOCK,
             features: 1 << VIRTIO_BLK_F_SEG_MAX | read_only | flush,
             queues: 1,
             host_events: None,
+            take_counts: Box::new(move || counters.take()),
         }
     }
 
@@ -173,8 +241,24 @@ impl Device for Block {
         let [ring] = rings else { return Ok(()) };
         while let Some(request) = ring.next()? {
             let head = request.head;
-            ring.answer(head, self.serve(request, features)?)?;
+            let Some(written) = self.serve(request, features)? else {
+                ring.put_back();
+                break;
+            };
+            ring.answer(head, written)?;
         }
         Ok(())
+    }
+
+    fn next_turn(&mut self) -> NextTurn {
+        NextTurn::at(self.limiter.retry())
+    }
+
+    fn save(&self) -> Value {
+        json!(self.limiter.save())
+    }
+
+    fn restore(&mut self, saved: &Value) -> serde_json::Result<()> {
+        Deserialize::deserialize(saved).map(|spent| self.limiter.restore(spent))
     }
 }

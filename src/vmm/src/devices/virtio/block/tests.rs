@@ -100,16 +100,16 @@ impl BlockBackend for Recorder {
         false
     }
 
-    fn read(&mut self, _: u64, _: &mut Buffers) -> io::Result<()> {
+    fn read(&self, _: u64, _: &mut Buffers) -> io::Result<()> {
         unreachable!()
     }
 
-    fn write(&mut self, _: u64, _: &mut Buffers) -> io::Result<()> {
+    fn write(&self, _: u64, _: &mut Buffers) -> io::Result<()> {
         self.0.lock().unwrap().push('w');
         Ok(())
     }
 
-    fn flush(&mut self) -> io::Result<()> {
+    fn flush(&self) -> io::Result<()> {
         let mut calls = self.0.lock().unwrap();
         let is_first = !calls.contains('f');
         calls.push('f');

@@ -1,42 +1,35 @@
 //! The Unix sockets on the host's side, and the line that a caller opens with.
 
 use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use jumpjack_error::{Context, Error, Result};
+use jumpjack_error::{Context, Result};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
 
-const MAX_PATH: usize = 107;
+use crate::listen;
+
 const MAX_GREETING: usize = 32;
 
 /// The listening socket, whose file goes away with it.
-pub(super) struct Endpoint {
-    pub listener: UnixListener,
+pub(crate) struct Endpoint {
+    pub(super) listener: UnixListener,
     path: PathBuf,
+    /// Tells our file from one that a clone has since put in its place.
+    inode: Option<u64>,
+}
+
+fn inode(path: &Path) -> Option<u64> {
+    path.metadata().ok().map(|metadata| metadata.ino())
 }
 
 impl Endpoint {
     pub fn bind(path: PathBuf) -> Result<Self> {
-        let bind = || {
-            let length = path.as_os_str().len();
-            if !(1..=MAX_PATH).contains(&length) {
-                return Err(Error::new(format!(
-                    "the path has {length} bytes, and a socket's has from 1 to {MAX_PATH}"
-                ))
-                .help("use a shorter or a relative path"));
-            }
-            let listener = UnixListener::bind(&path).or_else(|error| match error.kind() {
-                io::ErrorKind::AddrInUse => Err(Error::new("the file exists")
-                    .help("remove it if no monitor is using it, or use another path")),
-                _ => Err(error).help("use a path in a folder that you can write to"),
-            })?;
-            listener.set_nonblocking(true)?;
-            Ok(listener)
-        };
         Ok(Self {
-            listener: bind()
+            listener: listen(&path)
                 .context(|| format!("cannot listen for vsock on \"{}\"", path.display()))?,
+            inode: inode(&path),
             path,
         })
     }
@@ -64,7 +57,9 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.path);
+        if inode(&self.path) == self.inode {
+            let _ = std::fs::remove_file(&self.path);
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 mod connection;
 mod host;
 mod packet;
+mod restoration;
 mod switch;
 #[cfg(test)]
 mod tests;
@@ -11,29 +12,43 @@ use std::os::fd::AsFd;
 use std::time::Instant;
 
 use connection::PATIENCE;
-use host::Endpoint;
+pub(crate) use host::Endpoint;
 use jumpjack_error::Result;
 use packet::Header;
+use restoration::Restoration;
 use rustix::event::PollFlags;
+use serde::Deserialize;
+use serde_json::{Value, json};
 use switch::Switch;
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use zerocopy::IntoBytes;
 
 use super::ring::Ring;
-use super::{Description, Device, Violation};
+use super::{Description, Device, NextTurn, Violation};
 use crate::Vsock;
 use crate::devices::wakeup::wait;
+
+jumpjack_telemetry::counters! {
+    pub(crate) struct Counters {
+        rx_bytes_count, rx_packets_count, tx_bytes_count, tx_packets_count, conns_added, conns_removed,
+    }
+}
+
+pub(crate) const GROUP: &str = "vsock";
 
 pub(crate) struct VsockDevice {
     guest_cid: u64,
     switch: Switch,
+    /// Until a restored guest has dropped its old connections.
+    restoration: Option<Restoration>,
 }
 
 impl VsockDevice {
     pub fn new(config: Vsock) -> Result<Self> {
         Ok(Self {
             guest_cid: config.guest_cid.into(),
-            switch: Switch::new(Endpoint::bind(config.path)?)?,
+            switch: Switch::new(config.endpoint)?,
+            restoration: None,
         })
     }
 
@@ -48,6 +63,8 @@ impl VsockDevice {
                 .from_driver
                 .take(header.length as usize)
                 .ok_or(Violation("a packet is shorter than it says"))?;
+            self.switch.counters.tx_packets_count.bump();
+            self.switch.counters.tx_bytes_count.add(payload.len());
             // A guest may not speak in another's name.
             if header.source_cid == self.guest_cid {
                 self.switch.on_guest_packet(&header, &mut payload);
@@ -77,6 +94,11 @@ impl VsockDevice {
                         }
                         .as_bytes(),
                     );
+                    self.switch.counters.rx_packets_count.bump();
+                    self.switch
+                        .counters
+                        .rx_bytes_count
+                        .add(header.length as usize);
                     ring.answer(request.head, size_of::<Header>() + header.length as usize)?;
                 }
                 None => ring.put_back(),
@@ -88,12 +110,15 @@ impl VsockDevice {
 
 impl Device for VsockDevice {
     fn description(&self) -> Description {
+        let counters = self.switch.counters.clone();
         Description {
-            name: "vsock".into(),
+            group: GROUP,
+            id: None,
             kind: VIRTIO_ID_VSOCK,
             features: 0,
             queues: 3,
             host_events: Some(self.switch.events.clone()),
+            take_counts: Box::new(move || counters.take()),
         }
     }
 
@@ -102,15 +127,27 @@ impl Device for VsockDevice {
     }
 
     fn process(&mut self, rings: &mut [Ring], _features: u64) -> Result<(), Violation> {
-        self.switch.poll_host();
-        if let [receive, transmit, _events] = rings {
-            self.take_from_guest(transmit)?;
+        self.switch.catch_up();
+        let [receive, transmit, events] = rings else {
+            self.restoration = None;
+            return Ok(());
+        };
+        self.take_from_guest(transmit)?;
+        if let Some(restoration) = self.restoration.take() {
+            self.restoration = restoration.advance(events)?;
+        }
+        if self.restoration.is_none() {
             self.give_to_guest(receive)?;
         }
         Ok(())
     }
 
+    fn on_host_event(&mut self) {
+        self.switch.poll_host();
+    }
+
     fn reset(&mut self) {
+        self.restoration = None;
         self.switch.reset();
     }
 
@@ -130,7 +167,21 @@ impl Device for VsockDevice {
         }
     }
 
-    fn deadline(&self) -> Option<Instant> {
-        self.switch.deadline()
+    fn next_turn(&mut self) -> NextTurn {
+        let restoration = self.restoration.as_ref().and_then(Restoration::deadline);
+        NextTurn {
+            deadline: self.switch.deadline().into_iter().chain(restoration).min(),
+            on_host_event: true,
+        }
+    }
+
+    /// New connections keep clear of the ports of the guest's old sockets.
+    fn save(&self) -> Value {
+        json!(self.switch.last_host_port)
+    }
+
+    fn restore(&mut self, saved: &Value) -> serde_json::Result<()> {
+        self.restoration = Some(Restoration::default());
+        u32::deserialize(saved).map(|port| self.switch.last_host_port = port)
     }
 }

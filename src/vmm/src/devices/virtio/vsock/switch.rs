@@ -11,6 +11,7 @@ use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
+use super::Counters;
 use super::connection::Connection;
 use super::host::{Caller, Endpoint, Greeting};
 use super::packet::{HOST_CID, Header, Ports, REQUEST, RESET, STREAM};
@@ -26,10 +27,11 @@ type Token = u64;
 const LISTENER: Token = 0;
 
 pub(super) struct Switch {
-    endpoint: Endpoint,
+    endpoint: Arc<Endpoint>,
+    pub counters: Arc<Counters>,
     pub events: Arc<OwnedFd>,
     last_token: Token,
-    last_host_port: u32,
+    pub last_host_port: u32,
     may_accept: bool,
     callers: HashMap<Token, Caller>,
     connections: BTreeMap<Token, Connection>,
@@ -42,11 +44,12 @@ pub(super) struct Switch {
 }
 
 impl Switch {
-    pub fn new(endpoint: Endpoint) -> Result<Self> {
+    pub fn new(endpoint: Arc<Endpoint>) -> Result<Self> {
         let events = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(io::Error::from)?;
         watch(&events, &endpoint.listener, LISTENER)?;
         Ok(Self {
             endpoint,
+            counters: Arc::default(),
             events: Arc::new(events),
             last_token: LISTENER,
             last_host_port: u32::MAX,
@@ -68,7 +71,7 @@ impl Switch {
             .min()
     }
 
-    /// Takes in what has happened on the host, and the passing of time.
+    /// Takes in what has happened on the host.
     pub fn poll_host(&mut self) {
         let mut events = Vec::with_capacity(64);
         // After a signal the events are still there, and bring another turn.
@@ -85,6 +88,10 @@ impl Switch {
                 connection.on_host_event(has_closed)
             });
         }
+    }
+
+    /// Ends what has waited too long, and takes new callers.
+    pub fn catch_up(&mut self) {
         let now = Instant::now();
         for token in self.with_deadline.clone() {
             self.update(token, |connection| {
@@ -157,6 +164,7 @@ impl Switch {
     fn add(&mut self, token: Token, connection: Connection) {
         self.by_ports.insert(connection.ports, token);
         self.connections.insert(token, connection);
+        self.counters.conns_added.bump();
         self.update(token, |_| {});
     }
 
@@ -179,6 +187,7 @@ impl Switch {
         }
         if connection.is_finished() {
             self.connections.remove(&token);
+            self.counters.conns_removed.bump();
         }
         Some(result)
     }

@@ -263,7 +263,7 @@ fn a_bad_greeting_or_a_silent_guest_closes_the_socket_with_no_reply() {
     }
     let stream = rig.call(b"CONNECT 1\n");
     assert_eq!(rig.next_operation(), Some(REQUEST));
-    std::thread::sleep(rig.driver.transport.take_turn().unwrap() - Instant::now());
+    std::thread::sleep(rig.driver.transport.take_turn(true).deadline.unwrap() - Instant::now());
     assert_eq!(rig.next_operation(), Some(RESET));
     assert_eq!(read_to_end(stream), b"");
 }
@@ -315,7 +315,10 @@ fn what_the_guest_sent_last_reaches_the_host_after_the_machine_has_ended() {
     });
     let ending = Ending::new().unwrap();
     ending.stop();
-    rig.driver.transport.serve(&ending);
+    rig.driver
+        .transport
+        .serve(&Default::default(), &ending)
+        .unwrap();
     drop(rig);
     assert_eq!(reader.join().unwrap().len(), sent);
 }

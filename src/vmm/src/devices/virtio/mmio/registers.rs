@@ -1,97 +1,21 @@
-//! The virtio MMIO transport, version 2: a device's registers, and the thread that serves it.
+//! The registers through which a driver sets a device up.
 
-use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::sync::atomic::Ordering;
 
-use jumpjack_error::Result;
-use rustix::event::PollFlags;
 use virtio_bindings::virtio_config::*;
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 use virtio_queue::{Queue, QueueT};
 
-use super::ring::{QUEUE_SIZE, Ring};
-use super::{Description, Device, Violation};
-use crate::devices::LogBudget;
-use crate::devices::interrupt::Line;
-use crate::devices::wakeup::{Wakeup, wait};
-use crate::exit::Ending;
+use super::{Locked, State, Transport, new_queue};
+use crate::devices::virtio::Violation;
 use crate::memory::Memory;
 use crate::{lock, to_u32};
 
 const COMMON_FEATURES: u64 =
     1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_EVENT_IDX | 1 << VIRTIO_RING_F_INDIRECT_DESC;
-const STOPPED: u32 = VIRTIO_CONFIG_S_NEEDS_RESET | VIRTIO_CONFIG_S_FAILED;
-
-#[derive(Debug, Default)]
-struct State {
-    status: u32,
-    offered_page: u32,
-    accepted_page: u32,
-    accepted_features: u64,
-    selected_queue: u32,
-    queues: Vec<Queue>,
-}
-
-impl State {
-    fn new(queues: usize) -> Self {
-        let queue = |_| Queue::new(QUEUE_SIZE).expect("the size is a power of two");
-        Self {
-            queues: (0..queues).map(queue).collect(),
-            ..Self::default()
-        }
-    }
-
-    fn has(&self, status: u32) -> bool {
-        self.status & status != 0
-    }
-}
-
-struct Locked {
-    state: State,
-    device: Box<dyn Device>,
-    log: LogBudget,
-}
-
-pub(crate) struct Transport {
-    description: Description,
-    locked: Mutex<Locked>,
-    /// Outside the lock, so that the guest's interrupt handler never waits for the host's I/O.
-    interrupt_status: AtomicU32,
-    line: Line,
-    doorbell: Arc<Wakeup>,
-    memory: Arc<Memory>,
-}
 
 impl Transport {
-    pub fn new(
-        device: Box<dyn Device>,
-        memory: Arc<Memory>,
-        doorbell: Arc<Wakeup>,
-        line: Line,
-    ) -> Self {
-        let description = device.description();
-        let locked = Mutex::new(Locked {
-            state: State::new(description.queues),
-            device,
-            log: LogBudget::default(),
-        });
-        Self {
-            description,
-            locked,
-            interrupt_status: AtomicU32::new(0),
-            line,
-            doorbell,
-            memory,
-        }
-    }
-
-    pub fn name(&self) -> &str {
-        &self.description.name
-    }
-
     /// `data` comes in zeroed.
     pub fn read(&self, offset: u32, data: &mut [u8]) {
         if let Some(offset) = offset.checked_sub(VIRTIO_MMIO_CONFIG) {
@@ -108,8 +32,8 @@ impl Transport {
         if offset == VIRTIO_MMIO_INTERRUPT_STATUS {
             return self.interrupt_status.load(Ordering::SeqCst);
         }
-        let state = &lock(&self.locked).state;
-        let queue = state.queues.get(state.selected_queue as usize);
+        let Locked { state, queues, .. } = &*lock(&self.locked);
+        let queue = queues.get(state.selected_queue as usize);
         match offset {
             VIRTIO_MMIO_MAGIC_VALUE => u32::from_le_bytes(*b"virt"),
             VIRTIO_MMIO_VERSION => 2,
@@ -120,6 +44,7 @@ impl Transport {
             VIRTIO_MMIO_QUEUE_NUM_MAX => queue.map_or(0, |queue| queue.max_size().into()),
             VIRTIO_MMIO_QUEUE_READY => queue.is_some_and(Queue::ready).into(),
             VIRTIO_MMIO_STATUS => state.status,
+            VIRTIO_MMIO_CONFIG_GENERATION => state.config_generation,
             // All ones: there is no shared memory region.
             VIRTIO_MMIO_SHM_LEN_LOW..=VIRTIO_MMIO_SHM_BASE_HIGH => u32::MAX,
             _ => 0,
@@ -148,11 +73,15 @@ impl Transport {
         let state = &mut locked.state;
         match offset {
             VIRTIO_MMIO_STATUS if value == 0 => {
-                *state = State::new(self.description.queues);
+                *state = State::default();
+                locked.queues.fill_with(new_queue);
                 locked.device.reset();
                 self.interrupt_status.store(0, Ordering::SeqCst);
             }
-            VIRTIO_MMIO_STATUS => return self.advance(state, value),
+            VIRTIO_MMIO_STATUS => return self.advance(locked, value),
+            VIRTIO_MMIO_CONFIG.. => locked
+                .device
+                .write_config(offset - VIRTIO_MMIO_CONFIG, value),
             VIRTIO_MMIO_DEVICE_FEATURES_SEL => state.offered_page = value,
             VIRTIO_MMIO_DRIVER_FEATURES_SEL => state.accepted_page = value,
             VIRTIO_MMIO_DRIVER_FEATURES
@@ -166,7 +95,7 @@ impl Transport {
             // Queues were checked when the driver came up, and keep their shape from then on.
             _ if state.has(VIRTIO_CONFIG_S_DRIVER_OK) => {}
             _ => {
-                return state
+                return locked
                     .queues
                     .get_mut(state.selected_queue as usize)
                     .map_or(Ok(()), |queue| set_queue_register(queue, offset, value));
@@ -176,7 +105,8 @@ impl Transport {
     }
 
     /// Status bits are only ever added, until a reset.
-    fn advance(&self, state: &mut State, status: u32) -> Result<(), Violation> {
+    fn advance(&self, locked: &mut Locked, status: u32) -> Result<(), Violation> {
+        let state = &mut locked.state;
         let mut added = status & !state.status & 0xff;
         let features = state.accepted_features;
         if features & !self.offered_features() != 0 || features & 1 << VIRTIO_F_VERSION_1 == 0 {
@@ -184,97 +114,36 @@ impl Transport {
         }
         state.status |= added;
         if added & VIRTIO_CONFIG_S_DRIVER_OK != 0 {
-            if !state.has(VIRTIO_CONFIG_S_FEATURES_OK) {
-                return Err(Violation("it started before features were agreed"));
-            }
-            for queue in state.queues.iter_mut().filter(|queue| queue.ready()) {
-                queue.set_event_idx(features & 1 << VIRTIO_RING_F_EVENT_IDX != 0);
-                if !lies_in_ram(queue, &self.memory) {
-                    return Err(Violation("a queue lies outside RAM"));
-                }
-            }
-            self.doorbell.wake();
+            self.activate(locked)?;
         }
         Ok(())
     }
 
-    fn offered_features(&self) -> u64 {
-        self.description.features | COMMON_FEATURES
-    }
-
-    fn stop(&self, locked: &mut Locked, Violation(how): Violation) {
-        if locked.log.allows() {
-            log::warn!(
-                "{} is stopped until the guest resets it: {how}",
-                self.name()
-            );
+    pub(super) fn activate(
+        &self,
+        Locked {
+            state,
+            queues,
+            device,
+            ..
+        }: &mut Locked,
+    ) -> Result<(), Violation> {
+        if !state.has(VIRTIO_CONFIG_S_FEATURES_OK) {
+            return Err(Violation("it started before features were agreed"));
         }
-        locked.state.status |= VIRTIO_CONFIG_S_NEEDS_RESET;
-        locked.device.reset();
-        self.interrupt(VIRTIO_MMIO_INT_CONFIG);
-    }
-
-    fn interrupt(&self, cause: u32) {
-        self.interrupt_status.fetch_or(cause, Ordering::SeqCst);
-        self.line.pulse();
-    }
-
-    /// Serves the device until the machine ends. The last turn takes what the guest sent last.
-    pub fn serve(&self, ending: &Ending) {
-        let host_events = self
-            .description
-            .host_events
-            .as_ref()
-            .map_or(self.doorbell.as_fd(), |events| events.as_fd());
-        let sources = [self.doorbell.as_fd(), host_events, ending.as_fd()]
-            .map(|source| (source, PollFlags::IN));
-        let mut deadline: Option<Instant> = None;
-        loop {
-            match wait(
-                sources,
-                deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
-            ) {
-                Ok([rang, _, is_last]) => {
-                    if rang {
-                        self.doorbell.clear();
-                    }
-                    deadline = self.take_turn();
-                    if is_last {
-                        return lock(&self.locked).device.finish();
-                    }
-                }
-                Err(error) => return ending.end(Err(error)),
+        for queue in queues.iter_mut().filter(|queue| queue.ready()) {
+            queue.set_event_idx(state.accepted_features & 1 << VIRTIO_RING_F_EVENT_IDX != 0);
+            if !lies_in_ram(queue, &self.memory) {
+                return Err(Violation("a queue lies outside RAM"));
             }
         }
+        device.activate(state.accepted_features);
+        self.doorbell.wake();
+        Ok(())
     }
 
-    /// Returns the device's next deadline.
-    pub(super) fn take_turn(&self) -> Option<Instant> {
-        let mut locked = lock(&self.locked);
-        let Locked { state, device, .. } = &mut *locked;
-        let live = if state.has(VIRTIO_CONFIG_S_DRIVER_OK) && !state.has(STOPPED) {
-            state.queues.len()
-        } else {
-            0
-        };
-        let mut rings: Vec<_> = state.queues[..live]
-            .iter_mut()
-            .map(|queue| Ring::new(queue, self.memory.regions()))
-            .collect();
-        let result = device.process(&mut rings, state.accepted_features);
-        if rings
-            .iter_mut()
-            .fold(false, |so_far, ring| so_far | ring.wants_interrupt())
-        {
-            self.interrupt(VIRTIO_MMIO_INT_VRING);
-        }
-        if rings.iter().any(Ring::wants_another_turn) {
-            self.doorbell.wake();
-        }
-        if let Err(violation) = result {
-            self.stop(&mut locked, violation);
-        }
-        locked.device.deadline()
+    pub(super) fn offered_features(&self) -> u64 {
+        self.description.features | COMMON_FEATURES
     }
 }
 

@@ -1,0 +1,88 @@
+//! An entry of `drives`.
+
+use std::path::{Path, PathBuf};
+
+use jumpjack_error::{Context, Error, Result};
+use jumpjack_machine::{CacheMode, Drive, FileBackend, Root};
+use serde::{Deserialize, Serialize};
+
+use super::{Body, LimiterBody};
+use crate::refuse_if;
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a drive object")]
+pub(crate) struct DriveBody {
+    pub drive_id: String,
+    partuuid: Option<String>,
+    pub is_root_device: bool,
+    cache_type: Option<CacheType>,
+    is_read_only: Option<bool>,
+    pub path_on_host: Option<PathBuf>,
+    pub rate_limiter: Option<LimiterBody>,
+    io_engine: Option<IoEngine>,
+    socket: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+enum CacheType {
+    Unsafe,
+    Writeback,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+enum IoEngine {
+    Sync,
+    Async,
+}
+
+impl Body for DriveBody {}
+
+impl DriveBody {
+    /// Fills in the defaults, too.
+    pub fn open(&mut self) -> Result<Drive> {
+        refuse_if(self.socket.is_some(), "a vhost-user socket")?;
+        let engine = self.io_engine.get_or_insert(IoEngine::Sync);
+        refuse_if(
+            *engine == IoEngine::Async,
+            "\"io_engine\": \"Async\" (io_uring)",
+        )?;
+        self.is_read_only.get_or_insert(false);
+        let path = self.path_on_host.as_ref().ok_or_else(|| {
+            Error::new("it has no path_on_host").help("give the path of a raw disk image")
+        })?;
+        let mut drive = Drive::new(&self.drive_id, self.open_file(path)?);
+        drive.cache = match self.cache_type.get_or_insert(CacheType::Unsafe) {
+            CacheType::Unsafe => CacheMode::Unsafe,
+            CacheType::Writeback => CacheMode::Writeback,
+        };
+        drive.limit = LimiterBody::limit(self.rate_limiter);
+        if self.is_root_device {
+            let partition = self
+                .partuuid
+                .as_deref()
+                .filter(|uuid| !uuid.is_empty())
+                .map(Root::partition);
+            drive.root = Some(
+                partition
+                    .transpose()
+                    .context(|| "partuuid")?
+                    .unwrap_or_else(Root::whole_drive),
+            );
+        }
+        Ok(drive)
+    }
+
+    pub fn open_file(&self, path: &Path) -> Result<FileBackend> {
+        FileBackend::open(path, self.is_read_only == Some(true))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a drive object")]
+pub(crate) struct DrivePatch {
+    pub drive_id: String,
+    pub path_on_host: Option<PathBuf>,
+    pub rate_limiter: Option<LimiterBody>,
+}
+
+impl Body for DrivePatch {}

@@ -1,0 +1,296 @@
+//! One microVM's life: which requests it takes in which phase.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
+use jumpjack_error::{Context, Error, Result};
+use jumpjack_machine::{Console, Exit, Metrics, wait};
+use jumpjack_mmds::{Service, Store, StoreError};
+use jumpjack_telemetry::logger::Logger;
+use rustix::event::PollFlags;
+use serde_json::{Value, json};
+
+use crate::description::Description;
+use crate::metrics::{Reporter, latency_of};
+use crate::request::{Call, Fault, MetadataRequest, Preparation, Query, Request};
+use crate::running::Running;
+use crate::setup::Setup;
+use crate::text_file::{MAX_SIZE_KIB, read_json};
+use crate::{ConfigFile, INTERFACE_VERSION, Server, StartTimes};
+
+/// What the command line decides.
+#[non_exhaustive]
+pub struct MonitorOptions {
+    /// Whether the guest can have its boot time logged.
+    pub boot_timer: bool,
+    /// The most metadata, in bytes of compact JSON.
+    pub mmds_size_limit: usize,
+    /// For the metrics.
+    pub start_times: StartTimes,
+    /// Adds what the program itself counts to each report.
+    pub own_metrics: fn(&mut Metrics),
+    /// Called once a guest has started that reads the console's input.
+    pub on_console_in_use: fn(),
+}
+
+impl Default for MonitorOptions {
+    fn default() -> Self {
+        Self {
+            boot_timer: false,
+            mmds_size_limit: Server::DEFAULT_PAYLOAD_LIMIT,
+            start_times: StartTimes::default(),
+            own_metrics: |_| {},
+            on_console_in_use: || {},
+        }
+    }
+}
+
+enum Phase {
+    Setup(Box<Setup>),
+    Running(Box<Running>),
+}
+
+/// A microVM behind Firecracker's interface.
+pub struct Monitor {
+    phase: Phase,
+    logger: &'static Logger,
+    reporter: Reporter,
+    options: MonitorOptions,
+    store: Arc<Mutex<Store>>,
+    standard_console: Console,
+    console: Console,
+}
+
+impl Monitor {
+    /// A microVM that has no settings yet.
+    pub fn new(logger: &'static Logger, console: Console, options: MonitorOptions) -> Self {
+        let mut reporter = Reporter::default();
+        reporter.note_start(options.start_times);
+        Self {
+            phase: Phase::Setup(Box::new(Setup::new(options.boot_timer))),
+            logger,
+            reporter,
+            store: Arc::new(Mutex::new(Store::new(options.mmds_size_limit))),
+            options,
+            standard_console: console.clone(),
+            console,
+        }
+    }
+
+    /// Sends the metrics to a file or a FIFO.
+    pub fn open_metrics(&mut self, path: &Path) -> Result<()> {
+        self.reporter.open(path)
+    }
+
+    /// Fills the metadata store from a JSON file.
+    pub fn load_metadata(&mut self, path: &Path) -> Result<()> {
+        // Room for indentation, and for UTF-16.
+        let limit_kib = MAX_SIZE_KIB.max(self.options.mmds_size_limit as u64 / 128);
+        let request = MetadataRequest::Put(read_json("metadata file", path, limit_kib)?);
+        let stored = self.metadata(request).map(drop).map_err(Fault::into_error);
+        stored.context(|| format!("cannot use the metadata file \"{}\"", path.display()))
+    }
+
+    /// Sets the microVM up as `file` says, and boots it.
+    pub fn boot(&mut self, file: ConfigFile) -> Result<()> {
+        let mut prepare = |step| {
+            self.handle(Request::BeforeBoot(step), "a config file")
+                .map(drop)
+                .map_err(Fault::into_error)
+        };
+        file.apply(&mut prepare)?;
+        prepare(Preparation::Start)
+    }
+
+    /// Serves until the guest ends, or until `interruption` is readable, which gives `None`.
+    pub fn run(
+        &mut self,
+        server: Option<&Server>,
+        interruption: BorrowedFd,
+    ) -> Result<Option<Exit>> {
+        loop {
+            let machine = self.running().map(|running| &running.machine);
+            if let Some(exit) = machine.and_then(|machine| machine.exit()) {
+                return exit.map(Some);
+            }
+            let sources = [
+                Some(interruption),
+                server.map(AsFd::as_fd),
+                machine.map(AsFd::as_fd),
+            ];
+            let sources = sources.map(|source| (source.unwrap_or(interruption), PollFlags::IN));
+            let timeout = self
+                .reporter
+                .due()
+                .map(|due| due.saturating_duration_since(Instant::now()));
+            match (wait(sources, timeout)?, server) {
+                ([true, ..], _) => return Ok(None),
+                ([_, true, _], Some(server)) => server.answer(|call| self.take_call(call))?,
+                _ => {}
+            }
+            if self.reporter.due().is_some_and(|due| due <= Instant::now()) {
+                self.write_metrics();
+            }
+        }
+    }
+
+    /// Writes a line of metrics, if they have a file.
+    pub fn write_metrics(&mut self) {
+        let gather = |metrics: &mut Metrics| {
+            metrics.add("mmds", Service::no_counts());
+            (self.options.own_metrics)(metrics);
+            if let Phase::Running(running) = &self.phase {
+                running.report(metrics);
+            }
+        };
+        self.reporter.report(|| self.logger.take_missed(), gather);
+    }
+
+    fn running(&self) -> Option<&Running> {
+        match &self.phase {
+            Phase::Setup(_) => None,
+            Phase::Running(running) => Some(running),
+        }
+    }
+
+    fn take_call(&mut self, call: Call) -> Result<Option<Value>, Fault> {
+        let (started, latency) = (
+            Instant::now(),
+            call.request.as_ref().ok().and_then(latency_of),
+        );
+        // Counted first, so that a request for the metrics is in them.
+        call.counted_as
+            .inspect(|&counter| self.reporter.count(counter, false));
+        self.reporter
+            .deprecated_calls
+            .add(call.is_deprecated.into());
+        log::debug!("{}", call.name);
+        let answer = call
+            .request
+            .map_err(Fault::from)
+            .and_then(|request| self.handle(request, &call.name));
+        match (&answer, call.counted_as, latency) {
+            (Err(_), Some(counter), _) => self.reporter.count(counter, true),
+            (Ok(_), _, Some(name)) => self.reporter.time(name, [call.received, started]),
+            _ => {}
+        }
+        if let Err(Fault::Refused(error) | Fault::TooLarge(error)) = &answer {
+            log::warn!("{} is refused: {error}", call.name);
+        }
+        answer
+    }
+
+    fn handle(&mut self, request: Request, name: &str) -> Result<Option<Value>, Fault> {
+        match (request, &mut self.phase) {
+            (Request::Anytime(query), _) => return self.answer(query),
+            (Request::AfterBoot(command), Phase::Running(running)) => {
+                return Ok(running.obey(command)?);
+            }
+            (Request::FlushMetrics, Phase::Running(_)) => self.write_metrics(),
+            (Request::AfterBoot(_) | Request::FlushMetrics, Phase::Setup(_)) => {
+                let error = Error::new(format!(
+                    "this {name} is not supported before starting the microVM"
+                ));
+                return Err(error.help("start it, or load a snapshot, first").into());
+            }
+            (Request::BeforeBoot(_), Phase::Running(_)) => {
+                let error = Error::new(format!(
+                    "this {name} is not supported after starting the microVM"
+                ));
+                return Err(error
+                    .help(
+                        "send it before the start; hot-plugging needs PCI, which is not supported",
+                    )
+                    .into());
+            }
+            (Request::BeforeBoot(Preparation::Logger(body)), Phase::Setup(_)) => {
+                self.logger.configure(body.check()?)?
+            }
+            (Request::BeforeBoot(Preparation::Metrics(body)), Phase::Setup(_)) => {
+                self.reporter.open(&body.metrics_path)?
+            }
+            (Request::BeforeBoot(Preparation::Serial(body)), Phase::Setup(_)) => {
+                self.console = body.open(&self.standard_console)?
+            }
+            (Request::BeforeBoot(Preparation::Set(setting)), Phase::Setup(setup)) => {
+                setup.apply(*setting)?
+            }
+            (Request::BeforeBoot(Preparation::Start), Phase::Setup(setup)) => {
+                let running = setup.boot(self.console.clone(), &self.store)?;
+                self.enter(running);
+            }
+            (Request::BeforeBoot(Preparation::LoadSnapshot(body)), Phase::Setup(setup)) => {
+                let memory = body.memory()?;
+                setup.check_unconfigured()?;
+                let running = setup.restore(&body, &memory, self.console.clone(), &self.store);
+                self.enter(
+                    running
+                        .context(|| "cannot load the snapshot")
+                        .map_err(Fault::Fatal)?,
+                );
+            }
+        }
+        Ok(None)
+    }
+
+    fn enter(&mut self, running: Running) {
+        self.phase = Phase::Running(Box::new(running));
+        if self.console.input.is_some() {
+            (self.options.on_console_in_use)();
+        }
+        self.write_metrics();
+    }
+
+    fn description(&mut self) -> &mut Description {
+        match &mut self.phase {
+            Phase::Setup(setup) => &mut setup.description,
+            Phase::Running(running) => &mut running.description,
+        }
+    }
+
+    fn answer(&mut self, query: Query) -> Result<Option<Value>, Fault> {
+        Ok(Some(match query {
+            Query::Instance => {
+                let state = self.running().map_or("Not started", |running| {
+                    if running.machine.is_paused() {
+                        "Paused"
+                    } else {
+                        "Running"
+                    }
+                });
+                json!({"id": self.logger.id(), "state": state, "vmm_version": INTERFACE_VERSION, "app_name": "Firecracker"})
+            }
+            Query::Version => {
+                json!({"firecracker_version": INTERFACE_VERSION, "jumpjack_version": env!("CARGO_PKG_VERSION")})
+            }
+            Query::WholeConfig => self.description().as_config_file(),
+            Query::MachineConfig => json!(self.description().machine_config),
+            Query::Balloon => json!(self.description().balloon()?),
+            Query::Metadata(request) => return self.metadata(request),
+        }))
+    }
+
+    fn metadata(&self, request: MetadataRequest) -> Result<Option<Value>, Fault> {
+        if self.running().is_some_and(|running| !running.has_mmds()) {
+            return Err(
+                Error::new("no interface of the guest reaches the metadata service")
+                    .help("send PUT /mmds/config before the boot")
+                    .into(),
+            );
+        }
+        let mut store = self.store.lock().unwrap_or_else(PoisonError::into_inner);
+        let stored = match request {
+            MetadataRequest::Get => return Ok(Some(store.get())),
+            MetadataRequest::Put(value) => store.put(value),
+            MetadataRequest::Patch(value) => store.patch(value),
+        };
+        stored.map(|()| None).map_err(|error| match error {
+            StoreError::TooLarge { .. } => {
+                Fault::TooLarge(Error::new(error).help("store less, or raise --mmds-size-limit"))
+            }
+            StoreError::Empty => Error::new(error).help("send PUT /mmds first").into(),
+        })
+    }
+}

@@ -1,0 +1,138 @@
+//! A microVM after its boot, running or paused.
+
+use std::sync::Arc;
+
+use jumpjack_error::{Error, Result};
+use jumpjack_machine::{Machine, Metrics};
+use jumpjack_mmds::Service;
+use serde_json::{Value, json};
+
+use crate::bodies::{DrivePatch, InterfacePatch, LimiterBody};
+use crate::description::Description;
+use crate::request::Command;
+
+const PAGES_PER_MIB: u32 = 256;
+
+pub(crate) struct Running {
+    pub machine: Machine,
+    pub description: Description,
+    mmds: Option<Arc<Service>>,
+    is_clone: bool,
+    has_snapshot: bool,
+}
+
+impl Running {
+    pub fn new(
+        machine: Machine,
+        description: Description,
+        mmds: Option<Arc<Service>>,
+        is_clone: bool,
+    ) -> Self {
+        Self {
+            machine,
+            description,
+            mmds,
+            is_clone,
+            has_snapshot: false,
+        }
+    }
+
+    pub fn has_mmds(&self) -> bool {
+        self.mmds.is_some()
+    }
+
+    pub fn report(&self, metrics: &mut Metrics) {
+        self.machine.report(metrics);
+        if let Some(mmds) = &self.mmds {
+            metrics.add("mmds", mmds.take_counts());
+        }
+    }
+
+    pub fn obey(&mut self, command: Command) -> Result<Option<Value>> {
+        match command {
+            Command::Randomization => return Ok(Some(self.randomization())),
+            Command::BalloonStatistics => return self.balloon_statistics().map(Some),
+            Command::Pause => self.machine.pause(),
+            Command::Resume => self.machine.resume(),
+            Command::CtrlAltDel => self.machine.press_ctrl_alt_del()?,
+            Command::Drive(patch) => self.patch_drive(patch)?,
+            Command::Interface(patch) => self.patch_interface(&patch)?,
+            Command::Balloon(patch) => {
+                let balloon = self.description.balloon()?;
+                self.machine.set_balloon_target(patch.amount_mib)?;
+                balloon.amount_mib = patch.amount_mib;
+            }
+            Command::StatisticsInterval(patch) => {
+                let balloon = self.description.balloon()?;
+                self.machine
+                    .set_balloon_statistics_interval(patch.stats_polling_interval_s)?;
+                balloon.stats_polling_interval_s = patch.stats_polling_interval_s;
+            }
+            Command::Snapshot(kind, body) => {
+                self.machine.save(
+                    kind,
+                    json!(self.description),
+                    &body.snapshot_path,
+                    &body.mem_file_path,
+                )?;
+                self.has_snapshot = true;
+            }
+        }
+        Ok(None)
+    }
+
+    fn patch_drive(&mut self, patch: DrivePatch) -> Result<()> {
+        let drive = self.description.drive(&patch.drive_id)?;
+        if patch.path_on_host.is_none() && patch.rate_limiter.is_none() {
+            return Err(Error::new("the request changes nothing")
+                .help("give path_on_host, rate_limiter or both"));
+        }
+        if let Some(path) = patch.path_on_host {
+            self.machine
+                .replace_drive(&drive.drive_id, drive.open_file(&path)?)?;
+            drive.path_on_host = Some(path);
+        }
+        drive.rate_limiter = LimiterBody::patched(drive.rate_limiter, patch.rate_limiter);
+        self.machine
+            .limit_drive(&drive.drive_id, LimiterBody::limit(patch.rate_limiter))
+    }
+
+    fn patch_interface(&mut self, patch: &InterfacePatch) -> Result<()> {
+        let interface = self.description.interface(&patch.iface_id)?;
+        interface.rx_rate_limiter =
+            LimiterBody::patched(interface.rx_rate_limiter, patch.rx_rate_limiter);
+        interface.tx_rate_limiter =
+            LimiterBody::patched(interface.tx_rate_limiter, patch.tx_rate_limiter);
+        let [receive, transmit] =
+            [patch.rx_rate_limiter, patch.tx_rate_limiter].map(LimiterBody::limit);
+        self.machine
+            .limit_interface(&patch.iface_id, receive, transmit)
+    }
+
+    fn randomization(&self) -> Value {
+        let report = self.machine.randomization();
+        json!({
+            "mode": report.mode.to_string(),
+            "applied_by": if report.entropy_bits.is_some() { "monitor" } else { "guest" },
+            "entropy_bits": report.entropy_bits,
+            "load_time_us": crate::metrics::microseconds(report.load_time),
+            "fingerprint": report.fingerprint.map(|bytes| format!("{:032x}", u128::from_be_bytes(bytes))),
+            "from_snapshot": self.is_clone,
+            "shared_with_clones": self.is_clone || self.has_snapshot,
+        })
+    }
+
+    fn balloon_statistics(&mut self) -> Result<Value> {
+        self.description.balloon()?;
+        let statistics = self.machine.balloon_statistics()?;
+        let mut answer = json!(statistics.guest);
+        for (name, pages) in [
+            ("target", statistics.target_pages),
+            ("actual", statistics.actual_pages),
+        ] {
+            answer[format!("{name}_pages")] = pages.into();
+            answer[format!("{name}_mib")] = (pages / PAGES_PER_MIB).into();
+        }
+        Ok(answer)
+    }
+}

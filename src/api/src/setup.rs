@@ -1,0 +1,269 @@
+//! A microVM before its boot. A setting that is refused changes nothing.
+
+use std::sync::{Arc, Mutex};
+
+use jumpjack_error::{Context, Error, Result};
+use jumpjack_machine::{
+    Balloon, BootSource, Console, Machine, MachineConfig, MemorySource, Snapshot, Vsock,
+};
+use jumpjack_mmds::{Service, Store};
+use serde::Deserialize;
+
+use crate::bodies::*;
+use crate::description::Description;
+use crate::request::Setting;
+use crate::running::Running;
+
+/// The files that `description` names are open in `machine` and `boot`.
+pub(crate) struct Setup {
+    pub description: Description,
+    machine: MachineConfig,
+    boot: Option<BootSource>,
+    /// Whether any setting has been taken, which rules a snapshot out.
+    is_configured: bool,
+}
+
+impl Setup {
+    pub fn new(boot_timer: bool) -> Self {
+        let mut machine = MachineConfig::default();
+        machine.boot_timer = boot_timer;
+        Self {
+            description: Description::default(),
+            machine,
+            boot: None,
+            is_configured: false,
+        }
+    }
+
+    pub fn apply(&mut self, setting: Setting) -> Result<()> {
+        match setting {
+            Setting::BootSource(mut body) => {
+                self.boot = Some(body.open()?);
+                self.description.boot_source = body;
+            }
+            Setting::Machine(body) => self.set_machine(body.whole()?)?,
+            Setting::MachinePatch(body) => {
+                self.set_machine(body.over(self.description.machine_config)?)?
+            }
+            Setting::Cpu(body) => self.machine.cpu_template = body.check()?,
+            Setting::Drive(body) => {
+                let name = format!("drive \"{}\"", body.drive_id);
+                self.put_drive(body).context(|| name)?;
+            }
+            Setting::Interface(body) => {
+                let name = format!("network interface \"{}\"", body.iface_id);
+                self.put_interface(body).context(|| name)?;
+            }
+            Setting::Mmds(body) => self.set_mmds(body)?,
+            Setting::Vsock(body) => self.set_vsock(body)?,
+            Setting::Entropy(body) => {
+                (self.machine.entropy, self.description.entropy) = (Some(body.device()), Some(body))
+            }
+            Setting::Balloon(body) => {
+                Balloon::check(body.amount_mib, self.machine.memory)?;
+                self.machine.balloon = Some(body.device()?);
+                self.description.balloon = Some(body);
+            }
+        }
+        self.is_configured = true;
+        Ok(())
+    }
+
+    fn set_machine(&mut self, settings: MachineSettings) -> Result<()> {
+        settings.apply(&mut self.machine)?;
+        self.description.machine_config = settings;
+        Ok(())
+    }
+
+    fn put_drive(&mut self, mut body: DriveBody) -> Result<()> {
+        let bodies = &mut self.description.drives;
+        let is_other_root =
+            |other: &&DriveBody| other.is_root_device && other.drive_id != body.drive_id;
+        if let Some(root) = bodies
+            .iter()
+            .find(is_other_root)
+            .filter(|_| body.is_root_device)
+        {
+            return Err(Error::new(format!(
+                "both \"{}\" and \"{}\" are the root drive",
+                root.drive_id, body.drive_id
+            ))
+            .help("set is_root_device on one drive only"));
+        }
+        let drive = body.open()?;
+        let place = bodies
+            .iter()
+            .position(|other| other.drive_id == body.drive_id);
+        put(bodies, place, body);
+        put(&mut self.machine.drives, place, drive);
+        bodies.sort_by_key(|drive| !drive.is_root_device);
+        self.machine
+            .drives
+            .sort_by_key(|drive| drive.root.is_none());
+        Ok(())
+    }
+
+    fn put_interface(&mut self, body: InterfaceBody) -> Result<()> {
+        let (bodies, interfaces) = (
+            &mut self.description.network_interfaces,
+            &mut self.machine.interfaces,
+        );
+        let mac = body.mac()?;
+        if let Some(other) = interfaces
+            .iter()
+            .find(|other| mac.is_some() && other.mac == mac && other.id != body.iface_id)
+        {
+            return Err(
+                Error::new(format!("\"{}\" has the same guest_mac", other.id))
+                    .help("give each interface its own"),
+            );
+        }
+        let place = bodies
+            .iter()
+            .position(|other| other.iface_id == body.iface_id);
+        // A TAP cannot be opened twice, and closing it first could lose it.
+        let same_tap = place.filter(|&place| bodies[place].host_dev_name == body.host_dev_name);
+        let interface = body.open(same_tap.map(|place| interfaces[place].tap.clone()))?;
+        if let Some(is_allowed) = body.allow_mmds_requests {
+            let mut mmds = self.description.mmds_config.take().unwrap_or_default();
+            let ids = mmds.network_interfaces.get_or_insert_default();
+            ids.retain(|id| *id != body.iface_id);
+            ids.extend(is_allowed.then(|| body.iface_id.clone()));
+            self.description.mmds_config = (!ids.is_empty()).then_some(mmds);
+        }
+        put(interfaces, place, interface);
+        put(bodies, place, body);
+        Ok(())
+    }
+
+    fn set_mmds(&mut self, mut body: MmdsConfigBody) -> Result<()> {
+        let marked = self
+            .description
+            .network_interfaces
+            .iter()
+            .filter(|interface| interface.allow_mmds_requests == Some(true));
+        body.network_interfaces
+            .get_or_insert_with(|| marked.map(|interface| interface.iface_id.clone()).collect());
+        if body.interfaces().is_empty() {
+            return Err(Error::new("the metadata service has no network_interfaces")
+                .help("list the id of each interface that reaches it"));
+        }
+        body.interfaces()
+            .iter()
+            .try_for_each(|id| self.description.interface(id).map(drop))?;
+        body.settings()?;
+        self.description.mmds_config = Some(body);
+        Ok(())
+    }
+
+    fn set_vsock(&mut self, body: VsockBody) -> Result<()> {
+        let is_same_socket = self
+            .description
+            .vsock
+            .as_ref()
+            .is_some_and(|old| old.uds_path == body.uds_path);
+        self.machine.vsock = Some(
+            match self.machine.vsock.as_ref().filter(|_| is_same_socket) {
+                Some(old) => old.with_guest_cid(body.guest_cid)?,
+                None => Vsock::new(body.guest_cid, &body.uds_path)?,
+            },
+        );
+        self.description.vsock = Some(body);
+        Ok(())
+    }
+
+    /// If it fails, the settings stand and it can be tried again.
+    pub fn boot(&mut self, console: Console, store: &Arc<Mutex<Store>>) -> Result<Running> {
+        let mmds = self.connect_mmds(store)?;
+        let no_kernel =
+            || Error::new("the microVM has no kernel").help("give it one with PUT /boot-source");
+        let machine = Machine::start(
+            &self.machine,
+            self.boot.as_ref().ok_or_else(no_kernel)?,
+            console,
+        )?;
+        log::info!("kernel randomization: {}", machine.randomization().mode);
+        Ok(Running::new(
+            machine,
+            std::mem::take(&mut self.description),
+            mmds,
+            false,
+        ))
+    }
+
+    pub fn check_unconfigured(&self) -> Result<()> {
+        if self.is_configured {
+            return Err(Error::new("a snapshot cannot be loaded once the microVM has been configured")
+                .help("load it in a new monitor, after no more than the logger, metrics, serial and metadata"));
+        }
+        Ok(())
+    }
+
+    pub fn restore(
+        &mut self,
+        body: &LoadSnapshotBody,
+        memory: &MemorySource,
+        console: Console,
+        store: &Arc<Mutex<Store>>,
+    ) -> Result<Running> {
+        let snapshot = Snapshot::read(&body.snapshot_path)?;
+        let mut saved = Description::deserialize(snapshot.setup())
+            .map_err(Error::new)
+            .context(|| "the state file's settings are damaged")?;
+        body.change(&mut saved)?;
+        self.set_machine(saved.machine_config)?;
+        self.description.boot_source = saved.boot_source;
+        let devices = (saved.drives.into_iter().map(Setting::Drive))
+            .chain(saved.network_interfaces.into_iter().map(Setting::Interface))
+            .chain(saved.mmds_config.map(Setting::Mmds))
+            .chain(saved.vsock.map(Setting::Vsock))
+            .chain(saved.entropy.map(Setting::Entropy))
+            .chain(saved.balloon.map(Setting::Balloon));
+        for device in devices {
+            self.apply(device)?;
+        }
+        let mmds = self.connect_mmds(store)?;
+        let mut machine = Machine::restore(
+            &self.machine,
+            (&snapshot, memory),
+            console,
+            body.clock_realtime,
+        )?;
+        log::warn!(
+            "kernel randomization: {}, from the snapshot; this guest shares its kernel layout with its parent and every other clone",
+            machine.randomization().mode
+        );
+        if body.resume_vm {
+            machine.resume();
+        }
+        Ok(Running::new(
+            machine,
+            std::mem::take(&mut self.description),
+            mmds,
+            true,
+        ))
+    }
+
+    fn connect_mmds(&mut self, store: &Arc<Mutex<Store>>) -> Result<Option<Arc<Service>>> {
+        let config = &mut self.description.mmds_config;
+        let settings = config.as_mut().map(MmdsConfigBody::settings).transpose()?;
+        let service = settings
+            .map(|settings| Service::new(settings, store.clone()).map(Arc::new))
+            .transpose()?;
+        for interface in &mut self.machine.interfaces {
+            let is_listed = config
+                .as_ref()
+                .is_some_and(|config| config.interfaces().contains(&interface.id));
+            interface.mmds = service.clone().filter(|_| is_listed);
+        }
+        Ok(service)
+    }
+}
+
+/// Replaces the entry at `place`, or adds one.
+fn put<T>(list: &mut Vec<T>, place: Option<usize>, entry: T) {
+    match place {
+        Some(place) => list[place] = entry,
+        None => list.push(entry),
+    }
+}

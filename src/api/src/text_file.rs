@@ -1,0 +1,40 @@
+//! JSON files that people write.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use jumpjack_error::{Context, Error, Result};
+use jumpjack_rando::decode_text;
+use serde::de::DeserializeOwned;
+
+/// Far more than any configuration needs.
+pub(crate) const MAX_SIZE_KIB: u64 = 1024;
+
+/// Reads a file or a pipe of at most `limit_kib`. `what` names it in errors.
+pub(crate) fn read_json<T: DeserializeOwned>(what: &str, path: &Path, limit_kib: u64) -> Result<T> {
+    let read = || {
+        let (mut bytes, limit) = (Vec::with_capacity(4096), limit_kib.saturating_mul(1024));
+        File::open(path)
+            .and_then(|file| file.take(limit.saturating_add(1)).read_to_end(&mut bytes))
+            .help("check the path and its permissions")?;
+        if bytes.len() as u64 > limit {
+            return Err(
+                Error::new(format!("it is larger than the limit of {limit_kib} KiB"))
+                    .help("check that this is the right file"),
+            );
+        }
+        parse_json(&bytes)
+    };
+    read().context(|| format!("cannot use the {what} \"{}\"", path.display()))
+}
+
+/// Takes UTF-8 or UTF-16, as editors save them.
+pub(crate) fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let text = decode_text(bytes).ok_or_else(|| {
+        Error::new("it is neither UTF-8 nor UTF-16 text").help("save it as UTF-8")
+    })?;
+    serde_json::from_str(&text).map_err(|error| {
+        Error::new(error).help("correct the JSON; docs/openapi.json lists the fields")
+    })
+}

@@ -1,0 +1,190 @@
+//! The virtio devices that a machine can be given.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use jumpjack_error::{Error, Result};
+
+use crate::devices::virtio::vsock::Endpoint;
+use crate::{BlockBackend, CacheMode, MemoryMap, RateLimit, Tap};
+
+/// A virtio block device.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Drive {
+    /// Names the drive in logs, and is its serial number in the guest.
+    pub id: String,
+    /// Where its bytes are.
+    pub backend: Arc<dyn BlockBackend>,
+    /// Whether the guest can flush.
+    pub cache: CacheMode,
+    /// Set on the drive that holds the root file system.
+    pub root: Option<Root>,
+    /// On bytes and requests, reads and writes together.
+    pub limit: RateLimit,
+}
+
+impl Drive {
+    /// A drive that is not the root, and that the guest cannot flush.
+    pub fn new(id: impl Into<String>, backend: impl BlockBackend + 'static) -> Self {
+        Self {
+            id: id.into(),
+            backend: Arc::new(backend),
+            cache: CacheMode::Unsafe,
+            root: None,
+            limit: RateLimit::default(),
+        }
+    }
+}
+
+/// Where on its drive the root file system is. The value is one word of the kernel command line.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Root(pub(crate) String);
+
+impl Root {
+    /// The whole drive.
+    pub fn whole_drive() -> Self {
+        Self("/dev/vda".into())
+    }
+
+    /// The partition with this id.
+    pub fn partition(uuid: &str) -> Result<Self> {
+        let is_allowed =
+            |character: char| character.is_ascii_alphanumeric() || "-/=".contains(character);
+        if uuid.is_empty() || !uuid.chars().all(is_allowed) {
+            return Err(Error::new(format!("\"{uuid}\" is not a partition id"))
+                .help("give the PARTUUID that blkid shows"));
+        }
+        Ok(Self(format!("PARTUUID={uuid}")))
+    }
+}
+
+/// A virtio network device.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Interface {
+    /// Names the interface in logs and metrics.
+    pub id: String,
+    /// The host's end.
+    pub tap: Arc<Tap>,
+    /// Without one, the guest makes one up.
+    pub mac: Option<MacAddress>,
+    /// The largest packet that the guest is told to send.
+    pub mtu: Option<u16>,
+    /// On bytes and frames to the guest.
+    pub receive_limit: RateLimit,
+    /// On bytes and frames from the guest.
+    pub transmit_limit: RateLimit,
+    /// The metadata service, if this interface reaches it.
+    pub mmds: Option<Arc<jumpjack_mmds::Service>>,
+}
+
+impl Interface {
+    /// An interface with no limits and no metadata service.
+    pub fn new(id: impl Into<String>, tap: Arc<Tap>) -> Self {
+        Self {
+            id: id.into(),
+            tap,
+            mac: None,
+            mtu: None,
+            receive_limit: RateLimit::default(),
+            transmit_limit: RateLimit::default(),
+            mmds: None,
+        }
+    }
+}
+
+/// An Ethernet address. Parse one from six pairs of hex digits.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct MacAddress(pub [u8; 6]);
+
+impl FromStr for MacAddress {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let byte = |pair: &str| {
+            let is_pair = pair.len() == 2 && pair.bytes().all(|digit| digit.is_ascii_hexdigit());
+            u8::from_str_radix(pair, 16).ok().filter(|_| is_pair)
+        };
+        let bytes: Option<Vec<u8>> = text.split(':').map(byte).collect();
+        bytes
+            .and_then(|bytes| bytes.try_into().ok())
+            .map(Self)
+            .ok_or_else(|| {
+                Error::new(format!("\"{text}\" is not a MAC address"))
+                    .help("write it like 06:00:ac:10:00:02")
+            })
+    }
+}
+
+/// A virtio socket device whose host side is Unix sockets.
+#[derive(Clone)]
+pub struct Vsock {
+    pub(crate) guest_cid: u32,
+    pub(crate) endpoint: Arc<Endpoint>,
+}
+
+impl Vsock {
+    /// Listens on `path`. A guest's connection to port P goes to `path` followed by `_P`.
+    pub fn new(guest_cid: u32, path: impl Into<PathBuf>) -> Result<Self> {
+        Ok(Self {
+            guest_cid: check_cid(guest_cid)?,
+            endpoint: Arc::new(Endpoint::bind(path.into())?),
+        })
+    }
+
+    /// The same socket, with another address for the guest.
+    pub fn with_guest_cid(&self, guest_cid: u32) -> Result<Self> {
+        Ok(Self {
+            guest_cid: check_cid(guest_cid)?,
+            endpoint: self.endpoint.clone(),
+        })
+    }
+}
+
+fn check_cid(guest_cid: u32) -> Result<u32> {
+    if !(3..u32::MAX).contains(&guest_cid) {
+        return Err(
+            Error::new(format!("the vsock address {guest_cid} is reserved"))
+                .help("use a guest_cid of 3 or more"),
+        );
+    }
+    Ok(guest_cid)
+}
+
+/// A virtio device that gives the guest the host's random bytes.
+#[derive(Debug, Default, Clone, Copy)]
+#[non_exhaustive]
+pub struct Entropy {
+    /// On bytes and requests.
+    pub limit: RateLimit,
+}
+
+/// A virtio device through which the guest gives memory back.
+#[derive(Debug, Default, Clone, Copy)]
+#[non_exhaustive]
+pub struct Balloon {
+    /// How much the guest is asked to give up.
+    pub target_mib: u32,
+    /// Whether the guest may take memory back when it runs out.
+    pub deflate_on_oom: bool,
+    /// How often the guest is asked for statistics; 0 for a balloon that has none.
+    pub statistics_interval_s: u16,
+    /// Whether the guest reports its free pages, which then go back to the host too.
+    pub free_page_reporting: bool,
+}
+
+impl Balloon {
+    /// Fails unless a balloon of `target_mib` fits in `memory`.
+    pub fn check(target_mib: u32, memory: MemoryMap) -> Result<()> {
+        if u64::from(target_mib) > memory.mib() {
+            let size = memory.mib();
+            return Err(Error::new(format!(
+                "a balloon of {target_mib} MiB does not fit in the guest's {size} MiB of memory"
+            ))
+            .help("make amount_mib smaller, or mem_size_mib larger"));
+        }
+        Ok(())
+    }
+}

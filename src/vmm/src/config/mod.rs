@@ -1,0 +1,122 @@
+//! What a machine is made of. Files are open, and values cannot be out of range.
+//!
+//! A machine shares the files with its configuration, so a start that fails can be tried again.
+
+mod boot;
+mod devices;
+
+pub use boot::BootSource;
+pub use devices::{Balloon, Drive, Entropy, Interface, MacAddress, Root, Vsock};
+use jumpjack_error::{Error, Result};
+
+use crate::{CpuTemplate, MemoryMap};
+
+const MAX_VCPUS: u8 = 32;
+const DEFAULT_MEMORY_MIB: u64 = 128;
+
+/// A machine, apart from what runs on it.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct MachineConfig {
+    /// The vCPUs.
+    pub topology: Topology,
+    /// Changes to what the vCPUs claim to be.
+    pub cpu_template: CpuTemplate,
+    /// The RAM.
+    pub memory: MemoryMap,
+    /// What backs the RAM.
+    pub huge_pages: HugePages,
+    /// Whether writes to RAM are logged, which makes diff snapshots exact.
+    pub track_dirty_pages: bool,
+    /// The root drive becomes `/dev/vda`, and the others follow in this order.
+    pub drives: Vec<Drive>,
+    /// They become `eth0` and so on, in this order.
+    pub interfaces: Vec<Interface>,
+    /// The socket device.
+    pub vsock: Option<Vsock>,
+    /// The source of random bytes.
+    pub entropy: Option<Entropy>,
+    /// The memory balloon.
+    pub balloon: Option<Balloon>,
+    /// Whether the guest can have the time since the start logged.
+    pub boot_timer: bool,
+}
+
+impl Default for MachineConfig {
+    /// One vCPU, 128 MiB and no virtio devices.
+    fn default() -> Self {
+        Self {
+            topology: Topology {
+                vcpus: 1,
+                threads_per_core: 1,
+            },
+            cpu_template: CpuTemplate::default(),
+            memory: MemoryMap::new(DEFAULT_MEMORY_MIB).expect("the default is in range"),
+            huge_pages: HugePages::ForLoading,
+            track_dirty_pages: false,
+            drives: Vec::new(),
+            interfaces: Vec::new(),
+            vsock: None,
+            entropy: None,
+            balloon: None,
+            boot_timer: false,
+        }
+    }
+}
+
+/// Where a guest's RAM has pages of 2 MiB.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum HugePages {
+    /// Only under the kernel and the initrd, and only if the host has transparent huge pages.
+    ForLoading,
+    /// Everywhere, as far as the host's transparent huge pages go.
+    Transparent,
+    /// Everywhere, from the host's pool of reserved ones.
+    Reserved,
+}
+
+impl HugePages {
+    /// Fails unless `memory` is a whole number of such pages.
+    pub fn check(self, memory: MemoryMap) -> Result<()> {
+        if self != Self::ForLoading && !memory.mib().is_multiple_of(2) {
+            let size = memory.mib();
+            return Err(
+                Error::new(format!("{size} MiB is not a whole number of huge pages"))
+                    .help("give the guest an even number of MiB"),
+            );
+        }
+        Ok(())
+    }
+}
+
+/// The vCPUs, all in one package.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Topology {
+    pub(crate) vcpus: u8,
+    pub(crate) threads_per_core: u8,
+}
+
+impl Topology {
+    /// With `smt`, the vCPUs are paired into cores.
+    pub fn new(vcpus: u64, smt: bool) -> Result<Self> {
+        let Some(vcpus) = u8::try_from(vcpus)
+            .ok()
+            .filter(|count| (1..=MAX_VCPUS).contains(count))
+        else {
+            return Err(Error::new(format!("a guest cannot have {vcpus} vCPUs"))
+                .help(format!("give it from 1 to {MAX_VCPUS}")));
+        };
+        let threads_per_core = if smt && vcpus > 1 { 2 } else { 1 };
+        if !vcpus.is_multiple_of(threads_per_core) {
+            return Err(
+                Error::new(format!("{vcpus} vCPUs cannot be paired into cores"))
+                    .help("use 1 or an even number, or turn smt off"),
+            );
+        }
+        Ok(Self {
+            vcpus,
+            threads_per_core,
+        })
+    }
+}

@@ -1,0 +1,161 @@
+//! Putting a machine together, from a kernel or from a snapshot.
+
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Instant;
+
+use jumpjack_error::{Error, Result};
+use jumpjack_rando::{Mode, spawn_beside};
+use kvm_bindings::kvm_userspace_memory_region;
+use kvm_ioctls::{Kvm, VmFd};
+
+use super::{Machine, Parts, Threads};
+use crate::boot::{self, Platform};
+use crate::cpu::{CpuModel, Vcpu};
+use crate::devices::{BootTimer, Bus, BusState, Doorbell, VirtioDevices};
+use crate::exit::Ending;
+use crate::gate::Gate;
+use crate::memory::{FreshMemory, Memory};
+use crate::snapshot::{map_memory, mark_as_whole};
+use crate::{BootSource, Console, MachineConfig, MemorySource, Randomization, Snapshot, kvm};
+
+/// A VM whose vCPUs have not run.
+struct NewVm {
+    kvm: Kvm,
+    vm: VmFd,
+    vcpus: Vec<Vcpu>,
+}
+
+impl Machine {
+    /// Loads the kernel and starts the guest.
+    pub fn start(config: &MachineConfig, source: &BootSource, console: Console) -> Result<Self> {
+        let boot_timer = config.boot_timer.then(BootTimer::start);
+        let virtio = VirtioDevices::new(config)?;
+        let platform = Platform {
+            memory: config.memory,
+            topology: config.topology,
+            devices: virtio.slots(),
+            root: virtio.root(),
+        };
+        let mut memory = FreshMemory::new(config)?;
+        let (slots, doorbells) = (memory.slots(), virtio.doorbells());
+
+        // KVM's set-up mostly waits, so it hides behind the loading of the kernel.
+        let (loaded, load_time, created) = thread::scope(|scope| {
+            let create = || NewVm::for_boot(config, &slots, &doorbells);
+            let creating = spawn_beside(scope, create);
+            let started = Instant::now();
+            let loaded = boot::load(source, &platform, &mut memory);
+            let join = |thread: thread::ScopedJoinHandle<_>| {
+                thread
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            };
+            (
+                loaded,
+                started.elapsed(),
+                creating.map_or_else(|_| create(), join),
+            )
+        });
+        let (loaded, (new, has_rdrand)) = (loaded?, created?);
+        if loaded.mode > Mode::None && !has_rdrand {
+            log::warn!(
+                "the guest has no RDRAND, so its direct map, vmalloc area and modules are only weakly randomized"
+            );
+        }
+        new.vcpus[0].enter_kernel(loaded.entry)?;
+        let memory = memory.share()?;
+        mark_as_whole(&memory);
+        let parts = new.with_devices(memory, &console, (virtio, boot_timer), None)?;
+        // The guest does not wait for its fingerprint.
+        let threads = Threads::start(parts, console)?;
+        Ok(Self {
+            threads,
+            randomization: Randomization::of(&loaded, load_time),
+        })
+    }
+
+    /// Brings a snapshot back, paused. `config` must have the vCPUs, memory and devices that the saved
+    /// machine had. With `catch_up`, the guest's clock jumps by the time since the snapshot.
+    pub fn restore(
+        config: &MachineConfig,
+        (snapshot, memory): (&Snapshot, &MemorySource),
+        console: Console,
+        catch_up: bool,
+    ) -> Result<Self> {
+        let (had, has) = (snapshot.vcpus.len(), config.topology.vcpus);
+        if had != usize::from(has) {
+            return Err(Error::new(format!(
+                "the snapshot has {had} vCPUs, and the machine has {has}"
+            )));
+        }
+        let boot_timer = config.boot_timer.then(BootTimer::start);
+        let virtio = VirtioDevices::new(config)?;
+        let memory = map_memory(config, memory, snapshot.stamp)?;
+        let kvm = kvm::open()?;
+        let vm = kvm::create(&kvm, &memory.slots(), &virtio.doorbells())?;
+        // A new vCPU resets the TSC that all of them share, so every one exists before any is set.
+        let vcpus = snapshot
+            .vcpus
+            .iter()
+            .zip(0..)
+            .map(|(saved, number)| saved.create(&vm, number));
+        let mut vcpus = vcpus.collect::<Result<Vec<_>>>()?;
+        for (saved, vcpu) in snapshot.vcpus.iter().zip(&mut vcpus) {
+            saved.restore(&vm, vcpu)?;
+        }
+        snapshot.vm.restore(&vm, catch_up)?;
+        let parts = NewVm { kvm, vm, vcpus }.with_devices(
+            memory,
+            &console,
+            (virtio, boot_timer),
+            Some(&snapshot.devices),
+        )?;
+        parts.gate.close(|| {});
+        Ok(Self {
+            threads: Threads::start(parts, console)?,
+            randomization: snapshot.randomization.clone(),
+        })
+    }
+}
+
+impl NewVm {
+    /// Also says whether the guest has RDRAND.
+    fn for_boot(
+        config: &MachineConfig,
+        slots: &[kvm_userspace_memory_region],
+        doorbells: &[Doorbell],
+    ) -> Result<(Self, bool)> {
+        let kvm = kvm::open()?;
+        let vm = kvm::create(&kvm, slots, doorbells)?;
+        let model = CpuModel::of_host(&kvm, config)?;
+        let create = |number| {
+            let mut vcpu = Vcpu::new(&vm, number, model.cpuid(number)?)?;
+            vcpu.power_on(&config.cpu_template).map(|()| vcpu)
+        };
+        let vcpus = (0..config.topology.vcpus)
+            .map(create)
+            .collect::<Result<_>>()?;
+        Ok((Self { kvm, vm, vcpus }, model.has_rdrand()))
+    }
+
+    fn with_devices(
+        self,
+        memory: Arc<Memory>,
+        console: &Console,
+        devices: (VirtioDevices, Option<BootTimer>),
+        saved: Option<&BusState>,
+    ) -> Result<Parts> {
+        let (vm, ending) = (Arc::new(self.vm), Arc::new(Ending::new()?));
+        Ok(Parts {
+            bus: Bus::new((&vm, &memory), &ending, console, devices, saved)?,
+            kvm: self.kvm,
+            vm,
+            vcpus: self.vcpus.into_iter().map(Mutex::new).collect(),
+            vcpu_counters: Default::default(),
+            gate: Gate::default(),
+            ending,
+            memory,
+        })
+    }
+}

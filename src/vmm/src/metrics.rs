@@ -1,0 +1,41 @@
+//! What a machine has counted.
+
+use std::collections::BTreeMap;
+
+use jumpjack_telemetry::Counts;
+use serde::Serialize;
+
+use crate::devices::virtio::{balloon, block, entropy, mmio, net, vsock};
+
+/// Groups of counts, under the keys of Firecracker's metrics.
+#[derive(Debug, Clone, Serialize)]
+pub struct Metrics(BTreeMap<String, Counts>);
+
+impl Default for Metrics {
+    /// Every kind of device, so that a reader finds the same keys for every machine.
+    fn default() -> Self {
+        let groups = [
+            (balloon::GROUP, balloon::Counters::default().take()),
+            (block::GROUP, block::Counters::default().take()),
+            (entropy::GROUP, entropy::Counters::default().take()),
+            (net::GROUP, net::Counters::default().take()),
+            (vsock::GROUP, vsock::Counters::default().take()),
+            ("interrupts", mmio::Interrupts::default().take()),
+        ];
+        Self(
+            groups
+                .map(|(group, counts)| (group.to_owned(), counts))
+                .into(),
+        )
+    }
+}
+
+impl Metrics {
+    /// Adds `counts` to those of `group`.
+    pub fn add(&mut self, group: impl Into<String>, counts: Counts) {
+        let totals = self.0.entry(group.into()).or_default();
+        for (name, count) in counts {
+            *totals.entry(name).or_default() += count;
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! Replacing a file so that, whenever the monitor is killed, its name holds the old bytes or the new.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use jumpjack_error::{Context, Error, Result};
+
+const CHECK_THE_FOLDER: &str = "name a file in a folder that you can write to, on a disk with room";
+
+/// A new file beside its target. It is removed unless it is committed.
+pub(crate) struct Replacement {
+    file: File,
+    /// Always the same for one target, so that a killed monitor leaves one at most.
+    partial: Option<PathBuf>,
+    target: PathBuf,
+}
+
+impl Replacement {
+    pub fn begin(path: &Path) -> Result<Self> {
+        Self::create(path)
+            .context(|| cannot_write(path))
+            .help(CHECK_THE_FOLDER)
+    }
+
+    fn create(path: &Path) -> Result<Self> {
+        let target = resolve(path)?;
+        let old = fs::metadata(&target).ok();
+        if old.as_ref().is_some_and(|old| !old.is_file()) {
+            return Err(Error::new("it is not a regular file"));
+        }
+        let mut partial = target.clone().into_os_string();
+        partial.push(".partial");
+        let file = File::options()
+            .write(true)
+            .create(true)
+            .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY)
+            .open(&partial)?;
+        // Another monitor may have committed this very file between the open and the lock.
+        let is_taken = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
+        let inode = file.metadata()?.ino();
+        if is_taken || !fs::metadata(&partial).is_ok_and(|now| now.ino() == inode) {
+            return Err(
+                Error::new("a snapshot is being written there already").help(
+                    "give the state file and the memory file of each snapshot a path of its own",
+                ),
+            );
+        }
+        let new = Self {
+            file,
+            partial: Some(partial.into()),
+            target,
+        };
+        new.file.set_len(0)?;
+        if let Some(old) = old {
+            new.file.set_permissions(old.permissions())?;
+        }
+        Ok(new)
+    }
+
+    /// Has `fill` write the file, and waits until it is on the disk.
+    pub fn write(&self, fill: impl FnOnce(&File) -> io::Result<()>) -> Result<()> {
+        fill(&self.file)
+            .and_then(|()| self.file.sync_data())
+            .context(|| cannot_write(&self.target))
+            .help(CHECK_THE_FOLDER)
+    }
+
+    /// Renames all the files before waiting for any, to keep them as close to one step as can be.
+    pub fn commit(mut files: Vec<Self>) -> Result<()> {
+        for new in &mut files {
+            fs::rename(
+                new.partial.as_ref().expect("it is committed once"),
+                &new.target,
+            )
+            .context(|| cannot_write(&new.target))
+            .help("a snapshot's files are replaced, so mount their folder and not the files")?;
+            new.partial = None;
+        }
+        files.dedup_by(|one, other| one.target.parent() == other.target.parent());
+        files.iter().try_for_each(|new| {
+            let folder = File::open(new.target.parent().unwrap_or(&new.target));
+            folder
+                .and_then(|folder| folder.sync_all())
+                .context(|| cannot_write(&new.target))
+        })
+    }
+}
+
+impl Drop for Replacement {
+    fn drop(&mut self) {
+        if let Some(partial) = &self.partial {
+            let _ = fs::remove_file(partial);
+        }
+    }
+}
+
+/// The file that `path` leads to through any links, whether or not it exists yet.
+fn resolve(path: &Path) -> io::Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    match (fs::canonicalize(&path), fs::read_link(&path)) {
+        (Err(error), Ok(next)) if error.kind() == io::ErrorKind::NotFound => {
+            resolve(&path.with_file_name(next))
+        }
+        (Err(error), _) if error.kind() == io::ErrorKind::NotFound => Ok(path),
+        (found, _) => found,
+    }
+}
+
+pub(super) fn cannot_write(path: &Path) -> String {
+    format!("cannot write \"{}\"", path.display())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::unix::fs::{PermissionsExt, symlink};
+
+    use super::*;
+
+    fn prepare(path: &Path, text: &str) -> Replacement {
+        let new = Replacement::begin(path).unwrap();
+        new.write(|mut file| file.write_all(text.as_bytes()))
+            .unwrap();
+        new
+    }
+
+    #[test]
+    fn the_old_file_stands_until_the_commit_and_nothing_is_left_over() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("state");
+        fs::write(&path, "old").unwrap();
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
+        drop(prepare(&path, "abandoned"));
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+
+        fs::write(folder.path().join("state.partial"), "left by a kill").unwrap();
+        let new = prepare(&path, "new");
+        assert_eq!(fs::read(&path).unwrap(), b"old");
+        Replacement::commit(vec![new]).unwrap();
+        assert_eq!(fs::read(&path).unwrap(), b"new");
+        assert_eq!(fs::metadata(&path).unwrap().mode() & 0o777, 0o600);
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_link_is_followed_and_one_file_has_one_writer() {
+        let folder = tempfile::tempdir().unwrap();
+        let [link, file] = ["link", "file"].map(|name| folder.path().join(name));
+        symlink("file", &link).unwrap();
+        let new = prepare(&link, "new");
+        let refusal = Replacement::begin(&file).err().unwrap();
+        assert!(refusal.to_string().contains("being written there already"));
+        Replacement::commit(vec![new]).unwrap();
+        assert!(link.is_symlink() && fs::read(&file).unwrap() == b"new");
+    }
+}
