@@ -1,4 +1,4 @@
-//! Signals that end the monitor with a status of their own, once the metrics are written.
+//! Signals and panics, which end the monitor once the metrics are written.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -69,8 +69,9 @@ static WAKEUP: OnceLock<Wakeup> = OnceLock::new();
 /// The first that came, as an index into `FATAL`.
 static CAUSE: AtomicUsize = AtomicUsize::new(usize::MAX);
 static BROKEN_PIPES: Counter = Counter::new();
+static PANICS: Counter = Counter::new();
 
-/// Returns a descriptor that is readable once a fatal signal has come.
+/// Returns a descriptor that is readable once a fatal signal or a panic has come.
 pub fn handle() -> Result<BorrowedFd<'static>> {
     let wakeup = Wakeup::new()?;
     let wakeup = WAKEUP.get_or_init(|| wakeup);
@@ -86,7 +87,20 @@ pub fn handle() -> Result<BorrowedFd<'static>> {
             return Err(io::Error::last_os_error()).context(|| "cannot handle signals");
         }
     }
+    let print_panic = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        print_panic(panic);
+        PANICS.bump();
+        wakeup.wake();
+        let_main_thread_report();
+    }));
     Ok(wakeup.as_fd())
+}
+
+fn let_main_thread_report() {
+    if rustix::thread::gettid() != rustix::process::getpid() {
+        std::thread::sleep(GRACE);
+    }
 }
 
 extern "C" fn on_signal(number: c_int, info: *mut siginfo_t, _: *mut c_void) {
@@ -104,8 +118,8 @@ extern "C" fn on_signal(number: c_int, info: *mut siginfo_t, _: *mut c_void) {
     if !is_fault && (is_first || number != SIGHUP) {
         return;
     }
-    if is_fault && rustix::thread::gettid() != rustix::process::getpid() {
-        std::thread::sleep(GRACE);
+    if is_fault {
+        let_main_thread_report();
     }
     terminal::restore();
     for part in ["error: the monitor got ", FATAL[index].name, "\n"] {
@@ -114,9 +128,14 @@ extern "C" fn on_signal(number: c_int, info: *mut siginfo_t, _: *mut c_void) {
     signal_hook::low_level::exit(FATAL[index].status.into());
 }
 
-/// Why the descriptor is readable, and the status to end with.
+/// The signal that made the descriptor readable, and the status to end with. A panic aborts.
 pub fn cause() -> (Error, u8) {
-    let signal = &FATAL[CAUSE.load(Ordering::SeqCst)];
+    let Some(signal) = FATAL.get(CAUSE.load(Ordering::SeqCst)) else {
+        log::error!(
+            "a thread has panicked, which is a bug in jumpjack; standard error has the message"
+        );
+        std::process::abort();
+    };
     (
         Error::new(format!("the monitor got {}", signal.name)).help(signal.help),
         signal.status,
@@ -138,5 +157,6 @@ pub fn report(metrics: &mut Metrics) {
     ];
     metrics.add("signals", names.map(count).into());
     metrics.add("signals", [("sigpipe", BROKEN_PIPES.take())].into());
+    metrics.add("vmm", [("panic_count", PANICS.take())].into());
     metrics.add("seccomp", [count(("num_faults", SIGSYS))].into());
 }

@@ -20,13 +20,14 @@ impl Default for Metrics {
             (entropy::GROUP, entropy::Counters::default().take()),
             (net::GROUP, net::Counters::default().take()),
             (vsock::GROUP, vsock::Counters::default().take()),
-            ("interrupts", mmio::Interrupts::default().take()),
         ];
-        Self(
-            groups
-                .map(|(group, counts)| (group.to_owned(), counts))
-                .into(),
-        )
+        let mut metrics = Self(BTreeMap::new());
+        for (group, counts) in groups {
+            metrics.add(group, counts);
+            metrics.add(group, mmio::Stops::default().take());
+        }
+        metrics.add("interrupts", mmio::Interrupts::default().take());
+        metrics
     }
 }
 

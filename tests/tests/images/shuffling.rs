@@ -25,6 +25,16 @@ fn the_identity_order_is_plain_kaslr_byte_for_byte() {
 }
 
 #[test]
+fn only_a_shuffled_layout_has_a_fingerprint_and_each_has_its_own() {
+    let path = kernel("microvm");
+    let (shuffled, plain) = (open(&path, Mode::Fgkaslr), open(&path, Mode::Kaslr));
+    let [first, again, second] =
+        [1, 1, 2].map(|byte| layout(&shuffled, byte).fingerprint().unwrap());
+    assert!(first == again && first != second);
+    assert_eq!(layout(&plain, 1).fingerprint(), None);
+}
+
+#[test]
 fn the_fast_path_equals_the_reference() {
     for path in ["microvm", "debug"].map(kernel) {
         let (shuffled, plain) = (open(&path, Mode::Fgkaslr), open(&path, Mode::Kaslr));

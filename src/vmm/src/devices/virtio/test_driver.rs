@@ -77,6 +77,20 @@ impl Driver {
         driver
     }
 
+    /// Puts `device` in the place of the one that is there, through the bytes of a snapshot.
+    pub fn restore_into(&mut self, device: impl Device + 'static) -> jumpjack_error::Result<()> {
+        let saved = serde_json::to_string(&self.transport.save()).unwrap();
+        let doorbell = Arc::new(Wakeup::new().unwrap());
+        self.transport = Transport::new(
+            Box::new(device),
+            self.memory.clone(),
+            doorbell,
+            Line::new(|_| {}),
+        );
+        self.transport
+            .restore(&serde_json::from_str(&saved).unwrap())
+    }
+
     /// Resets the device, and does all but the last step of bringing it up.
     pub fn configure(&mut self, declined: u32) {
         self.set(VIRTIO_MMIO_STATUS, 0);

@@ -33,7 +33,7 @@ const MAX_PAGES_AT_ONCE: usize = 1024;
 
 jumpjack_telemetry::counters! {
     pub(crate) struct Counters {
-        inflate_count, deflate_count, stats_updates_count, event_fails,
+        inflate_count, deflate_count, stats_updates_count,
         free_page_report_count, free_page_report_freed, free_page_report_fails,
     }
 }
@@ -111,12 +111,7 @@ impl BalloonDevice {
             pages.sort_unstable();
             for run in pages.chunk_by(|page, next| next - page == 1) {
                 let length = run.len() * to_usize(PAGE);
-                if self
-                    .release(ring.memory(), u64::from(run[0]) * PAGE, length)
-                    .is_none()
-                {
-                    self.counters.event_fails.bump();
-                }
+                self.release(ring.memory(), u64::from(run[0]) * PAGE, length);
             }
             self.counters.inflate_count.bump();
             ring.answer(request.head, 0)?;

@@ -214,3 +214,40 @@ proptest! {
         prop_assert_eq!(file.as_file().metadata().unwrap().len(), 4096);
     }
 }
+
+#[test]
+fn a_throttled_request_is_served_once_by_a_restored_device() {
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, [0; 1024]).unwrap();
+    let mut drive = Drive::new("d", FileBackend::open(file.path(), false).unwrap());
+    drive.limit.bandwidth = Some(crate::TokenBucket {
+        size: 512,
+        refill_ms: 1 << 30,
+        one_time_burst: 0,
+    });
+    let mut driver = Driver::new(Block::new(drive.clone()), 0);
+    for sector in 0..2 {
+        driver.offer(0, &[&header(VIRTIO_BLK_T_OUT, sector), &[1; 512]], &[1]);
+    }
+    assert_eq!([driver.collect(0), driver.collect(0)], [Some(1), None]);
+    std::fs::write(&file, [0; 1024]).unwrap();
+
+    driver.restore_into(Block::new(drive)).unwrap();
+    assert_eq!(driver.collect(0), None);
+    let off = RateLimit {
+        bandwidth: Some(Default::default()),
+        ops: None,
+    };
+    driver
+        .transport
+        .with_device(|block: &mut Block| block.update_limit(off));
+    assert_eq!([driver.collect(0), driver.collect(0)], [Some(1), None]);
+    assert_eq!(std::fs::read(&file).unwrap(), [[0; 512], [1; 512]].concat());
+}
+
+#[test]
+fn the_state_of_another_kind_of_device_is_refused() {
+    let (mut driver, _file) = disk(false);
+    let entropy = crate::devices::virtio::entropy::EntropyDevice::new(Default::default());
+    assert!(driver.restore_into(entropy).is_err());
+}

@@ -31,6 +31,11 @@ jumpjack_telemetry::counters! {
     pub(crate) struct Interrupts { triggers, config_updates }
 }
 
+jumpjack_telemetry::counters! {
+    /// Reported with the device's own: how often it was stopped for a broken rule.
+    pub(crate) struct Stops { event_fails }
+}
+
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 struct State {
     status: u32,
@@ -69,6 +74,7 @@ pub(crate) struct Transport {
     /// Outside the lock, so that the guest's interrupt handler never waits for the host's I/O.
     interrupt_status: AtomicU32,
     interrupts: Interrupts,
+    stops: Stops,
     line: Line,
     doorbell: Arc<Wakeup>,
     memory: Arc<Memory>,
@@ -93,6 +99,7 @@ impl Transport {
             locked,
             interrupt_status: AtomicU32::new(0),
             interrupts: Interrupts::default(),
+            stops: Stops::default(),
             line,
             doorbell,
             memory,
@@ -148,7 +155,8 @@ impl Transport {
             take_counts,
             ..
         } = &self.description;
-        let counts = take_counts();
+        let mut counts = take_counts();
+        counts.extend(self.stops.take());
         if let Some(id) = id {
             metrics.add(format!("{group}_{id}"), counts.clone());
         }
@@ -163,6 +171,7 @@ impl Transport {
                 self.name()
             );
         }
+        self.stops.event_fails.bump();
         locked.state.status |= VIRTIO_CONFIG_S_NEEDS_RESET;
         locked.device.reset();
         self.interrupt(VIRTIO_MMIO_INT_CONFIG);

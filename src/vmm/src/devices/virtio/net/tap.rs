@@ -82,7 +82,9 @@ impl Tap {
     #[cfg(test)]
     pub(super) fn pair() -> (Self, std::os::unix::net::UnixDatagram) {
         let (ours, theirs) = std::os::unix::net::UnixDatagram::pair().unwrap();
-        [&ours, &theirs].map(|end| end.set_nonblocking(true).unwrap());
+        for end in [&ours, &theirs] {
+            end.set_nonblocking(true).unwrap();
+        }
         (Self(std::os::fd::OwnedFd::from(ours).into()), theirs)
     }
 }

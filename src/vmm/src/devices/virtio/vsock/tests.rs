@@ -322,3 +322,22 @@ fn what_the_guest_sent_last_reaches_the_host_after_the_machine_has_ended() {
     drop(rig);
     assert_eq!(reader.join().unwrap().len(), sent);
 }
+
+#[test]
+fn a_restored_guest_gets_no_call_until_it_has_taken_the_reset() {
+    const EVENTS: usize = 2;
+    let mut rig = Rig::new();
+    let event = rig.driver.offer(EVENTS, &[], &[4]);
+    rig.driver.write(event, &[9; 4]);
+    let path = rig.folder.path().join("clone");
+    let clone = VsockDevice::new(Vsock::new(3, &path).unwrap()).unwrap();
+    rig.driver.restore_into(clone).unwrap();
+    let mut caller = UnixStream::connect(&path).unwrap();
+    caller.write_all(b"CONNECT 7\n").unwrap();
+
+    assert_eq!(rig.next_operation(), None);
+    assert_eq!(rig.driver.collect(EVENTS), Some(4));
+    assert_eq!(rig.driver.read(event, 4), [0; 4]);
+    rig.driver.offer(EVENTS, &[], &[4]);
+    assert_eq!(rig.next_operation(), Some(REQUEST));
+}
