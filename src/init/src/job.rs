@@ -2,10 +2,14 @@
 //! has quoting rules of its own and is readable by every process.
 
 use std::ffi::{OsStr, OsString};
+use std::net::Ipv4Addr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use jumpjack_error::{Error, Result};
+
+use crate::interface::Address;
 
 /// The job's name in the initramfs.
 pub const JOB_FILE: &str = "job";
@@ -17,6 +21,8 @@ pub const VSOCK_PORT: u32 = 1;
 pub const ROOT_SHARE: &str = "root";
 /// The 9p tag of the real host's one writable folder.
 pub const WRITABLE_SHARE: &str = "writable";
+/// The emulated host's TAP that stands in for the user's.
+pub const RELAYED_TAP: &str = "relayed";
 
 /// The kind of machine that init finds itself in.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -26,6 +32,36 @@ pub enum Machine {
     MicroVm,
     /// The root is the real host's, and the launcher is reached over a virtio serial port.
     EmulatedHost,
+}
+
+/// A disk of the user's.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Drive {
+    /// From [`disk_device`].
+    pub device: PathBuf,
+    /// Whether the machine refuses writes to it.
+    pub is_read_only: bool,
+    /// Where init mounts it.
+    pub mount_point: Option<PathBuf>,
+}
+
+/// The device of a machine's disk, counting from 0.
+pub fn disk_device(index: usize) -> PathBuf {
+    let letter = ('a'..='z').nth(index).expect("no machine has more disks");
+    format!("/dev/vd{letter}").into()
+}
+
+/// The settings of the network card.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Network {
+    /// That of the user's TAP.
+    pub mtu: i32,
+    /// Without one, the card is only brought up.
+    pub address: Option<Address>,
+    /// The default route.
+    pub gateway: Option<Ipv4Addr>,
+    /// If there are any, they replace the root's.
+    pub name_servers: Vec<Ipv4Addr>,
 }
 
 /// A command and its surroundings. No value may hold a NUL, as none can on Linux.
@@ -41,6 +77,10 @@ pub struct Job {
     pub scratch_folders: Vec<PathBuf>,
     /// On the emulated host: the place of [`WRITABLE_SHARE`], in which the command starts.
     pub writable_folder: Option<PathBuf>,
+    /// The disks beside the root.
+    pub drives: Vec<Drive>,
+    /// On the emulated host, the card is only led to [`RELAYED_TAP`].
+    pub network: Option<Network>,
 }
 
 impl Job {
@@ -68,12 +108,29 @@ impl Job {
         if let Some(folder) = &self.writable_folder {
             record("writable", &[folder.as_os_str()]);
         }
+        for drive in &self.drives {
+            let keyword = if drive.is_read_only {
+                "read-only-drive"
+            } else {
+                "drive"
+            };
+            let folder = drive.mount_point.as_deref().unwrap_or("".as_ref());
+            record(keyword, &[drive.device.as_os_str(), folder.as_os_str()]);
+        }
+        if let Some(network) = &self.network {
+            let mut setting = |keyword, value: &dyn ToString| {
+                record(keyword, &[value.to_string().as_ref()]);
+            };
+            setting("mtu", &network.mtu);
+            network.address.iter().for_each(|it| setting("address", it));
+            network.gateway.iter().for_each(|it| setting("gateway", it));
+            (network.name_servers.iter()).for_each(|it| setting("name-server", it));
+        }
         bytes
     }
 
     /// Reads what [`Job::encode`] wrote.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let damaged = || Error::new("the job is damaged");
         let body = bytes.strip_suffix(b"\0").ok_or_else(damaged)?;
         let mut fields = body.split(|byte| *byte == 0);
         let mut job = Self::default();
@@ -88,11 +145,33 @@ impl Job {
                 b"variable" => job.environment.push((value()?, value()?)),
                 b"scratch" => job.scratch_folders.push(value()?.into()),
                 b"writable" => job.writable_folder = Some(value()?.into()),
+                b"drive" | b"read-only-drive" => job.drives.push(Drive {
+                    device: value()?.into(),
+                    is_read_only: keyword != b"drive",
+                    mount_point: Some(value()?).filter(|it| !it.is_empty()).map(Into::into),
+                }),
+                b"mtu" => job.network().mtu = parse(&value()?)?,
+                b"address" => job.network().address = Some(parse(&value()?)?),
+                b"gateway" => job.network().gateway = Some(parse(&value()?)?),
+                b"name-server" => job.network().name_servers.push(parse(&value()?)?),
                 _ => return Err(damaged()),
             }
         }
         Ok(job)
     }
+
+    fn network(&mut self) -> &mut Network {
+        self.network.get_or_insert_default()
+    }
+}
+
+fn parse<T: FromStr>(field: &OsStr) -> Result<T> {
+    let value = field.to_str().and_then(|text| text.parse().ok());
+    value.ok_or_else(damaged)
+}
+
+fn damaged() -> Error {
+    Error::new("the job is damaged")
 }
 
 #[cfg(test)]
@@ -108,6 +187,19 @@ mod tests {
             environment: vec![("A".into(), not_utf8), ("B".into(), "".into())],
             scratch_folders: vec!["/tmp".into()],
             writable_folder: Some("/a, b".into()),
+            drives: [(true, None), (false, Some("/drive".into()))]
+                .map(|(is_read_only, mount_point)| Drive {
+                    device: disk_device(1),
+                    is_read_only,
+                    mount_point,
+                })
+                .into(),
+            network: Some(Network {
+                mtu: 9000,
+                address: "10.0.0.2/8".parse().ok(),
+                gateway: Some([10, 0, 0, 1].into()),
+                name_servers: vec![[10, 0, 0, 3].into(), [10, 0, 0, 4].into()],
+            }),
         };
         assert_eq!(Job::decode(&job.encode()), Ok(job));
     }

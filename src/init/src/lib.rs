@@ -2,7 +2,9 @@
 //!
 //! The launcher writes a [`job::Job`] into the initramfs. Init sets the guest up as it says, and
 //! from then on the two talk over one byte stream, in the frames of [`wire`].
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
+#[expect(unsafe_code, reason = "it wraps ioctls")]
+pub mod interface;
 pub mod job;
 pub mod wire;

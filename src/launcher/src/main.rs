@@ -49,7 +49,7 @@ fn main() -> ExitCode {
     let (result, failure) = match parse_arguments().action {
         Action::Run(options) => (options.run(), LAUNCHER_FAILED),
         Action::Emulate(options) => (options.run(), LAUNCHER_FAILED),
-        Action::Boot(boot) => (boot.run(None), LAUNCHER_FAILED),
+        Action::Boot(boot) => (boot.run(None, false), LAUNCHER_FAILED),
         Action::Kernel(command) => (command.run().map(|()| 0), 1),
         Action::Doctor(options) => (options.run(), 1),
     };

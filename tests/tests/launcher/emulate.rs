@@ -4,7 +4,9 @@ use std::fs;
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::thread;
+use std::time::Duration;
 
+use rustix::process::{Signal, kill_process};
 use tempfile::TempDir;
 
 use crate::launch::{CommandExt, binary_data, jumpjack};
@@ -122,4 +124,22 @@ fn expect_echo(mut socket: &TcpStream, sent: &[u8]) {
         received.len(),
         sent.len()
     );
+}
+
+#[test]
+fn a_clock_that_counts_instructions_stands_still_while_the_real_host_is_busy() {
+    let script = "read -r a _ </proc/uptime; echo ready; i=0; while [ $i -lt 100000 ]; do i=$((i + 1)); done; \
+                  read -r b _ </proc/uptime; echo $a $b";
+    let mut launch = jumpjack("emulate")
+        .arg("--count-instructions")
+        .script(script)
+        .launch();
+    launch.await_output("ready");
+    let qemu = launch.await_hypervisor();
+    kill_process(qemu, Signal::STOP).unwrap();
+    thread::sleep(Duration::from_secs(5));
+    kill_process(qemu, Signal::CONT).unwrap();
+    let output = launch.finish().expect_code(0).stdout;
+    let times: Vec<f64> = output.split_whitespace().flat_map(str::parse).collect();
+    assert!(times[1] - times[0] < 5.0, "{output}");
 }

@@ -10,7 +10,7 @@ use crate::roots::{Cache, bare_root};
 
 const TEXT_ADDRESS: &str = "grep -m1 ' _text$' /proc/kallsyms";
 
-fn with_debian(mut command: Command, series: &str) -> Command {
+pub fn with_debian(mut command: Command, series: &str) -> Command {
     command
         .arg("--kernel")
         .arg(debian_kernel(series).join("vmlinuz"));

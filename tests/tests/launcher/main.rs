@@ -2,10 +2,12 @@
 //! several things of one.
 
 mod doctor;
+mod drives;
 mod emulate;
 mod endings;
 mod kernels;
 mod launch;
+mod network;
 mod refusals;
 mod roots;
 mod streams;

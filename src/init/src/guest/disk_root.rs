@@ -15,7 +15,8 @@ const DEVICE: &str = "/dev/vda";
 const DISK: &str = "/disk";
 const MOUNT_POINTS: [&str; 4] = ["dev", "proc", "sys", "tmp"];
 
-pub fn enter() -> Result<()> {
+/// Calls `furnish` in the new root, while at least its top folder is writable.
+pub fn enter<T>(furnish: impl FnOnce() -> Result<T>) -> Result<T> {
     await_device(|| fs::metadata(DEVICE)).context(|| "the root disk did not appear")?;
     mounts::mount("ext4", DEVICE, DISK.as_ref(), MountFlags::RDONLY, "")
         .context(|| "the root image is damaged, as e2fsck may confirm")?;
@@ -31,10 +32,11 @@ pub fn enter() -> Result<()> {
     if !Path::new("/tmp").exists() {
         mounts::mount_memory("/tmp".as_ref(), "1777")?;
     }
+    let furnished = furnish()?;
     if !has_overlay {
         mount_remount("/", MountFlags::RDONLY, "").map_err(io::Error::from)?;
     }
-    Ok(())
+    Ok(furnished)
 }
 
 /// Repeats the disk's top level in memory, where the mount points that it lacks can be made.

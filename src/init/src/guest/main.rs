@@ -4,9 +4,12 @@
 mod command;
 mod connection;
 mod disk_root;
+mod drives;
 mod host_root;
 mod modules;
 mod mounts;
+mod network;
+mod relay;
 mod serve;
 mod system;
 
@@ -17,6 +20,8 @@ use std::process::ExitCode;
 use jumpjack_error::{Context, Result};
 use jumpjack_init::job::{JOB_FILE, Job, Machine};
 use jumpjack_init::wire::{Link, Message};
+
+use drives::Drives;
 
 fn main() -> ExitCode {
     // Anywhere else, this program would mount over the system's folders and kill every process.
@@ -48,10 +53,18 @@ fn run() -> Result<()> {
 }
 
 fn set_up_and_serve(job: &Job, link: &Link, connection: &File) -> Result<()> {
-    match job.machine {
-        Machine::MicroVm => disk_root::enter()?,
-        Machine::EmulatedHost => host_root::enter(job)?,
-    }
+    let drives = match job.machine {
+        Machine::MicroVm => disk_root::enter(|| {
+            // Before the drives, so that resolv.conf is never written to one of them.
+            job.network.iter().try_for_each(network::configure)?;
+            Drives::set_up(&job.drives)
+        })?,
+        Machine::EmulatedHost => {
+            host_root::enter(job)?;
+            job.network.iter().try_for_each(relay::start)?;
+            Drives::set_up(&job.drives)?
+        }
+    };
     system::configure()?;
-    serve::serve(job, link, connection)
+    serve::serve(job, drives, link, connection)
 }

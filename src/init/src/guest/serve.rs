@@ -13,9 +13,10 @@ use jumpjack_init::wire::{
 use rustix::process::Pid;
 
 use crate::command::{self, Ends};
+use crate::drives::Drives;
 
 /// Runs the job, and answers the launcher until it hangs up.
-pub fn serve(job: &Job, link: &Link, connection: &File) -> Result<()> {
+pub fn serve(job: &Job, drives: Drives, link: &Link, connection: &File) -> Result<()> {
     let mut connection = BufReader::with_capacity(2 * MAX_PAYLOAD, connection);
     let stdin = link.incoming(StreamId::STDIN);
     link.send(Message::Ready)?;
@@ -30,8 +31,9 @@ pub fn serve(job: &Job, link: &Link, connection: &File) -> Result<()> {
     let started = command::start(job, theirs);
     relay_streams(link, stdin, ours);
     match &started {
-        Ok(pid) => report_end(link.clone(), *pid, job.writable_folder.is_some()),
+        Ok(pid) => report_end(link.clone(), *pid, drives, job.writable_folder.is_some()),
         Err(error) => {
+            drives.write_out()?;
             let errno = error.raw_os_error().unwrap_or(libc::EINVAL);
             link.send(Message::Ended(Status::NotStarted(errno.to_le_bytes()[0])))?;
         }
@@ -62,15 +64,15 @@ fn relay_streams(link: &Link, mut stdin: Incoming, mut ends: Ends) {
     }
 }
 
-fn report_end(link: Link, pid: Pid, must_flush: bool) {
+fn report_end(link: Link, pid: Pid, drives: Drives, must_flush: bool) {
     thread::spawn(move || {
-        let status = command::wait(pid);
+        let status = command::wait(pid).context(|| "cannot wait for the command");
         if must_flush {
             rustix::fs::sync();
         }
-        link.send(match status {
+        link.send(match drives.write_out().and(status) {
             Ok(status) => Message::Ended(status),
-            Err(error) => Message::Failed(format!("cannot wait for the command: {error}")),
+            Err(error) => Message::Failed(error.to_string()),
         })
     });
 }

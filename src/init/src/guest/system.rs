@@ -2,13 +2,11 @@
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, Instant};
 
 use jumpjack_error::{Context, Result};
-use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketType};
+use jumpjack_init::interface::Interface;
 use rustix::system::RebootCommand;
 
 const DEVICE_PATIENCE: Duration = Duration::from_secs(20);
@@ -27,21 +25,11 @@ fn hide_symbols() -> io::Result<()> {
     }
 }
 
-#[expect(clippy::cast_possible_truncation, reason = "the flag is 1")]
 fn raise_loopback() -> io::Result<()> {
-    let socket = match rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None) {
-        Err(Errno::AFNOSUPPORT) => return Ok(()),
-        result => result?,
-    };
-    // SAFETY: an ifreq is plain data, for which all zeros is a valid value.
-    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    request.ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
-    request.ifr_ifru.ifru_flags = libc::IFF_UP as libc::c_short;
-    // SAFETY: this ioctl reads one ifreq, which outlives the call.
-    if unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &request) } != 0 {
-        return Err(io::Error::last_os_error());
+    match Interface::find("lo") {
+        Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => Ok(()),
+        result => result?.raise(0),
     }
-    Ok(())
 }
 
 /// Retries `attempt` for a while, since drivers may find their devices after init has started.

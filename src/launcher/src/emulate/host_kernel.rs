@@ -22,10 +22,12 @@ const MODULES: [&str; 7] = [
     "kvm_amd",
     "tun",
 ];
+const DISK_MODULE: &str = "virtio_blk";
+const NETWORK_MODULE: &str = "virtio_net";
 const META_PACKAGES: [&str; 2] = ["linux-image-6.12-amd64", "linux-image-amd64"];
 const CACHE_FOLDER: &str = "emulated-host";
 /// Count this up when what is kept of the package changes.
-const KEPT_FOLDER: &str = "debian-1";
+const KEPT_FOLDER: &str = "debian-2";
 const IMAGE: &str = "vmlinuz";
 
 pub struct HostKernel {
@@ -34,7 +36,7 @@ pub struct HostKernel {
 }
 
 impl HostKernel {
-    pub fn get() -> Result<Self> {
+    pub fn get(has_disks: bool, has_network: bool) -> Result<Self> {
         if let Ok(image) = places::HOST_KERNEL.find() {
             return Ok(Self {
                 image,
@@ -47,8 +49,8 @@ impl HostKernel {
                 .context(|| "cannot fetch a kernel for the emulated host")
                 .help("run apt-get update, or build one with kernels/build host")?;
         }
-        let modules =
-            read_modules(&folder).help(&format!("remove {folder:?} to fetch it again"))?;
+        let modules = read_modules(&folder, has_disks, has_network)
+            .help(&format!("remove {folder:?} to fetch it again"))?;
         Ok(Self {
             image: folder.join(IMAGE),
             modules,
@@ -82,10 +84,12 @@ fn kept_folder() -> Result<PathBuf> {
     Ok(places::cache()?.join(CACHE_FOLDER).join(KEPT_FOLDER))
 }
 
-fn read_modules(folder: &Path) -> Result<Vec<Module>> {
+fn read_modules(folder: &Path, has_disks: bool, has_network: bool) -> Result<Vec<Module>> {
     let modules = ModuleFolder::scan(folder);
     let names: Vec<_> = MODULES
         .into_iter()
+        .chain(has_disks.then_some(DISK_MODULE))
+        .chain(has_network.then_some(NETWORK_MODULE))
         .filter(|name| modules.has(name))
         .collect();
     modules.read(&names)
@@ -114,7 +118,7 @@ fn fetch(destination: &Path) -> Result<()> {
         kept.join(IMAGE),
     )
     .context(|| format!("{package} holds no kernel"))?;
-    for module in read_modules(&unpacked)? {
+    for module in read_modules(&unpacked, true, true)? {
         fs::write(kept.join(format!("{}.ko", module.name)), module.image)?;
     }
     for entry in fs::read_dir(&kept)? {

@@ -5,10 +5,11 @@ mod qemu;
 
 use std::env;
 use std::ffi::OsString;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_init::job::{Job, Machine};
+use jumpjack_init::job::{Drive, Job, Machine, Network, disk_device};
 
 use crate::memory_size::MemorySize;
 use crate::scratch::{self, Scratch};
@@ -35,6 +36,9 @@ pub struct Options {
     /// Lead 127.0.0.1:HOST here to 127.0.0.1:GUEST there; may be repeated
     #[arg(long, value_name = "PORT|HOST:GUEST")]
     forward: Vec<PortPair>,
+    /// Have its clock count 1 ns for each instruction, so that timings there repeat
+    #[arg(long, conflicts_with = "cpus")]
+    count_instructions: bool,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -52,6 +56,7 @@ impl Options {
         let emulation = Emulation {
             cpus: self.cpus,
             memory: self.memory,
+            counts_instructions: self.count_instructions,
             command: self.command,
             writable_folder: Some(folder),
             needed_files: Vec::new(),
@@ -60,6 +65,8 @@ impl Options {
                 .into_iter()
                 .map(Forward::bind)
                 .collect::<Result<_>>()?,
+            disks: Vec::new(),
+            tap: None,
         };
         emulation.run()
     }
@@ -69,19 +76,35 @@ impl Options {
 pub struct Emulation {
     pub cpus: u8,
     pub memory: MemorySize,
+    pub counts_instructions: bool,
     pub command: Vec<OsString>,
     /// The one folder whose changes reach the real host.
     pub writable_folder: Option<PathBuf>,
     /// Files that must be visible even if they lie in a replaced folder.
     pub needed_files: Vec<PathBuf>,
     pub forwards: Vec<Forward>,
+    pub disks: Vec<Disk>,
+    /// Without one, there is no network card.
+    pub tap: Option<Tap>,
+}
+
+/// An image of the real host's. As a disk it takes writes without its folder being shared.
+pub struct Disk {
+    pub image: PathBuf,
+    pub is_read_only: bool,
+}
+
+/// An open TAP of the real host's.
+pub struct Tap {
+    pub file: File,
+    pub mtu: i32,
 }
 
 impl Emulation {
     pub fn run(self) -> Result<u8> {
         let qemu = places::qemu()?;
         let scratch = Scratch::new()?;
-        let kernel = HostKernel::get()?;
+        let kernel = HostKernel::get(!self.disks.is_empty(), self.tap.is_some())?;
         let job = self.job(scratch.path().parent().expect("a new folder has a parent"));
         scratch.write(initramfs::FILE, &initramfs::build(&job, &kernel.modules))?;
         let session = Session {
@@ -91,6 +114,7 @@ impl Emulation {
             boot_files: Some(scratch),
             program: self.command[0].clone(),
             forwards: self.forwards,
+            has_user_devices: self.tap.is_some() || !self.disks.is_empty(),
         };
         session.run()
     }
@@ -112,12 +136,22 @@ impl Emulation {
         let is_hidden = |file: &&PathBuf| REPLACED_FOLDERS.iter().any(|it| file.starts_with(it));
         let hidden_files = self.needed_files.iter().filter(is_hidden);
         scratch_folders.extend(hidden_files.filter_map(|file| Some(file.parent()?.to_owned())));
+        let drives = self.disks.iter().enumerate().map(|(index, disk)| Drive {
+            device: disk_device(index),
+            is_read_only: disk.is_read_only,
+            mount_point: None,
+        });
         Job {
             machine: Machine::EmulatedHost,
             command: self.command.clone(),
             environment,
             scratch_folders: outermost(scratch_folders),
             writable_folder: self.writable_folder.clone(),
+            drives: drives.collect(),
+            network: self.tap.as_ref().map(|tap| Network {
+                mtu: tap.mtu,
+                ..Network::default()
+            }),
         }
     }
 }

@@ -1,13 +1,16 @@
 //! QEMU's command line for the emulated host.
 
 use std::ffi::OsString;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
 use jumpjack_init::job::{ROOT_SHARE, WRITABLE_SHARE};
+use rustix::io::{FdFlags, fcntl_setfd};
 
-use super::Emulation;
+use super::{Disk, Emulation, Tap};
 use crate::initramfs;
 
 /// The launcher's socket, in the scratch folder.
@@ -54,13 +57,56 @@ pub fn command(qemu: &Path, emulation: &Emulation, kernel: &Path, scratch: &Path
             .arg("-virtfs")
             .arg(share(WRITABLE_SHARE, folder, "off"));
     }
+    if emulation.counts_instructions {
+        // Idle time stays real. If it were skipped, waiting for the real host would run out timeouts.
+        command.args(["-icount", "shift=0,sleep=on"]);
+    }
+    for (index, disk) in emulation.disks.iter().enumerate() {
+        add_disk(&mut command, index, disk);
+    }
+    if let Some(tap) = &emulation.tap {
+        add_network_card(&mut command, tap);
+    }
     command
+}
+
+fn add_disk(command: &mut Command, index: usize, disk: &Disk) {
+    let read_only = if disk.is_read_only { "on" } else { "off" };
+    // By default, a full file system would stop the machine for good.
+    let options = format!("if=none,id=disk{index},format=raw,werror=report,readonly={read_only}");
+    command
+        .arg("-drive")
+        .arg(with_path(format!("{options},file="), &disk.image))
+        .args(["-device", &format!("virtio-blk-pci,drive=disk{index}")]);
+}
+
+/// `tap` must stay open until QEMU has started.
+fn add_network_card(command: &mut Command, tap: &Tap) {
+    let descriptor = tap.file.as_raw_fd();
+    command
+        .args(["-netdev", &format!("tap,id=tap,fd={descriptor}")])
+        // It needs no boot ROM, which is in another package.
+        .args(["-device", "virtio-net-pci,netdev=tap,romfile="]);
+    let inherit = move || {
+        // SAFETY: the caller keeps it open.
+        let tap = unsafe { BorrowedFd::borrow_raw(descriptor) };
+        Ok(fcntl_setfd(tap, FdFlags::empty())?)
+    };
+    // SAFETY: the closure only makes a system call, which is allowed between fork and exec.
+    unsafe { command.pre_exec(inherit) };
 }
 
 fn share(tag: &str, folder: &Path, read_only: &str) -> OsString {
     let options = "local,security_model=none,multidevs=remap";
-    let mut text = format!("{options},mount_tag={tag},readonly={read_only},path=").into_bytes();
-    for &byte in folder.as_os_str().as_bytes() {
+    with_path(
+        format!("{options},mount_tag={tag},readonly={read_only},path="),
+        folder,
+    )
+}
+
+fn with_path(options: String, path: &Path) -> OsString {
+    let mut text = options.into_bytes();
+    for &byte in path.as_os_str().as_bytes() {
         // A single comma would start another option.
         if byte == b',' {
             text.push(b',');

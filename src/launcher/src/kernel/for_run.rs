@@ -54,7 +54,8 @@ pub fn for_run(path: &Path, cache: &Path) -> Result<RunKernel> {
     } else {
         prepared(path, entry("kernel"))?
     };
-    let facts = facts(&ready, &entry("facts"))?;
+    // A list that was made when fewer options were looked for would deny the newer ones.
+    let facts = facts(&ready, &entry(&format!("facts-{}", OPTIONS.len())))?;
     let mut lines = facts.lines();
     let release = lines
         .next()

@@ -22,7 +22,7 @@ pub struct Boot {
 
 impl Boot {
     /// `boot_files` is the owner of `folder`, unless that is another process.
-    pub fn run(self, boot_files: Option<Scratch>) -> Result<u8> {
+    pub fn run(self, boot_files: Option<Scratch>, has_user_devices: bool) -> Result<u8> {
         let mut command = Command::new(&self.monitor);
         command
             .current_dir(&self.folder)
@@ -36,6 +36,7 @@ impl Boot {
             boot_files,
             program: self.program,
             forwards: Vec::new(),
+            has_user_devices,
         };
         session.run()
     }

@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use jumpjack_error::{Error, Result};
-use serde_json::json;
+use jumpjack_init::job::{RELAYED_TAP, disk_device};
+use serde_json::{Value, json};
 
-use super::Options;
 use super::seed::Seed;
+use super::{Attachments, Options};
 use crate::initramfs;
 
 pub const FILE: &str = "config.json";
@@ -17,7 +18,13 @@ pub const VSOCK_SOCKET: &str = "vsock";
 const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 \
                          i8042.noaux i8042.nomux i8042.nokbd swiotlb=noforce";
 
-pub fn build(options: &Options, seed: Option<&Seed>, kernel: &Path, root: &Path) -> Result<String> {
+pub fn build(
+    options: &Options,
+    seed: Option<&Seed>,
+    kernel: &Path,
+    attached: &Attachments,
+    is_emulated: bool,
+) -> Result<String> {
     let extra_words = options.boot_args.as_deref().unwrap_or_default();
     let mut boot_source = json!({
         "kernel_image_path": text(kernel)?,
@@ -30,19 +37,42 @@ pub fn build(options: &Options, seed: Option<&Seed>, kernel: &Path, root: &Path)
     if let Some(seed) = seed {
         boot_source["randomization_seed"] = seed.digits().into();
     }
-    let config = json!({
+    let mut config = json!({
         "boot-source": boot_source,
-        // Not the root device: init mounts it, once it has loaded the drivers.
-        "drives": [{
-            "drive_id": "root",
-            "path_on_host": text(root)?,
-            "is_root_device": false,
-            "is_read_only": true,
-        }],
+        "drives": drives(attached, is_emulated)?,
         "machine-config": { "vcpu_count": options.cpus, "mem_size_mib": options.memory.mib },
         "vsock": { "guest_cid": 3, "uds_path": VSOCK_SOCKET },
     });
+    if let Some(uplink) = &attached.uplink {
+        config["network-interfaces"] = json!([{
+            "iface_id": "eth0",
+            "host_dev_name": if is_emulated { RELAYED_TAP } else { &uplink.tap.name },
+            "guest_mac": uplink.guest_mac(),
+        }]);
+    }
     Ok(config.to_string())
+}
+
+fn drives(attached: &Attachments, is_emulated: bool) -> Result<Vec<Value>> {
+    // Not the root device: init mounts it, once it has loaded the drivers.
+    let mut drives = vec![json!({
+        "drive_id": "root",
+        "path_on_host": text(&attached.root)?,
+        "is_root_device": false,
+        "is_read_only": true,
+    })];
+    for (index, drive) in attached.drives.iter().enumerate() {
+        // The emulated host has the user's images as disks of its own.
+        let disk = disk_device(index);
+        drives.push(json!({
+            "drive_id": format!("drive{}", index + 1),
+            "path_on_host": text(if is_emulated { &disk } else { &drive.path })?,
+            "is_root_device": false,
+            "is_read_only": drive.is_read_only,
+            "cache_type": "Writeback",
+        }));
+    }
+    Ok(drives)
 }
 
 fn text(path: &Path) -> Result<&str> {

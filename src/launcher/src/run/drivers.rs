@@ -16,11 +16,16 @@ const REQUIRED: [Driver; 4] = [
     ("CONFIG_VIRTIO_VSOCKETS", "vmw_vsock_virtio_transport"),
     ("CONFIG_EXT4_FS", "ext4"),
 ];
+const NETWORK: Driver = ("CONFIG_VIRTIO_NET", "virtio_net");
 /// Without it the root is read-only.
 const OPTIONAL: [Driver; 1] = [("CONFIG_OVERLAY_FS", "overlay")];
 
 /// Reads the modules from `named_folder`, else from where the kernel's package installs them.
-pub fn modules_for(kernel: &RunKernel, named_folder: Option<&Path>) -> Result<Vec<Module>> {
+pub fn modules_for(
+    kernel: &RunKernel,
+    named_folder: Option<&Path>,
+    has_network: bool,
+) -> Result<Vec<Module>> {
     if !kernel.built_in.contains(&"CONFIG_BLK_DEV_INITRD") {
         return Err(
             Error::new("it cannot take an initramfs").help("build it with CONFIG_BLK_DEV_INITRD=y")
@@ -33,6 +38,9 @@ pub fn modules_for(kernel: &RunKernel, named_folder: Option<&Path>) -> Result<Ve
         lacking.map(|(_, module)| *module).collect()
     };
     let (mut names, optional) = (not_built_in(&REQUIRED), not_built_in(&OPTIONAL));
+    if has_network {
+        names.extend(not_built_in(&[NETWORK]));
+    }
     if names.is_empty() && optional.is_empty() {
         return Ok(Vec::new());
     }

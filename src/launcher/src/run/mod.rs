@@ -3,23 +3,28 @@
 mod boot;
 mod config;
 mod drivers;
+mod drives;
+mod network;
 mod root_image;
 mod seed;
+mod tap;
 
 use std::env;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_init::job::Job;
+use jumpjack_init::job::{self, Job};
 
-use crate::emulate::{Emulation, SAFE_CPUS};
+use crate::emulate::{Disk, Emulation, SAFE_CPUS, Tap};
 use crate::memory_size::MemorySize;
 use crate::modules::Module;
 use crate::scratch::Scratch;
 use crate::terminal::say;
 use crate::{initramfs, kernel, kvm, places};
 pub use boot::Boot;
+use drives::{Drive, DriveOption};
+use network::{NetworkOptions, Uplink};
 use seed::Seed;
 
 /// What the emulated host needs for itself, beside the microVM.
@@ -37,6 +42,11 @@ pub struct Options {
     /// The root file system, which is never changed [default: the BusyBox root]
     #[arg(long, value_name = "FOLDER|IMAGE")]
     rootfs: Option<PathBuf>,
+    /// A disk image, as /dev/vdb, /dev/vdc and so on; write a comma in a path as two
+    #[arg(long, value_name = "FILE[,ro][,mount=FOLDER]")]
+    drive: Vec<DriveOption>,
+    #[command(flatten)]
+    network: NetworkOptions,
     /// Virtual processors
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=32))]
     cpus: u8,
@@ -83,28 +93,47 @@ impl Randomization {
     }
 }
 
+/// What the guest is given of the host's.
+struct Attachments {
+    root: PathBuf,
+    drives: Vec<Drive>,
+    uplink: Option<Uplink>,
+}
+
 impl Options {
     pub fn run(self) -> Result<u8> {
         let monitor = places::monitor()?;
         let (kernel, modules) = self.kernel_and_modules()?;
         let root = self.root()?;
+        let attached = Attachments {
+            drives: drives::open_all(&self.drive, &root)?,
+            uplink: self.network.open()?,
+            root,
+        };
         let seed = self.seed()?;
+        let own_kvm = kvm::check();
 
         let scratch = Scratch::new()?;
-        scratch.write(initramfs::FILE, &initramfs::build(&self.job(), &modules))?;
+        scratch.write(
+            initramfs::FILE,
+            &initramfs::build(&self.job(&attached), &modules),
+        )?;
         scratch.write(
             config::FILE,
-            config::build(&self, seed.as_ref(), &kernel, &root)?.as_bytes(),
+            config::build(&self, seed.as_ref(), &kernel, &attached, own_kvm.is_err())?.as_bytes(),
         )?;
         let boot = Boot {
             monitor,
             folder: scratch.path().to_owned(),
             program: self.command[0].clone(),
         };
-        match kvm::check() {
-            Ok(()) => boot.run(Some(scratch)),
-            Err(reason) => self.boot_emulated(boot, vec![kernel, root], &reason),
+        if let Err(reason) = own_kvm {
+            return self.boot_emulated(boot, kernel, attached, &reason);
         }
+        let has_user_devices = attached.uplink.is_some() || !attached.drives.is_empty();
+        // The monitor opens the TAP by its name.
+        drop(attached.uplink);
+        boot.run(Some(scratch), has_user_devices)
     }
 
     fn kernel_and_modules(&self) -> Result<(PathBuf, Vec<Module>)> {
@@ -113,8 +142,9 @@ impl Options {
             .clone()
             .map_or_else(|| places::GUEST_KERNEL.find(), Ok)?;
         let kernel = kernel::for_run(&named, &places::cache()?)?;
-        let modules = drivers::modules_for(&kernel, self.modules.as_deref())
-            .context(|| format!("cannot run on the kernel {named:?}"))?;
+        let modules =
+            drivers::modules_for(&kernel, self.modules.as_deref(), self.network.is_wanted())
+                .context(|| format!("cannot run on the kernel {named:?}"))?;
         Ok((kernel.path.canonicalize()?, modules))
     }
 
@@ -137,15 +167,27 @@ impl Options {
     }
 
     /// The host's environment stays out of the guest, but for the kind of terminal.
-    fn job(&self) -> Job {
+    fn job(&self, attached: &Attachments) -> Job {
         let mut environment = vec![
             ("PATH".into(), GUEST_PATH.into()),
             ("HOME".into(), "/root".into()),
         ];
         environment.extend(env::var_os("TERM").map(|kind| ("TERM".into(), kind)));
+        // The root is the first disk.
+        let drives = attached
+            .drives
+            .iter()
+            .zip(1..)
+            .map(|(drive, index)| job::Drive {
+                device: job::disk_device(index),
+                is_read_only: drive.is_read_only,
+                mount_point: drive.mount_point.clone(),
+            });
         Job {
             command: self.command.clone(),
             environment,
+            drives: drives.collect(),
+            network: attached.uplink.as_ref().map(|it| it.guest.clone()),
             ..Job::default()
         }
     }
@@ -153,23 +195,39 @@ impl Options {
     fn boot_emulated(
         &self,
         boot: Boot,
-        mut needed_files: Vec<PathBuf>,
+        kernel: PathBuf,
+        attached: Attachments,
         reason: &Error,
     ) -> Result<u8> {
         say(format_args!(
             "jumpjack: using the emulated host, which is slow: {reason}"
         ));
         let launcher = env::current_exe().context(|| "cannot find the jumpjack program")?;
-        needed_files.extend([launcher.clone(), boot.monitor.clone()]);
+        let needed_files = vec![
+            kernel,
+            attached.root,
+            launcher.clone(),
+            boot.monitor.clone(),
+        ];
+        let disks = attached.drives.iter().map(|drive| Disk {
+            image: drive.path.clone(),
+            is_read_only: drive.is_read_only,
+        });
         let emulation = Emulation {
             cpus: SAFE_CPUS,
             memory: MemorySize {
                 mib: self.memory.mib.saturating_add(EMULATED_HOST_MIB),
             },
+            counts_instructions: false,
             command: boot.into_command(launcher),
             writable_folder: None,
             needed_files,
             forwards: Vec::new(),
+            disks: disks.collect(),
+            tap: attached.uplink.map(|Uplink { tap, .. }| Tap {
+                file: tap.file,
+                mtu: tap.mtu,
+            }),
         };
         emulation.run()
     }

@@ -47,11 +47,17 @@ pub struct Machine {
     complaints: JoinHandle<Tail>,
 }
 
-struct KillOnDrop(Child);
+struct KillOnDrop {
+    child: Child,
+    must_wait: bool,
+}
 
 impl Drop for KillOnDrop {
     fn drop(&mut self) {
-        let _ = self.0.kill();
+        let _ = self.child.kill();
+        if self.must_wait {
+            let _ = self.child.wait();
+        }
     }
 }
 
@@ -81,10 +87,18 @@ impl Machine {
         });
         Ok(Self {
             hypervisor,
-            process: KillOnDrop(child),
+            process: KillOnDrop {
+                child,
+                must_wait: false,
+            },
             console,
             complaints,
         })
+    }
+
+    /// Has the drop wait until the process is gone, and with it its hold on any device.
+    pub fn wait_on_drop(&mut self) {
+        self.process.must_wait = true;
     }
 
     /// Ends the machine, shows the end of its log, and returns the best account of what happened:
@@ -112,7 +126,7 @@ impl Machine {
     fn await_exit(&mut self) -> Option<ExitStatus> {
         let start = Instant::now();
         while start.elapsed() < EXIT_PATIENCE {
-            if let Some(status) = self.process.0.try_wait().ok()? {
+            if let Some(status) = self.process.child.try_wait().ok()? {
                 return Some(status);
             }
             thread::sleep(Duration::from_millis(10));

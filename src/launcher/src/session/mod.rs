@@ -39,6 +39,8 @@ pub struct Session {
     /// The program that the guest is to run, for messages.
     pub program: OsString,
     pub forwards: Vec<Forward>,
+    /// Whether the machine has a TAP or a drive of the user's, which the next run may want at once.
+    pub has_user_devices: bool,
 }
 
 /// Why a session ended without the command's status.
@@ -53,11 +55,14 @@ enum Interruption {
 
 impl Session {
     /// Boots the machine, runs the command and returns the status to exit with. The machine is
-    /// killed but not waited for: it has nothing left to flush.
+    /// killed, and as a rule not waited for: it has nothing left to flush.
     pub fn run(self) -> Result<u8> {
         let events = Events::new();
         events.watch_signals()?;
-        let machine = Machine::start(self.hypervisor, self.command, events.sender())?;
+        let mut machine = Machine::start(self.hypervisor, self.command, events.sender())?;
+        if self.has_user_devices {
+            machine.wait_on_drop();
+        }
         events.watch_guest(self.listener);
         let outcome = await_boot(&events).and_then(|link| {
             drop(self.boot_files);

@@ -70,6 +70,7 @@ pub const OPTIONS: &[ConfigOption] = &[
         b"virtio-mmio-cmdline\0",
     ),
     option("CONFIG_VIRTIO_BLK", "drives", b"virtio_blk.queue_depth\0"),
+    option("CONFIG_VIRTIO_NET", "networking", b"virtio_net.napi_tx\0"),
     option(
         "CONFIG_VIRTIO_VSOCKETS",
         "vsock, and `jumpjack run`",

@@ -1,0 +1,112 @@
+//! The user's drives: mounted before the command, and written out after it.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use jumpjack_error::{Context, Error, Result};
+use jumpjack_init::job::Drive;
+use rustix::io::Errno;
+use rustix::mount::{self, MountFlags};
+use rustix::process::{self, WaitOptions};
+
+use crate::system::await_device;
+
+/// The writable ones. They are open from the start, so that no failed write goes unreported.
+pub struct Drives(Vec<(PathBuf, File)>);
+
+impl Drives {
+    pub fn set_up(drives: &[Drive]) -> Result<Self> {
+        let mut outer_first: Vec<_> = drives.iter().collect();
+        outer_first.sort_by_key(|drive| &drive.mount_point);
+        let mut writable = Vec::new();
+        for drive in outer_first {
+            let device = drive.device.display();
+            let file = await_device(|| File::open(&drive.device))
+                .context(|| format!("{device} did not appear"))?;
+            if let Some(folder) = &drive.mount_point {
+                mount_any(drive, folder)
+                    .context(|| format!("cannot mount {device} on {folder:?}"))?;
+            }
+            if !drive.is_read_only {
+                writable.push((drive.device.clone(), file));
+            }
+        }
+        Ok(Self(writable))
+    }
+
+    /// Leaves every write in the user's files, and their file systems clean. All other processes
+    /// must have been killed.
+    pub fn write_out(self) -> Result<()> {
+        if self.0.is_empty() {
+            return Ok(());
+        }
+        // A file system stays busy until its last writer is gone.
+        while matches!(
+            process::wait(WaitOptions::empty()),
+            Ok(_) | Err(Errno::INTR)
+        ) {}
+        let mounts = fs::read("/proc/mounts").unwrap_or_default();
+        rustix::fs::sync();
+        for (device, file) in &self.0 {
+            mount_points(&mounts, device)
+                .try_for_each(|folder| close_file_system(&folder))
+                .and_then(|()| file.sync_all())
+                .context(|| format!("some writes to {} were lost", device.display()))?;
+        }
+        Ok(())
+    }
+}
+
+/// Tries each file system that the kernel has for disks.
+fn mount_any(drive: &Drive, folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder)?;
+    let mut flags = MountFlags::SILENT;
+    flags.set(MountFlags::RDONLY, drive.is_read_only);
+    let list = fs::read_to_string("/proc/filesystems")?;
+    // The ext4 driver also goes by these names, under which it complains of newer features.
+    let kinds: Vec<_> = (list.lines().filter_map(|line| line.strip_prefix('\t')))
+        .filter(|kind| !matches!(*kind, "ext2" | "ext3" | "fuseblk"))
+        .collect();
+    for kind in &kinds {
+        match mount::mount(&drive.device, folder, *kind, flags, c"") {
+            Err(Errno::INVAL) => {}
+            result => return Ok(result.map_err(io::Error::from)?),
+        }
+    }
+    Err(Error::new(format!(
+        "it holds no file system that this kernel reads ({}); mkfs.ext4 makes one",
+        kinds.join(", ")
+    )))
+}
+
+fn close_file_system(folder: &Path) -> io::Result<()> {
+    // The command may have hidden it, or kept it busy. It has been synced all the same.
+    if let Ok(top) = File::open(folder) {
+        rustix::fs::syncfs(top)?;
+        let _ = mount::mount_remount(folder, MountFlags::RDONLY, "");
+    }
+    Ok(())
+}
+
+/// Where `device` and its partitions are mounted, by us or by the command.
+fn mount_points(mounts: &[u8], device: &Path) -> impl Iterator<Item = PathBuf> {
+    mounts.split(|byte| *byte == b'\n').filter_map(|line| {
+        let mut fields = line.split(|byte| *byte == b' ');
+        (fields.next()?).strip_prefix(device.as_os_str().as_encoded_bytes())?;
+        fields.next().map(unescape)
+    })
+}
+
+/// Linux writes blanks and backslashes as a backslash and three octal digits.
+fn unescape(field: &[u8]) -> PathBuf {
+    let mut parts = field.split(|byte| *byte == b'\\');
+    let mut bytes = parts.next().unwrap_or_default().to_vec();
+    for (digits, rest) in parts.filter_map(<[u8]>::split_first_chunk::<3>) {
+        bytes.push((digits.iter()).fold(0, |byte, digit| byte << 3 | digit & 7));
+        bytes.extend(rest);
+    }
+    OsString::from_vec(bytes).into()
+}
