@@ -1,9 +1,17 @@
-//! The benchmarks behind `bench/startup` and `bench/memory`. docs/performance.md gives their method.
+//! The benchmarks behind the scripts in `bench`. docs/performance.md gives their method.
 
+mod api;
+mod host;
+mod huge_pages;
 mod memory;
+mod monitors;
 mod plain_read;
+mod resident;
+mod rounds;
 mod startup;
 mod stopwatch;
+mod throughput;
+mod workload;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -15,23 +23,28 @@ use jumpjack_tests::{Stage, debian_kernel};
 enum Benchmark {
     /// Time process start to the guest's first instruction; exits with 1 if a target is missed
     Startup(startup::Options),
-    /// Measure what huge pages add to an idle guest's resident memory
-    Memory,
-    #[command(hide = true)]
-    MemoryHere,
+    /// Time process start to the API's first answer; exits with 1 if the target is missed
+    Api(api::Options),
+    /// Measure the monitor's memory; exits with 1 if the target is missed
+    Memory(memory::Options),
+    /// Measure block, net and vsock throughput; exits with 1 if any is below the peer's
+    Throughput(throughput::Options),
     #[command(hide = true)]
     PlainRead { kernel: PathBuf },
 }
 
 fn main() -> ExitCode {
-    match Benchmark::parse() {
-        Benchmark::Startup(options) if !startup::run(&options) => return ExitCode::FAILURE,
-        Benchmark::Startup(_) => {}
-        Benchmark::Memory => memory::run(),
-        Benchmark::MemoryHere => memory::measure(&Stage::at(".")),
-        Benchmark::PlainRead { kernel } => plain_read::run(&kernel),
-    }
-    ExitCode::SUCCESS
+    let all_met = match Benchmark::parse() {
+        Benchmark::Startup(options) => startup::run(&options),
+        Benchmark::Api(options) => api::run(&options),
+        Benchmark::Memory(options) => memory::run(&options),
+        Benchmark::Throughput(options) => throughput::run(&options),
+        Benchmark::PlainRead { kernel } => {
+            plain_read::run(&kernel);
+            true
+        }
+    };
+    ExitCode::from(u8::from(!all_met))
 }
 
 /// Prepares Debian's 6.12 cloud kernel as `debian` on the stage.

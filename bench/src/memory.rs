@@ -1,70 +1,99 @@
-//! What huge pages add to the resident memory of a guest that has booted and sits idle.
+//! The monitor's own memory, once its guest has used every device.
 
-use std::process::Command;
+use std::time::Duration;
 
-use jumpjack_tests::{Guest, Stage, busybox_folder, is_native, kernel, programs, seed};
+use clap::ValueEnum;
+use jumpjack_bench::{Flow, Order};
+use jumpjack_tests::Stage;
 
-const BOOTS: u8 = 3;
+use crate::host::{Clock, Host, with_guests};
+use crate::monitors::Monitors;
+use crate::resident::{self, Resident};
+use crate::rounds::{Spread, interleave, verdict};
+use crate::stopwatch::MEMORY_MIB;
+use crate::workload::{Setup, Workload};
 
-pub fn run() {
-    Stage::here(|stage| {
-        stage.link("busybox", busybox_folder().join("bin/busybox"));
-        stage.link("microvm", kernel("microvm"));
-        crate::prepare_debian(stage);
-        if is_native() {
-            return measure(stage);
+const TARGET_MIB: f64 = 3.0;
+const BOOTS: usize = 3;
+/// Long enough for every queue and buffer to fill, even on the emulated host.
+const TRANSFER: Duration = Duration::from_millis(500);
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    monitors: Monitors,
+    /// Measure only this
+    only: Option<Part>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    /// The monitor's own memory, guest RAM aside
+    Own,
+    /// What huge pages add to an idle guest's resident memory
+    HugePages,
+}
+
+/// Returns whether the target is met.
+pub fn run(options: &Options) -> bool {
+    let has = |part| options.only.is_none_or(|only| only == part);
+    let set_up = |stage: &Stage| {
+        options.monitors.put_on(stage);
+        if has(Part::HugePages) {
+            crate::prepare_debian(stage);
         }
-        // With `always`, all of the guest's RAM would get huge pages, advised or not.
-        let script =
-            "echo madvise >/sys/kernel/mm/transparent_hugepage/enabled && exec \"$0\" memory-here";
-        let mut emulate = Command::new(&programs().launcher);
-        emulate
-            .args(["emulate", "--", "sh", "-c", script])
-            .arg(std::env::current_exe().expect("this program has a path"));
-        let status = emulate
-            .current_dir(stage.folder())
-            .env("JUMPJACK_PROGRAMS", &programs().folder)
-            .status();
-        assert!(status.expect("jumpjack starts").success());
-    });
+    };
+    with_guests(Clock::Wall, set_up, |stage, host| {
+        let is_met = !has(Part::Own) || measure(stage, host, options.monitors.names());
+        if has(Part::HugePages) {
+            crate::huge_pages::measure(stage, host);
+        }
+        is_met
+    })
 }
 
-pub fn measure(stage: &Stage) {
-    println!("Resident memory of the monitor with an idle guest, in MiB: median of {BOOTS} boots");
+fn measure(stage: &Stage, host: Host, names: &[&str]) -> bool {
     println!(
-        "1 vCPU, 256 MiB; huge pages are set to {}",
-        crate::huge_page_policy()
+        "\nThe monitor's own resident memory, {host}, in MiB: median (quartiles) of {BOOTS} boots"
     );
-    for kernel in ["microvm", "debian"] {
-        let [with, without] = [true, false].map(|huge_pages| {
-            crate::allow_huge_pages(huge_pages);
-            let mut sizes: Vec<f64> = (0..BOOTS)
-                .map(|boot| resident_mib(stage, kernel, boot))
-                .collect();
-            sizes.sort_by(f64::total_cmp);
-            sizes[sizes.len() / 2]
-        });
-        println!(
-            "  {kernel:<8} {with:.1} with huge pages, {without:.1} without: they add {:.1}",
-            with - without
-        );
+    println!(
+        "1 vCPU, {MEMORY_MIB} MiB, the microvm kernel; it has used a drive, a TAP, vsock and MMDS"
+    );
+    let mut numbers = 0..;
+    let results = interleave(names, 0, BOOTS, |name, _| {
+        after_work(stage, name, numbers.next().expect("there are few boots"))
+    });
+    let mut is_met = true;
+    for (index, (name, boots)) in names.iter().zip(results).enumerate() {
+        let total = Spread::of(boots.iter().map(|(_, own)| own.total_mib));
+        let anonymous = Spread::of(boots.iter().map(|(_, own)| own.anonymous_mib)).median;
+        let mode = &boots[0].0;
+        let mut line = format!("  {name:<8}{total:.2}, of which {anonymous:.2} anonymous; {mode}");
+        if index == 0 {
+            // The target is for the load that takes the most memory.
+            is_met = total.median <= TARGET_MIB && mode == "fgkaslr";
+            line += &verdict(TARGET_MIB, is_met);
+        }
+        println!("{line}");
     }
+    is_met
 }
 
-fn resident_mib(stage: &Stage, kernel: &str, boot: u8) -> f64 {
-    let mut running = Guest::new(stage, kernel)
-        .boot("randomization_seed", seed(boot))
-        .script("sleep 1; echo idle=yes; sleep 1000")
-        .start();
-    running.wait_for("idle=yes");
-    let totals = std::fs::read_to_string(format!("/proc/{}/smaps_rollup", running.child.id()))
-        .expect("the monitor is running");
-    let kib = totals.lines().find_map(|line| {
-        line.strip_prefix("Rss:")?
-            .trim_end_matches("kB")
-            .trim()
-            .parse::<f64>()
-            .ok()
-    });
-    kib.expect("Linux gives the resident size") / 1024.0
+/// Returns the mode of randomization, and the memory.
+fn after_work(stage: &Stage, monitor: &str, number: u8) -> (String, Resident) {
+    let mut guest = Workload::boot(stage, monitor, number, Setup::Full);
+    for &flow in Flow::value_variants() {
+        guest.carry_out(Order {
+            flow,
+            duration: TRANSFER,
+        });
+    }
+    // Another monitor has no such route.
+    let answer = guest.api.get("/randomization").json();
+    let mode = answer["mode"].as_str().unwrap_or("not randomized");
+    let own = resident::beside_guest_ram(guest.running.child.id(), MEMORY_MIB << 20);
+    (
+        mode.to_owned(),
+        own.expect("the monitor's memory can be read"),
+    )
 }

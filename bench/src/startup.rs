@@ -10,7 +10,8 @@ use jumpjack_rando::{BzImage, InputFile, Kernel};
 use jumpjack_tests::{Stage, kernel, programs};
 use serde_json::{Value, json};
 
-use crate::stopwatch::{Case, MEMORY_MIB, Timing, marking, size, time};
+use crate::rounds::{Spread, verdict};
+use crate::stopwatch::{Case, MEMORY_MIB, marking, size, time};
 
 const KASLR_TARGET: f64 = 0.30;
 const FGKASLR_TARGET: f64 = 0.50;
@@ -227,26 +228,16 @@ impl Bench<'_> {
     }
 
     /// Times and prints `rows`, of which the first is the baseline.
-    fn report(&mut self, rows: &[Row]) -> Vec<Timing> {
+    fn report(&mut self, rows: &[Row]) -> Vec<Spread> {
         let timings = time(
             &rows.iter().map(|row| &row.case).collect::<Vec<_>>(),
             self.options.runs.get(),
             self.stage.folder(),
         );
-        for (
-            row,
-            Timing {
-                median,
-                quartiles: [low, high],
-            },
-        ) in rows.iter().zip(&timings)
-        {
-            let ratio = median / timings[0].median;
-            println!(
-                "  {:<32}{median:>6.1} ({low:.1} to {high:.1})\t{ratio:.2}{}",
-                row.label,
-                self.judge(ratio, row.target)
-            );
+        for (row, timing) in rows.iter().zip(&timings) {
+            let ratio = timing.median / timings[0].median;
+            let verdict = self.judge(ratio, row.target);
+            println!("  {:<32}{timing:.1}\t{ratio:.2}{verdict}", row.label);
         }
         timings
     }
@@ -256,10 +247,7 @@ impl Bench<'_> {
             return String::new();
         };
         self.all_met &= value <= target;
-        format!(
-            " (target {target}: {})",
-            if value <= target { "met" } else { "MISSED" }
-        )
+        verdict(target, value <= target)
     }
 }
 

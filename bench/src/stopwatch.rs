@@ -10,13 +10,15 @@ use goblin::elf::Elf;
 use goblin::elf::program_header::PT_LOAD;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+use crate::rounds::{Spread, interleave};
+
 pub const MARK: u8 = 1;
 pub const MEMORY_MIB: u64 = 256;
 /// Writes the mark to the serial port and halts, in 32-bit and 64-bit mode alike.
 const FIRST_INSTRUCTIONS: [u8; 8] = [0x66, 0xba, 0xf8, 0x03, 0xb0, MARK, 0xee, 0xf4];
 /// The type of Xen's note that gives the PVH entry, which other monitors prefer.
 const PVH_ENTRY: u32 = 18;
-const WARM_UPS: usize = 3;
+pub const WARM_UPS: usize = 3;
 
 pub fn size(value: u64) -> usize {
     value.try_into().expect("usize is 64 bits wide")
@@ -64,14 +66,8 @@ pub struct Case {
     pub one_core: bool,
 }
 
-/// Milliseconds.
-pub struct Timing {
-    pub median: f64,
-    pub quartiles: [f64; 2],
-}
-
-/// Runs the cases in turn, so that a slow spell of the machine falls on all of them.
-pub fn time(cases: &[&Case], runs: usize, folder: &Path) -> Vec<Timing> {
+/// Milliseconds, for each case.
+pub fn time(cases: &[&Case], runs: usize, folder: &Path) -> Vec<Spread> {
     let all_cores = sched_getaffinity(None).expect("the cores are known");
     let mut one_core = CpuSet::new();
     one_core.set(
@@ -80,25 +76,14 @@ pub fn time(cases: &[&Case], runs: usize, folder: &Path) -> Vec<Timing> {
             .expect("there is a core"),
     );
 
-    let mut times = vec![Vec::new(); cases.len()];
-    for _ in 0..WARM_UPS + runs {
-        for (case, times) in cases.iter().zip(&mut times) {
-            crate::allow_huge_pages(case.huge_pages);
-            sched_setaffinity(None, if case.one_core { &one_core } else { &all_cores })
-                .expect("these cores were ours");
-            times.push(once(case, folder));
-        }
-    }
+    let times = interleave(cases, WARM_UPS, runs, |case, _| {
+        crate::allow_huge_pages(case.huge_pages);
+        sched_setaffinity(None, if case.one_core { &one_core } else { &all_cores })
+            .expect("these cores were ours");
+        once(case, folder)
+    });
     sched_setaffinity(None, &all_cores).expect("these cores were ours");
-    let summarize = |mut times: Vec<f64>| {
-        let times = &mut times[WARM_UPS..];
-        times.sort_by(f64::total_cmp);
-        Timing {
-            median: times[runs / 2],
-            quartiles: [times[runs / 4], times[3 * runs / 4]],
-        }
-    };
-    times.into_iter().map(summarize).collect()
+    times.into_iter().map(Spread::of).collect()
 }
 
 fn once(case: &Case, folder: &Path) -> f64 {

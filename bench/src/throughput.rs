@@ -1,0 +1,112 @@
+//! Block, net and vsock throughput, against the peer's.
+
+use std::num::{NonZeroU32, NonZeroUsize};
+use std::time::Duration;
+
+use clap::ValueEnum;
+use jumpjack_bench::{Flow, Order};
+use jumpjack_tests::Stage;
+
+use crate::host::{Clock, Host, with_guests};
+use crate::monitors::Monitors;
+use crate::rounds::{Spread, interleave, verdict};
+use crate::workload::{Setup, Workload};
+
+/// The least share of the peer's throughput.
+const TARGET: f64 = 1.0;
+const WARM_UPS: usize = 1;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    monitors: Monitors,
+    /// Transfers of each case on each monitor
+    #[arg(long, value_name = "N", default_value = "9")]
+    rounds: NonZeroUsize,
+    /// The length of a transfer [default: 500, or 40 where the clock counts instructions]
+    #[arg(long, value_name = "N")]
+    milliseconds: Option<NonZeroU32>,
+    /// The emulated host's clock, where this host cannot boot Linux
+    #[arg(long, default_value = "instructions")]
+    clock: Clock,
+    /// What to measure, as the guest sees it [default: all]
+    #[arg(value_name = "CASE")]
+    cases: Vec<Flow>,
+}
+
+/// Returns whether every target is met.
+pub fn run(options: &Options) -> bool {
+    with_guests(
+        options.clock,
+        |stage| options.monitors.put_on(stage),
+        |stage, host| options.measure(stage, host),
+    )
+}
+
+impl Options {
+    fn measure(&self, stage: &Stage, host: Host) -> bool {
+        let usual = if host == Host::Emulated(Clock::Instructions) {
+            40
+        } else {
+            500
+        };
+        let milliseconds = self.milliseconds.map_or(usual, u32::from);
+        let duration = Duration::from_millis(milliseconds.into());
+        let (names, rounds) = (self.monitors.names(), self.rounds.get());
+        println!(
+            "\nThroughput, {host}, in MB/s: median (quartiles) of {rounds} rounds of {milliseconds} ms"
+        );
+        println!("1 vCPU, 256 MiB, the microvm kernel unrandomized");
+
+        let mut guests: Vec<_> = (names.iter().zip(0..))
+            .map(|(name, number)| Workload::boot(stage, name, number, Setup::Plain))
+            .collect();
+        let is_chosen = |flow: &Flow| self.cases.is_empty() || self.cases.contains(flow);
+        let flows: Vec<_> = Flow::value_variants()
+            .iter()
+            .copied()
+            .filter(is_chosen)
+            .collect();
+        let results = interleave(&flows, WARM_UPS, rounds, |&flow, round| {
+            // Neither monitor is always the one that follows another kind of work.
+            let mut rates = vec![0.0; guests.len()];
+            for turn in round..round + guests.len() {
+                let index = turn % guests.len();
+                rates[index] = guests[index].carry_out(Order { flow, duration });
+            }
+            rates
+        });
+
+        let columns: String = names.iter().map(|name| format!("{name:<26}")).collect();
+        let last = if names.len() > 1 {
+            "monitor / peer"
+        } else {
+            ""
+        };
+        println!("{}", format!("{:<18}{columns}{last}", "").trim_end());
+        let mut all_met = true;
+        for (flow, rounds) in flows.iter().zip(&results) {
+            all_met &= report(*flow, rounds);
+        }
+        all_met
+    }
+}
+
+/// Prints one case, whose every round has a rate for each monitor. Returns whether it is on target.
+fn report(flow: Flow, rounds: &[Vec<f64>]) -> bool {
+    let name = flow.to_possible_value().expect("none is hidden");
+    let mut line = format!("  {:<14}", name.get_name());
+    for monitor in 0..rounds[0].len() {
+        let rate = Spread::of(rounds.iter().map(|rates| rates[monitor]));
+        line += &format!("{:<26}", format!("{rate:.0}"));
+    }
+    let mut is_met = true;
+    if rounds[0].len() > 1 {
+        // Within a round, where the two met the same conditions.
+        let share = Spread::of(rounds.iter().map(|rates| rates[0] / rates[1]));
+        is_met = share.median >= TARGET;
+        line += &format!("{share:.2}{}", verdict(TARGET, is_met));
+    }
+    println!("{}", line.trim_end());
+    is_met
+}
