@@ -23,11 +23,11 @@ pub struct Options {
     /// Transfers of each case on each monitor
     #[arg(long, value_name = "N", default_value = "9")]
     rounds: NonZeroUsize,
-    /// The length of a transfer [default: 500, or 40 where the clock counts instructions]
+    /// The length of a transfer [default: 500, or 10 where the clock counts instructions]
     #[arg(long, value_name = "N")]
     milliseconds: Option<NonZeroU32>,
     /// The emulated host's clock, where this host cannot boot Linux
-    #[arg(long, default_value = "instructions")]
+    #[arg(long, default_value = "wall")]
     clock: Clock,
     /// What to measure, as the guest sees it [default: all]
     #[arg(value_name = "CASE")]
@@ -46,7 +46,7 @@ pub fn run(options: &Options) -> bool {
 impl Options {
     fn measure(&self, stage: &Stage, host: Host) -> bool {
         let usual = if host == Host::Emulated(Clock::Instructions) {
-            40
+            10
         } else {
             500
         };
