@@ -16,7 +16,7 @@ pub use guest::Guest;
 pub use monitor::Monitor;
 pub use network::{make_tap, with_network};
 pub use running::{Outcome, PATIENCE, Running};
-pub use stage::{Stage, is_native, with_kvm};
+pub use stage::{Stage, is_native, with_emulated_host, with_kvm};
 
 /// Runs a command that must succeed, and returns its standard output.
 pub fn output_of(command: &mut std::process::Command) -> String {

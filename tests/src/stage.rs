@@ -71,13 +71,22 @@ impl Stage {
 /// Calls `set_up` on this host, and then `body` on one whose KVM can boot Linux. Where that has to be
 /// the emulated host, the test is started again there, and `body` may use only what is on the stage.
 pub fn with_kvm(set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)) {
+    with_host(is_native, set_up, body);
+}
+
+/// As [`with_kvm`], but always on the emulated host, whose processor is the same everywhere.
+pub fn with_emulated_host(set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)) {
+    with_host(|| false, set_up, body);
+}
+
+fn with_host(stays_here: fn() -> bool, set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)) {
     if let Some(folder) = std::env::var_os(STAGE_VARIABLE) {
         return body(&Stage::at(folder));
     }
     Stage::here(|stage| {
         stage.link("busybox", busybox_folder().join("bin/busybox"));
         set_up(stage);
-        if is_native() {
+        if stays_here() {
             body(stage)
         } else {
             repeat_on_emulated_host(stage)

@@ -65,7 +65,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
 }
 
 #[test]
-fn values_out_of_range_and_settings_that_are_not_supported() {
+fn values_that_are_out_of_range_or_name_nothing() {
     on_stage(|stage| {
         let cases = [
             (guest(stage).machine("vcpu_count", 0), "0 vCPUs"),
@@ -82,16 +82,26 @@ fn values_out_of_range_and_settings_that_are_not_supported() {
                 "18446744073709551615 MiB",
             ),
             (
-                guest(stage).machine("cpu_template", "T2"),
-                "\"T2\" is not supported",
+                guest(stage).with(
+                    "balloon",
+                    json!({"amount_mib": 257, "deflate_on_oom": true}),
+                ),
+                "257 MiB",
             ),
             (
-                guest(stage).with("balloon", json!({})),
-                "balloon is not supported",
+                guest(stage).with(
+                    "mmds-config",
+                    json!({"network_interfaces": ["eth0"], "ipv4_address": "169.254.77.2"}),
+                ),
+                "\"eth0\"",
             ),
             (
-                guest(stage).drive("kernel", json!({"io_engine": "Async"})),
-                "\"Async\" is not supported",
+                guest(stage).with("cpu-config", json!("absent.json")),
+                "\"absent.json\"",
+            ),
+            (
+                guest(stage).with("cpu-config", json!({"cpuid": []})),
+                "unknown field `cpuid`",
             ),
             (
                 guest(stage).arguments(&"x".repeat(2000)),

@@ -14,6 +14,13 @@ fn a_bad_flag_gets_firecrackers_status() {
             ("--id a_b", 153, "\"a_b\""),
             ("--no-api", 153, "twice"),
             ("--enable-pci", 153, "not supported"),
+            ("--seccomp-filter f", 153, "not supported"),
+            ("--log-path --show-level", 153, "no value"),
+            ("--mmds-size-limit 1k", 153, "\"1k\""),
+            ("--http-api-max-payload-size -1", 153, "\"-1\""),
+            ("--start-time-us soon", 153, "\"soon\""),
+            ("--metrics-path no/metrics", 1, "\"no/metrics\""),
+            ("--describe-snapshot kernel", 1, "not a jumpjack state file"),
             ("--level loud", 152, "\"loud\""),
             ("--log-path no/log", 1, "\"no/log\""),
         ];
@@ -21,10 +28,45 @@ fn a_bad_flag_gets_firecrackers_status() {
             assert_refused(&guest(stage).flags(flags).run(), status, &[cause]);
         }
         assert_refused(
-            &Running::start(stage, &[]).wait(),
+            &Running::start(stage, &["--no-api"]).wait(),
             153,
             &["--no-api", "--config-file"],
         );
+    });
+}
+
+#[test]
+fn an_api_socket_that_cannot_be_made() {
+    on_stage(|stage| {
+        for (path, cause) in [
+            ("kernel", "the file exists"),
+            ("no/api", "No such file"),
+            (&"a".repeat(108), "108 bytes"),
+        ] {
+            assert_refused(
+                &Running::start(stage, &["--api-sock", path]).wait(),
+                1,
+                &[path, cause],
+            );
+        }
+    });
+}
+
+#[test]
+fn a_metadata_file_that_is_missing_malformed_or_too_large() {
+    on_stage(|stage| {
+        stage.write("cut", "{\n\"a\":");
+        stage.write("large", "[1, 2, 3]");
+        for (name, cause) in [
+            ("missing", "No such file"),
+            ("cut", "line 2"),
+            ("large", "7 bytes"),
+        ] {
+            let guest = guest(stage)
+                .flags("--mmds-size-limit 6 --metadata")
+                .flags(name);
+            assert_refused(&guest.run(), 1, &[&format!("\"{name}\""), cause]);
+        }
     });
 }
 

@@ -1,0 +1,137 @@
+//! Snapshots that cannot be used, and one that every later release must still restore.
+
+use std::fs;
+use std::process::Command;
+
+use jumpjack_tests::{
+    Monitor, Running, Stage, checkout, output_of, with_emulated_host, with_network,
+};
+use serde_json::{Value, json};
+
+use crate::snapshots::{loading, parent, restore, take};
+use crate::tiny_guest::count;
+use crate::{assert_fault, on_stage, tiny, with};
+
+/// The answer must come before the monitor ends.
+#[track_caller]
+fn assert_load_fails(stage: &Stage, body: Value, cause: &str) {
+    let monitor = Monitor::start(stage, &[]);
+    assert_fault(&monitor.api.put("/snapshot/load", body), cause);
+    let outcome = monitor.wait();
+    assert!(
+        outcome.status == Some(1) && outcome.log.contains(cause),
+        "{outcome}"
+    );
+}
+
+#[test]
+fn a_damaged_or_foreign_state_file_is_refused_with_the_cause() {
+    on_stage(|stage| {
+        parent(tiny(stage));
+        let whole = fs::read(stage.path("first.state")).unwrap();
+        let changed = |at: usize| {
+            let mut bytes = whole.clone();
+            bytes[at] ^= 2;
+            bytes
+        };
+        let firecrackers = [&0x0710_1984_8664_0000_u64.to_le_bytes()[..], &[1; 100]].concat();
+        for (bytes, cause) in [
+            (vec![], "empty"),
+            (whole[..20].to_vec(), "damaged"),
+            (whole[..whole.len() - 1].to_vec(), "damaged"),
+            ([&whole, &b"\n"[..]].concat(), "damaged"),
+            (changed(0), "not a jumpjack state file"),
+            (changed(16), "format 3"),
+            (changed(whole.len() / 2), "checksum"),
+            (firecrackers, "Firecracker's"),
+        ] {
+            stage.write("first.state", bytes);
+            assert_load_fails(stage, loading("first"), cause);
+        }
+    });
+}
+
+#[test]
+fn a_memory_file_that_is_not_the_state_files_own_is_refused() {
+    on_stage(|stage| {
+        take(&parent(tiny(stage)).api, "second");
+        let files = |state, memory| json!({"snapshot_path": state, "mem_file_path": memory});
+        assert_load_fails(
+            stage,
+            files("first.state", "second.memory"),
+            "does not belong",
+        );
+        assert_load_fails(stage, files("first.state", "disk"), "64 MiB");
+        assert_load_fails(stage, files("first.state", "absent"), "absent");
+        assert_load_fails(
+            stage,
+            files("first.memory", "first.state"),
+            "not the memory file",
+        );
+    });
+}
+
+#[test]
+fn a_load_fails_without_what_the_snapshot_names() {
+    on_stage(|stage| {
+        parent(tiny(stage).drive("disk", json!({})));
+        for (fields, cause) in [
+            (
+                json!({"network_overrides": [{"iface_id": "lost", "host_dev_name": "tap0"}]}),
+                "lost",
+            ),
+            (json!({"vsock_override": {"uds_path": "vsock"}}), "vsock"),
+            (
+                json!({"mem_backend": {"backend_type": "Uffd", "backend_path": "nobody"}}),
+                "page",
+            ),
+            (json!({"huge_pages": "2M"}), "Uffd"),
+        ] {
+            assert_load_fails(stage, with(loading("first"), fields), cause);
+        }
+        fs::remove_file(stage.path("disk")).unwrap();
+        assert_load_fails(stage, loading("first"), "disk");
+    });
+}
+
+#[test]
+fn the_flags_tell_the_format_of_a_whole_state_file() {
+    on_stage(|stage| {
+        parent(tiny(stage));
+        let run = |flags: &[&str]| Running::start(stage, flags).wait();
+        let version = run(&["--snapshot-version"]).console;
+        assert!(version.starts_with('v'), "{version}");
+        assert_eq!(
+            run(&["--describe-snapshot", "first.state"]).console,
+            version
+        );
+        assert_eq!(run(&["--describe-snapshot", "disk"]).status, Some(1));
+    });
+}
+
+/// The archive has the tiny guest with two vCPUs and one of each device, after it has started the
+/// balloon's driver. Never make it again: a new format gets an archive of its own. A snapshot
+/// needs the processor that it was taken on, and the emulated one is the same everywhere.
+#[test]
+fn a_stored_snapshot_of_format_1_still_runs() {
+    let unpack = |stage: &Stage| {
+        let archive = checkout().join("tests/tests/api/snapshot-format-1.tar.gz");
+        output_of(
+            Command::new("tar")
+                .arg("-xf")
+                .arg(archive)
+                .current_dir(stage.folder()),
+        );
+        stage.blank_disk("disk", 1);
+    };
+    let run = |stage: &Stage| {
+        // The stage is shared from another host, and can hold no socket.
+        let sockets = tempfile::tempdir().unwrap();
+        let vsock = json!({"vsock_override": {"uds_path": sockets.path().join("vsock")}});
+        let mut clone = restore(stage, with(loading("first"), vsock));
+        assert_eq!(count(&mut clone), "b2");
+        clone.api.patch("/balloon", json!({"amount_mib": 1})).done();
+        assert_eq!(clone.api.get("/randomization").ok()["mode"], "kaslr");
+    };
+    with_emulated_host(unpack, |stage| with_network(|| run(stage)));
+}
