@@ -23,7 +23,7 @@ drain() { stty echo; }
 
 /// A config file in the making.
 pub struct Guest<'a> {
-    stage: &'a Stage,
+    pub(crate) stage: &'a Stage,
     /// The config file.
     pub config: Value,
     flags: Vec<String>,

@@ -7,16 +7,21 @@ mod fixtures;
 mod guest;
 mod monitor;
 mod network;
+pub mod payload;
 mod running;
+mod shell;
 mod stage;
+mod vm;
 
 pub use api::{Answer, Api};
 pub use fixtures::{Programs, busybox, busybox_folder, checkout, debian_kernel, kernel, programs};
 pub use guest::Guest;
 pub use monitor::Monitor;
-pub use network::{make_tap, with_network};
-pub use running::{Outcome, PATIENCE, Running};
+pub use network::{GUEST_ADDRESS, HOST_ADDRESS, MMDS_ADDRESS, make_tap, with_network};
+pub use running::{Outcome, PATIENCE, Running, eventually};
+pub use shell::{SHELL_PORT, Shell};
 pub use stage::{Stage, is_native, with_emulated_host, with_kvm};
+pub use vm::{Snapshot, Vm};
 
 /// Runs a command that must succeed, and returns its standard output.
 pub fn output_of(command: &mut std::process::Command) -> String {

@@ -13,6 +13,13 @@ use socket2::{Domain, Socket, Type};
 
 use crate::stage::repeat_test;
 
+/// For the host's side of a TAP.
+pub const HOST_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 168, 77, 1);
+/// For the guest's side.
+pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 168, 77, 2);
+/// Not the default, at which a cloud's real service may answer.
+pub const MMDS_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 77, 2);
+
 /// Set for a test that has been started again in a user namespace.
 const AGAIN_VARIABLE: &str = "JUMPJACK_TEST_USER_NAMESPACE";
 

@@ -9,6 +9,19 @@ use crate::{Stage, programs};
 /// Far above any boot, even an emulated one on a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(600);
 
+/// Tries again and again until `attempt` gives something.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        if let Some(result) = attempt() {
+            return result;
+        }
+        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}
+
 /// A monitor that is killed if the test ends first.
 pub struct Running<'a> {
     stage: &'a Stage,

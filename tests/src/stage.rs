@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
+use tempfile::TempDir;
+
 use crate::fixtures::PROGRAMS_VARIABLE;
 use crate::{busybox_folder, output_of, programs};
 
@@ -15,12 +17,20 @@ const STAGE_VARIABLE: &str = "JUMPJACK_TEST_STAGE";
 /// A test's own folder. The monitor runs in it, so config files name files by their names here.
 pub struct Stage {
     folder: PathBuf,
+    local: OnceLock<TempDir>,
 }
 
 impl Stage {
     /// The path of a file in it.
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.join(name)
+    }
+
+    /// A path in a second folder, for sockets and large files. The stage itself may be shared from
+    /// another host, and is then slow and holds no sockets.
+    pub fn local(&self, name: &str) -> PathBuf {
+        let make = || tempfile::tempdir().expect("a temporary folder");
+        self.local.get_or_init(make).path().join(name)
     }
 
     /// The folder itself.
@@ -58,6 +68,7 @@ impl Stage {
     pub fn at(folder: impl Into<PathBuf>) -> Self {
         Self {
             folder: folder.into(),
+            local: OnceLock::new(),
         }
     }
 
@@ -71,15 +82,16 @@ impl Stage {
 /// Calls `set_up` on this host, and then `body` on one whose KVM can boot Linux. Where that has to be
 /// the emulated host, the test is started again there, and `body` may use only what is on the stage.
 pub fn with_kvm(set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)) {
-    with_host(is_native, set_up, body);
+    on_host(is_native, set_up, body);
 }
 
-/// As [`with_kvm`], but always on the emulated host, whose processor is the same everywhere.
+/// As [`with_kvm`], but always on the emulated host, which has the same processor everywhere,
+/// and whose kernel settings `body` may change.
 pub fn with_emulated_host(set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)) {
-    with_host(|| false, set_up, body);
+    on_host(|| false, set_up, body);
 }
 
-fn with_host(stays_here: fn() -> bool, set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)) {
+fn on_host(stays_here: fn() -> bool, set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)) {
     if let Some(folder) = std::env::var_os(STAGE_VARIABLE) {
         return body(&Stage::at(folder));
     }
