@@ -111,10 +111,13 @@ impl Monitor {
         interruption: BorrowedFd,
     ) -> Result<Option<Exit>> {
         loop {
-            let machine = self.running().map(|running| &running.machine);
-            if let Some(exit) = machine.and_then(|machine| machine.exit()) {
+            if let Phase::Running(running) = &mut self.phase
+                && let Some(exit) = running.machine.exit()
+            {
+                running.machine.stop();
                 return exit.map(Some);
             }
+            let machine = self.running().map(|running| &running.machine);
             let sources = [
                 Some(interruption),
                 server.map(AsFd::as_fd),

@@ -60,7 +60,11 @@ impl Setup {
                 (self.machine.entropy, self.description.entropy) = (Some(body.device()), Some(body))
             }
             Setting::Balloon(body) => {
-                Balloon::check(body.amount_mib, self.machine.memory)?;
+                Balloon::check(
+                    body.amount_mib,
+                    self.machine.memory,
+                    self.machine.huge_pages,
+                )?;
                 self.machine.balloon = Some(body.device()?);
                 self.description.balloon = Some(body);
             }

@@ -5,8 +5,9 @@ use std::time::{Duration, SystemTime};
 
 use jumpjack_error::{Context, Error, Result};
 use kvm_bindings::{
-    KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_PIT_SPEAKER_DUMMY,
-    kvm_clock_data, kvm_irqchip, kvm_pit_config, kvm_pit_state2, kvm_userspace_memory_region,
+    KVM_CAP_PMU_CAPABILITY, KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE,
+    KVM_PIT_SPEAKER_DUMMY, KVM_PMU_CAP_DISABLE, kvm_clock_data, kvm_enable_cap, kvm_irqchip,
+    kvm_pit_config, kvm_pit_state2, kvm_userspace_memory_region,
 };
 use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
 use serde::{Deserialize, Serialize};
@@ -32,6 +33,16 @@ pub(crate) fn create(
     doorbells: &[Doorbell],
 ) -> Result<VmFd> {
     let vm = kvm.create_vm().map_err(failed("create a VM"))?;
+    // AMD's counters work whatever CPUID says. Hosts before Linux 5.18 cannot take them away.
+    if vm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) > 0 {
+        let no_counters = kvm_enable_cap {
+            cap: KVM_CAP_PMU_CAPABILITY,
+            args: [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0],
+            ..Default::default()
+        };
+        vm.enable_cap(&no_counters)
+            .map_err(failed("turn the performance counters off"))?;
+    }
     // Each of these waits for readers of the VM's tables. That takes microseconds here, and
     // milliseconds once the interrupt controllers exist.
     for &slot in slots {

@@ -133,6 +133,37 @@ fn a_diff_by_itself_is_sparse_and_cannot_be_loaded() {
 }
 
 #[test]
+fn a_clones_diff_by_itself_cannot_be_loaded() {
+    on_stage(|stage| {
+        parent(tiny(stage));
+        for is_tracked in [true, false] {
+            let tracking = json!({"track_dirty_pages": is_tracked});
+            let clone = restore(stage, with(loading("first"), tracking));
+            let name = format!("diff-{is_tracked}");
+            clone.api.pause();
+            create(&clone.api, &name, json!({"snapshot_type": "Diff"})).done();
+            let other = Monitor::start(stage, &[]);
+            assert_fault(&other.api.put("/snapshot/load", loading(&name)), "merge");
+        }
+    });
+}
+
+#[test]
+fn a_diff_is_not_merged_into_an_older_snapshot() {
+    on_stage(|stage| {
+        let mut parent = parent(tiny(stage).machine("track_dirty_pages", true));
+        parent.api.resume();
+        count(&mut parent);
+        take(&parent.api, "second");
+        let diff = json!({"snapshot_type": "Diff"});
+        assert_fault(&create(&parent.api, "first", diff.clone()), "last snapshot");
+        assert_eq!(count(&mut restore(stage, loading("first"))), "b2");
+        create(&parent.api, "second", diff).done();
+        assert_eq!(count(&mut restore(stage, loading("second"))), "c3");
+    });
+}
+
+#[test]
 fn a_snapshot_that_fails_leaves_the_last_one_and_the_guest_whole() {
     on_stage(|stage| {
         let mut parent = parent(tiny(stage));

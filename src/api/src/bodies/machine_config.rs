@@ -51,6 +51,7 @@ impl MachineSettings {
         Balloon::check(
             config.balloon.map_or(0, |balloon| balloon.target_mib),
             memory,
+            huge_pages,
         )?;
         (config.topology, config.memory, config.huge_pages) = (topology, memory, huge_pages);
         config.track_dirty_pages = self.track_dirty_pages;

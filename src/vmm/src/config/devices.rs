@@ -7,7 +7,7 @@ use std::sync::Arc;
 use jumpjack_error::{Error, Result};
 
 use crate::devices::virtio::vsock::Endpoint;
-use crate::{BlockBackend, CacheMode, MemoryMap, RateLimit, Tap};
+use crate::{BlockBackend, CacheMode, HugePages, MemoryMap, RateLimit, Tap};
 
 /// A virtio block device.
 #[derive(Clone)]
@@ -176,8 +176,14 @@ pub struct Balloon {
 }
 
 impl Balloon {
-    /// Fails unless a balloon of `target_mib` fits in `memory`.
-    pub fn check(target_mib: u32, memory: MemoryMap) -> Result<()> {
+    /// Fails unless a balloon of `target_mib` fits in `memory`, and can free it.
+    pub fn check(target_mib: u32, memory: MemoryMap, pages: HugePages) -> Result<()> {
+        if target_mib > 0 && pages == HugePages::Reserved {
+            return Err(Error::new(
+                "a balloon takes pages of 4 KiB, and cannot free huge pages of 2 MiB",
+            )
+            .help("set amount_mib to 0 and use free_page_reporting, or do without huge_pages"));
+        }
         if u64::from(target_mib) > memory.mib() {
             let size = memory.mib();
             return Err(Error::new(format!(

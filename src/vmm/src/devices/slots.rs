@@ -62,7 +62,11 @@ impl VirtioDevices {
 
         let mut devices: Vec<Box<dyn Device>> = Vec::new();
         if let Some(balloon) = config.balloon {
-            devices.push(Box::new(BalloonDevice::new(balloon, config.memory)?));
+            devices.push(Box::new(BalloonDevice::new(
+                balloon,
+                config.memory,
+                config.huge_pages,
+            )?));
         }
         devices.extend(
             drives

@@ -17,12 +17,14 @@ use crate::devices::Bus;
 use crate::exit::Ending;
 use crate::gate::{Gate, HURRY_AGAIN};
 use crate::memory::Memory;
+use crate::snapshot::Bases;
 use crate::{Console, Exit, Metrics, Randomization, wait};
 
 /// A microVM that has started. Dropping it stops the guest.
 pub struct Machine {
     threads: Threads,
     randomization: Randomization,
+    bases: Bases,
 }
 
 /// What the machine's threads share.
@@ -44,6 +46,7 @@ struct Threads {
     parts: Arc<Parts>,
     vcpus: Vec<JoinHandle<()>>,
     devices: Vec<JoinHandle<()>>,
+    console: Option<JoinHandle<()>>,
 }
 
 impl Threads {
@@ -61,6 +64,7 @@ impl Threads {
             parts: parts.clone(),
             vcpus: Vec::new(),
             devices: Vec::new(),
+            console: None,
         };
         cpu::allow_interruption()?;
         // The guest needs nothing else for its first milliseconds, and a doorbell keeps ringing.
@@ -85,18 +89,16 @@ impl Threads {
         if let Some(input) = console.input {
             let feed =
                 move |parts: &Parts| parts.bus.serial().feed(&input, &parts.gate, &parts.ending);
-            threads
-                .devices
-                .push(spawn("console".into(), Box::new(feed))?);
+            threads.console = Some(spawn("console".into(), Box::new(feed))?);
         }
         Ok(threads)
     }
-}
 
-impl Drop for Threads {
-    fn drop(&mut self) {
+    fn stop(&mut self) {
         self.parts.ending.stop();
         self.parts.gate.abandon();
+        // The console's thread is stuck in a read if another process took the input that woke it.
+        self.vcpus.extend(self.console.take());
         while !self.vcpus.iter().all(JoinHandle::is_finished) {
             cpu::interrupt(&self.vcpus);
             thread::sleep(HURRY_AGAIN);
@@ -105,6 +107,12 @@ impl Drop for Threads {
             // A thread that panicked has said so already.
             let _ = thread.join();
         }
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.stop();
     }
 }
 
@@ -131,6 +139,11 @@ impl Machine {
             }
             wait([(self.as_fd(), PollFlags::IN)], None)?;
         }
+    }
+
+    /// Stops the guest, and waits for the devices' last work, which is then in the next report.
+    pub fn stop(&mut self) {
+        self.threads.stop();
     }
 
     /// Adds what the vCPUs and the devices have counted since the last report.

@@ -9,7 +9,7 @@ use super::Machine;
 use crate::cpu::VcpuState;
 use crate::devices::virtio::block::{self, Block};
 use crate::kvm::VmState;
-use crate::snapshot::{Replacement, Stamp, save_memory};
+use crate::snapshot::{Bases, Replacement, Stamp, save_memory};
 use crate::{Snapshot, SnapshotKind, lock};
 
 impl Machine {
@@ -27,7 +27,7 @@ impl Machine {
                 Error::new("the microVM is running").help("pause it before taking a snapshot")
             );
         }
-        let parts = self.parts();
+        let parts = &self.threads.parts;
         let state_file = Replacement::begin(state_path)?;
         // The snapshot counts on the drives, so what is durable must be so before it is.
         for drive in parts
@@ -55,9 +55,15 @@ impl Machine {
         let state = snapshot.encode()?;
         state_file.write(|mut file| file.write_all(&state))?;
         let changed = parts.memory.changed_pages(&parts.vm)?;
-        let memory_file = save_memory(&parts.memory, changed, (kind, snapshot.stamp), memory_path)?;
+        let memory_file = save_memory(
+            (&parts.memory, changed),
+            (kind, snapshot.stamp),
+            &mut self.bases,
+            memory_path,
+        )?;
         Replacement::commit(memory_file.into_iter().chain([state_file]).collect())?;
         changed.clear();
+        self.bases = Bases::after(snapshot.stamp);
         Ok(())
     }
 }

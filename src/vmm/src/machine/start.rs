@@ -16,7 +16,7 @@ use crate::devices::{BootTimer, Bus, BusState, Doorbell, VirtioDevices};
 use crate::exit::Ending;
 use crate::gate::Gate;
 use crate::memory::{FreshMemory, Memory};
-use crate::snapshot::{map_memory, mark_as_whole};
+use crate::snapshot::{Bases, map_memory};
 use crate::{BootSource, Console, MachineConfig, MemorySource, Randomization, Snapshot, kvm};
 
 /// A VM whose vCPUs have not run.
@@ -64,14 +64,13 @@ impl Machine {
             );
         }
         new.vcpus[0].enter_kernel(loaded.entry)?;
-        let memory = memory.share()?;
-        mark_as_whole(&memory);
-        let parts = new.with_devices(memory, &console, (virtio, boot_timer), None)?;
+        let parts = new.with_devices(memory.share()?, &console, (virtio, boot_timer), None)?;
         // The guest does not wait for its fingerprint.
         let threads = Threads::start(parts, console)?;
         Ok(Self {
             threads,
             randomization: Randomization::of(&loaded, load_time),
+            bases: Bases::default(),
         })
     }
 
@@ -115,6 +114,7 @@ impl Machine {
         Ok(Self {
             threads: Threads::start(parts, console)?,
             randomization: snapshot.randomization.clone(),
+            bases: Bases::after(snapshot.stamp),
         })
     }
 }

@@ -33,6 +33,11 @@ impl Memory {
         Ok(&self.changed)
     }
 
+    /// Whether those are always all the pages that hold anything but zeros.
+    pub fn has_every_page_in_diffs(&self) -> bool {
+        self.began_empty && !self.is_tracked
+    }
+
     /// The pages that may hold anything but zeros.
     pub fn used_pages(&self) -> PageSet {
         let pages = PageSet::empty(self.size());

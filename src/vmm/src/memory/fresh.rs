@@ -63,8 +63,8 @@ impl FreshMemory {
 
     /// A private copy of `file`, which is as large as the RAM. Pages are read as they are needed.
     pub fn of_file(config: &MachineConfig, file: &File) -> Result<Self> {
-        if config.huge_pages != HugePages::ForLoading {
-            return Err(Error::new("a mapped file cannot have huge pages")
+        if config.huge_pages == HugePages::Reserved {
+            return Err(Error::new("a mapped file cannot have reserved huge pages")
                 .help("load it through the Uffd backend, or with \"huge_pages\": \"None\""));
         }
         let mut options = MmapOptions::new();

@@ -27,6 +27,12 @@ impl PageSet {
         }
     }
 
+    /// Takes out the page that holds the byte at `offset`.
+    pub fn remove(&self, offset: usize) {
+        let page = offset / PAGE;
+        self.0[page / 64].fetch_and(!(1 << (page % 64)), Relaxed);
+    }
+
     /// Adds the pages of a bitmap that begins at `offset`.
     pub fn merge(&self, offset: usize, bitmap: impl IntoIterator<Item = u64>) {
         for (word, bits) in self.0[offset / PAGE / 64..].iter().zip(bitmap) {

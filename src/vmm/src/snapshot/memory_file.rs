@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_rando::InputFile;
+use jumpjack_rando::{InputFile, PhysAddr};
 use serde::{Deserialize, Serialize};
 
 use super::replacement::cannot_write;
@@ -18,58 +18,77 @@ use crate::memory::{FreshMemory, Memory, PageSet};
 use crate::memory_map::{PAGE, SNAPSHOT_STAMP, WHOLE_MEMORY_MARK};
 use crate::{MachineConfig, random_bytes, to_usize};
 
-/// Written at boot and by full snapshots only, so a later diff has it only once it is merged.
+/// Left out of a diff that needs a base, so its file has this only once it is merged.
 const WHOLE: [u8; 16] = *b"jumpjack memory\n";
 
 /// Random bytes that a state file shares with its memory file.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Stamp([u8; 16]);
 
 impl Stamp {
+    const BLANK: Self = Self([0; 16]);
+
     pub fn new() -> Result<Self> {
         random_bytes().map(Self)
     }
+
+    /// What a file has while this snapshot is being merged into it.
+    fn unfinished(self) -> Self {
+        Self(self.0.map(|byte| !byte))
+    }
 }
 
-pub(crate) fn mark_as_whole(memory: &Memory) {
-    memory.write(WHOLE_MEMORY_MARK, &WHOLE);
+/// The stamps of the files that the next diff completes: that of the last snapshot, and any that a
+/// failed attempt has left since. There is none before a booted guest's first snapshot.
+#[derive(Default)]
+pub(crate) struct Bases(Vec<Stamp>);
+
+impl Bases {
+    pub fn after(stamp: Stamp) -> Self {
+        Self(vec![stamp])
+    }
 }
 
 /// Writes the RAM of a paused guest. What is returned has yet to be committed.
 pub(crate) fn save_memory(
-    memory: &Memory,
-    changed: &PageSet,
+    (memory, changed): (&Memory, &PageSet),
     (kind, stamp): (SnapshotKind, Stamp),
+    bases: &mut Bases,
     path: &Path,
 ) -> Result<Option<Replacement>> {
     let new = Replacement::begin(path)?;
-    let base = File::options()
-        .write(true)
-        .custom_flags(libc::O_NONBLOCK)
-        .open(path);
-    let size = memory.size() as u64;
-    let is_base = |file: &File| {
-        kind == SnapshotKind::Diff && file.metadata().is_ok_and(|found| found.len() == size)
-    };
-    match base {
-        Ok(base) if is_base(&base) => {
-            merge(memory, changed, stamp, &base)
-                .context(|| cannot_write(path))
-                .help(
-                    "the file may be half merged; make room on its disk, and take the diff again",
-                )?;
-            return Ok(None);
+    memory.write(WHOLE_MEMORY_MARK, &WHOLE);
+    changed.insert(mark_bytes(SNAPSHOT_STAMP));
+    let is_whole = bases.0.is_empty() || memory.has_every_page_in_diffs();
+    if is_whole {
+        changed.insert(mark_bytes(WHOLE_MEMORY_MARK));
+    } else {
+        changed.remove(mark_bytes(WHOLE_MEMORY_MARK).start);
+    }
+    if kind == SnapshotKind::Diff {
+        let found = open_base(path, memory.size())
+            .context(|| cannot_write(path))
+            .help("make it readable and writable, or name a new file")?;
+        match found {
+            Some((base, its_stamp)) if bases.0.contains(&its_stamp) => {
+                bases.0.extend([stamp.unfinished(), stamp]);
+                merge(memory, changed, stamp, &base)
+                    .context(|| cannot_write(path))
+                    .help("the file may be half merged; make room on its disk, and take the diff again")?;
+                return Ok(None);
+            }
+            // Merging would give a mix of two states, and replacing would lose pages.
+            Some((_, its_stamp)) if its_stamp != Stamp::BLANK && !is_whole => {
+                return Err(
+                    Error::new("it is not the memory file of this guest's last snapshot")
+                        .context(format!("cannot merge a diff into \"{}\"", path.display()))
+                        .help("name that file, or a new one, or take a full snapshot"),
+                );
+            }
+            _ => {}
         }
-        // Replacing it would lose the pages that a diff does not have.
-        Err(error) if kind == SnapshotKind::Diff && error.kind() != io::ErrorKind::NotFound => {
-            return Err(error)
-                .context(|| cannot_write(path))
-                .help("make it writable, or name a new file");
-        }
-        _ => {}
     }
     memory.write(SNAPSHOT_STAMP, &stamp.0);
-    changed.insert(stamp_bytes());
     new.write(|file| {
         file.set_len(size)?;
         match kind {
@@ -77,32 +96,47 @@ pub(crate) fn save_memory(
             SnapshotKind::Diff => {
                 for_each_run(memory, changed, |bytes, at| file.write_all_at(bytes, at))
             }
-            SnapshotKind::Full => {
-                mark_as_whole(memory);
-                for_each_run(memory, &memory.used_pages(), |bytes, at| {
-                    write_all_but_zeros(file, bytes, at)
-                })
-            }
+            SnapshotKind::Full => for_each_run(memory, &memory.used_pages(), |bytes, at| {
+                write_all_but_zeros(file, bytes, at)
+            }),
         }
     })?;
     Ok(Some(new))
 }
 
-/// No state file matches the memory file from the first write until the last.
-fn merge(memory: &Memory, changed: &PageSet, stamp: Stamp, file: &File) -> io::Result<()> {
-    let set_stamp = |stamp: [u8; 16]| {
-        memory.write(SNAPSHOT_STAMP, &stamp);
-        file.write_all_at(&stamp, SNAPSHOT_STAMP.0)?;
-        file.sync_data()
-    };
-    set_stamp([0; 16])?;
-    for_each_run(memory, changed, |bytes, at| file.write_all_at(bytes, at))?;
-    file.sync_data()?;
-    set_stamp(stamp.0)
+/// The file at `path` with its stamp, if there is one as large as the RAM.
+fn open_base(path: &Path, size: usize) -> io::Result<Option<(File, Stamp)>> {
+    let opened = File::options()
+        .read(true)
+        .write(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path);
+    match opened {
+        Ok(file) if file.metadata()?.len() == size as u64 => {
+            let mut stamp = Stamp::BLANK;
+            file.read_exact_at(&mut stamp.0, SNAPSHOT_STAMP.0)?;
+            Ok(Some((file, stamp)))
+        }
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => Ok(None),
+    }
 }
 
-fn stamp_bytes() -> std::ops::Range<usize> {
-    to_usize(SNAPSHOT_STAMP.0)..to_usize(SNAPSHOT_STAMP.0) + size_of::<Stamp>()
+/// No state file matches the memory file from the first write until the last.
+fn merge(memory: &Memory, changed: &PageSet, stamp: Stamp, file: &File) -> io::Result<()> {
+    let set_stamp = |stamp: Stamp| {
+        memory.write(SNAPSHOT_STAMP, &stamp.0);
+        file.write_all_at(&stamp.0, SNAPSHOT_STAMP.0)?;
+        file.sync_data()
+    };
+    set_stamp(stamp.unfinished())?;
+    for_each_run(memory, changed, |bytes, at| file.write_all_at(bytes, at))?;
+    file.sync_data()?;
+    set_stamp(stamp)
+}
+
+fn mark_bytes(at: PhysAddr) -> std::ops::Range<usize> {
+    to_usize(at.0)..to_usize(at.0) + size_of::<Stamp>()
 }
 
 fn for_each_run(

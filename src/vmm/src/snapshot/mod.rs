@@ -7,7 +7,7 @@ mod state_file;
 use std::path::{Path, PathBuf};
 
 use jumpjack_error::{Context, Result};
-pub(crate) use memory_file::{Stamp, map_memory, mark_as_whole, save_memory};
+pub(crate) use memory_file::{Bases, Stamp, map_memory, save_memory};
 pub(crate) use replacement::Replacement;
 use serde::{Deserialize, Serialize};
 pub use state_file::{SNAPSHOT_VERSION, snapshot_version};
@@ -23,7 +23,7 @@ pub enum SnapshotKind {
     /// All of it.
     Full,
     /// The pages that have changed since the last snapshot. They are merged into the memory file if
-    /// one of the right size is there, and otherwise lie in a sparse one.
+    /// it is that snapshot's, and otherwise lie in a sparse one.
     Diff,
 }
 

@@ -6,6 +6,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use jumpjack_error::{Context, Error, Result};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 const CHECK_THE_FOLDER: &str = "name a file in a folder that you can write to, on a disk with room";
 
@@ -32,27 +33,17 @@ impl Replacement {
         }
         let mut partial = target.clone().into_os_string();
         partial.push(".partial");
-        let file = File::options()
-            .write(true)
-            .create(true)
-            .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY)
-            .open(&partial)?;
-        // Another monitor may have committed this very file between the open and the lock.
-        let is_taken = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
-        let inode = file.metadata()?.ino();
-        if is_taken || !fs::metadata(&partial).is_ok_and(|now| now.ino() == inode) {
-            return Err(
-                Error::new("a snapshot is being written there already").help(
-                    "give the state file and the memory file of each snapshot a path of its own",
-                ),
-            );
+        let mut file = open_alone(partial.as_ref())?;
+        // A kill can leave the former memory file under this name, and a guest may be running from it.
+        if file.metadata()?.len() > 0 {
+            fs::remove_file(&partial)?;
+            file = open_alone(partial.as_ref())?;
         }
         let new = Self {
             file,
             partial: Some(partial.into()),
             target,
         };
-        new.file.set_len(0)?;
         if let Some(old) = old {
             new.file.set_permissions(old.permissions())?;
         }
@@ -68,15 +59,19 @@ impl Replacement {
     }
 
     /// Renames all the files before waiting for any, to keep them as close to one step as can be.
+    /// If one cannot be renamed, those before it are put back.
     pub fn commit(mut files: Vec<Self>) -> Result<()> {
-        for new in &mut files {
-            fs::rename(
-                new.partial.as_ref().expect("it is committed once"),
-                &new.target,
-            )
-            .context(|| cannot_write(&new.target))
-            .help("a snapshot's files are replaced, so mount their folder and not the files")?;
-            new.partial = None;
+        for done in 0..files.len() {
+            if let Err(error) = files[done].swap() {
+                for new in &files[..done] {
+                    let _ = new.exchange();
+                }
+                return Err(error)
+                    .context(|| cannot_write(&files[done].target))
+                    .help(
+                        "a snapshot's files are replaced, so mount their folder and not the files",
+                    );
+            }
         }
         files.dedup_by(|one, other| one.target.parent() == other.target.parent());
         files.iter().try_for_each(|new| {
@@ -86,6 +81,39 @@ impl Replacement {
                 .context(|| cannot_write(&new.target))
         })
     }
+
+    /// Gives the new file the target's name. The old one, where it can be kept, takes the partial name.
+    fn swap(&mut self) -> io::Result<()> {
+        if self.exchange().is_err()
+            && let Some(partial) = &self.partial
+        {
+            fs::rename(partial, &self.target)?;
+            self.partial = None;
+        }
+        Ok(())
+    }
+
+    fn exchange(&self) -> io::Result<()> {
+        let partial = self.partial.as_ref().ok_or(io::ErrorKind::NotFound)?;
+        let both = RenameFlags::EXCHANGE;
+        Ok(renameat_with(CWD, partial, CWD, &self.target, both)?)
+    }
+}
+
+fn open_alone(partial: &Path) -> Result<File> {
+    let file = File::options()
+        .write(true)
+        .create(true)
+        .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY)
+        .open(partial)?;
+    // Another monitor may have committed this very file between the open and the lock.
+    let is_taken = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
+    let inode = file.metadata()?.ino();
+    if is_taken || !fs::metadata(partial).is_ok_and(|now| now.ino() == inode) {
+        return Err(Error::new("a snapshot is being written there already")
+            .help("give the state file and the memory file of each snapshot a path of its own"));
+    }
+    Ok(file)
 }
 
 impl Drop for Replacement {
@@ -141,6 +169,18 @@ mod tests {
         Replacement::commit(vec![new]).unwrap();
         assert_eq!(fs::read(&path).unwrap(), b"new");
         assert_eq!(fs::metadata(&path).unwrap().mode() & 0o777, 0o600);
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_file_is_put_back_when_the_next_cannot_be_renamed() {
+        let folder = tempfile::tempdir().unwrap();
+        let [memory, state] = ["memory", "state"].map(|name| folder.path().join(name));
+        fs::write(&memory, "old").unwrap();
+        let files = vec![prepare(&memory, "new"), prepare(&state, "new")];
+        fs::remove_file(folder.path().join("state.partial")).unwrap();
+        assert!(Replacement::commit(files).is_err());
+        assert_eq!(fs::read(&memory).unwrap(), b"old");
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
     }
 

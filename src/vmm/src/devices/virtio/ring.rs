@@ -2,6 +2,7 @@
 
 use std::num::Wrapping;
 use std::sync::atomic::{Ordering, fence};
+use std::time::{Duration, Instant};
 
 use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
@@ -12,6 +13,7 @@ use super::buffers::{Buffers, MAX_PIECES};
 use crate::memory::Memory;
 
 pub(super) const QUEUE_SIZE: u16 = 256;
+const LONGEST_TURN: Duration = Duration::from_millis(20);
 const BAD_RING: Violation = Violation("a queue's rings are inconsistent");
 
 /// A descriptor chain that is whole, in order and in RAM.
@@ -68,6 +70,13 @@ impl<'a> Ring<'a> {
         }
         self.was_cut_short = self.budget == 0;
         Ok(None)
+    }
+
+    /// Ends a turn of slow requests early, since a pause and the API wait for it.
+    pub fn give_way_if_late(&mut self, turn_began: Instant) {
+        if turn_began.elapsed() >= LONGEST_TURN {
+            self.budget = 0;
+        }
     }
 
     /// Returns the last request to the queue, untouched.

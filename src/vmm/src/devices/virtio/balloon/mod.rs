@@ -19,7 +19,7 @@ use super::{Description, Device, NextTurn, Violation};
 use crate::devices::LogBudget;
 use crate::memory::Memory;
 use crate::memory_map::{HIGH_MEMORY, PAGE};
-use crate::{Balloon, MemoryMap, to_usize};
+use crate::{Balloon, HugePages, MemoryMap, to_usize};
 
 pub(crate) const GROUP: &str = "balloon";
 const STATISTICS: u64 = 1 << 1;
@@ -47,6 +47,7 @@ struct State {
 pub(crate) struct BalloonDevice {
     config: Balloon,
     memory_map: MemoryMap,
+    huge_pages: HugePages,
     state: State,
     /// Since when the driver's buffer of statistics has been in the queue. Answering it asks for new ones.
     statistics_read: Option<Instant>,
@@ -55,11 +56,12 @@ pub(crate) struct BalloonDevice {
 }
 
 impl BalloonDevice {
-    pub fn new(config: Balloon, memory_map: MemoryMap) -> Result<Self> {
-        Balloon::check(config.target_mib, memory_map)?;
+    pub fn new(config: Balloon, memory_map: MemoryMap, huge_pages: HugePages) -> Result<Self> {
+        Balloon::check(config.target_mib, memory_map, huge_pages)?;
         Ok(Self {
             config,
             memory_map,
+            huge_pages,
             state: State::default(),
             statistics_read: None,
             counters: Arc::default(),
@@ -68,7 +70,7 @@ impl BalloonDevice {
     }
 
     pub fn set_target(&mut self, mib: u32) -> Result<()> {
-        Balloon::check(mib, self.memory_map)?;
+        Balloon::check(mib, self.memory_map, self.huge_pages)?;
         self.config.target_mib = mib;
         Ok(())
     }

@@ -14,7 +14,12 @@ fn balloon(declined: u64) -> Driver {
         free_page_reporting: true,
         ..Balloon::default()
     };
-    let device = BalloonDevice::new(config, MemoryMap::new(RAM >> 20).unwrap()).unwrap();
+    let device = BalloonDevice::new(
+        config,
+        MemoryMap::new(RAM >> 20).unwrap(),
+        HugePages::ForLoading,
+    )
+    .unwrap();
     Driver::new(device, declined.try_into().unwrap())
 }
 

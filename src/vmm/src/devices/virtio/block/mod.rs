@@ -6,6 +6,7 @@ mod tests;
 
 use std::io;
 use std::sync::Arc;
+use std::time::Instant;
 
 pub use backend::{BlockBackend, FileBackend};
 use serde::Deserialize;
@@ -23,6 +24,11 @@ use crate::{Drive, RateLimit};
 
 pub(crate) const GROUP: &str = "block";
 const SECTOR: u64 = 512;
+/// The header and the status take a descriptor each.
+const MAX_SEGMENTS: u32 = QUEUE_SIZE as u32 - 2;
+const MAX_SEGMENT_SIZE: u32 = 256 << 10;
+/// A request cannot be cut short, so this bounds how long a guest can hold up a pause.
+const MAX_TRANSFER: u64 = QUEUE_SIZE as u64 * MAX_SEGMENT_SIZE as u64;
 
 jumpjack_telemetry::counters! {
     pub(crate) struct Counters {
@@ -193,11 +199,13 @@ impl Block {
     }
 }
 
-/// Where a transfer begins, if it is whole sectors and inside the drive.
+/// Where a transfer begins, if it is whole sectors, not too many, and inside the drive.
 fn position(header: &Header, data: &Buffers, size: u64) -> Result<u64, Failure> {
     let length = data.len() as u64;
     let fits = |start: &u64| {
-        length.is_multiple_of(SECTOR) && start.checked_add(length).is_some_and(|end| end <= size)
+        length <= MAX_TRANSFER
+            && length.is_multiple_of(SECTOR)
+            && start.checked_add(length).is_some_and(|end| end <= size)
     };
     header.sector.checked_mul(SECTOR).filter(fits).ok_or(WRONG)
 }
@@ -220,7 +228,7 @@ impl Device for Block {
             group: GROUP,
             id: Some(self.drive.id.clone()),
             kind: VIRTIO_ID_BLOCK,
-            features: 1 << VIRTIO_BLK_F_SEG_MAX | read_only | flush,
+            features: 1 << VIRTIO_BLK_F_SIZE_MAX | 1 << VIRTIO_BLK_F_SEG_MAX | read_only | flush,
             queues: 1,
             host_events: None,
             take_counts: Box::new(move || counters.take()),
@@ -228,17 +236,16 @@ impl Device for Block {
     }
 
     fn config(&self) -> Vec<u8> {
-        // The header and the status take a descriptor each.
-        let (no_size_limit, segments) = (0, u32::from(QUEUE_SIZE) - 2);
         [
             (self.drive.backend.size() / SECTOR).as_bytes(),
-            [no_size_limit, segments].as_bytes(),
+            [MAX_SEGMENT_SIZE, MAX_SEGMENTS].as_bytes(),
         ]
         .concat()
     }
 
     fn process(&mut self, rings: &mut [Ring], features: u64) -> Result<(), Violation> {
         let [ring] = rings else { return Ok(()) };
+        let began = Instant::now();
         while let Some(request) = ring.next()? {
             let head = request.head;
             let Some(written) = self.serve(request, features)? else {
@@ -246,6 +253,7 @@ impl Device for Block {
                 break;
             };
             ring.answer(head, written)?;
+            ring.give_way_if_late(began);
         }
         Ok(())
     }

@@ -147,6 +147,45 @@ fn a_flush_gives_the_hosts_answer_and_a_driver_without_flush_gets_one_after_each
     assert_eq!(*calls.lock().unwrap(), "wfwf");
 }
 
+struct SlowDisk(Arc<Mutex<usize>>);
+
+impl BlockBackend for SlowDisk {
+    fn size(&self) -> u64 {
+        1 << 40
+    }
+
+    fn is_read_only(&self) -> bool {
+        true
+    }
+
+    fn read(&self, _: u64, _: &mut Buffers) -> io::Result<()> {
+        std::thread::sleep(std::time::Duration::from_millis(25));
+        *self.0.lock().unwrap() += 1;
+        Ok(())
+    }
+
+    fn write(&self, _: u64, _: &mut Buffers) -> io::Result<()> {
+        unreachable!()
+    }
+
+    fn flush(&self) -> io::Result<()> {
+        unreachable!()
+    }
+}
+
+#[test]
+fn a_slow_disk_gives_way_after_each_request() {
+    let reads = Arc::new(Mutex::new(0));
+    let mut driver = Driver::new(Block::new(Drive::new("d", SlowDisk(reads.clone()))), 0);
+    for _ in 0..3 {
+        driver.offer(0, &[&header(VIRTIO_BLK_T_IN, 0)], &[513]);
+    }
+    for turn in 1..=3 {
+        assert!(driver.collect(0).is_some());
+        assert_eq!(*reads.lock().unwrap(), turn);
+    }
+}
+
 #[test]
 fn a_broken_chain_stops_the_device_until_it_is_reset() {
     let chains: [&[Descriptor]; 6] = [

@@ -6,7 +6,7 @@ mod saved;
 use std::any::Any;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
 use jumpjack_error::Result;
@@ -71,6 +71,8 @@ fn new_queue() -> Queue {
 pub(crate) struct Transport {
     description: Description,
     locked: Mutex<Locked>,
+    /// Held while waiting for `locked`, so that a busy device cannot take it again ahead of a waiter.
+    turnstile: Mutex<()>,
     /// Outside the lock, so that the guest's interrupt handler never waits for the host's I/O.
     interrupt_status: AtomicU32,
     interrupts: Interrupts,
@@ -97,6 +99,7 @@ impl Transport {
         Self {
             description,
             locked,
+            turnstile: Mutex::default(),
             interrupt_status: AtomicU32::new(0),
             interrupts: Interrupts::default(),
             stops: Stops::default(),
@@ -104,6 +107,11 @@ impl Transport {
             doorbell,
             memory,
         }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Locked> {
+        let _next_in_line = lock(&self.turnstile);
+        lock(&self.locked)
     }
 
     /// For logs and for its thread.
@@ -124,12 +132,12 @@ impl Transport {
 
     /// Whether a driver is using the device.
     pub fn is_live(&self) -> bool {
-        lock(&self.locked).state.is_live()
+        self.lock().state.is_live()
     }
 
     /// Lets the host at the device between two turns, and tells the driver if it is changed.
     pub fn with_device<D: Device, T>(&self, work: impl FnOnce(&mut D) -> T) -> T {
-        let mut locked = lock(&self.locked);
+        let mut locked = self.lock();
         let before = locked.device.config();
         let device: &mut dyn Any = &mut *locked.device;
         let result = work(
@@ -213,14 +221,14 @@ impl Transport {
             }
             next = self.take_turn(host_is_ready);
             if is_last {
-                lock(&self.locked).device.finish();
+                self.lock().device.finish();
                 return Ok(());
             }
         }
     }
 
     pub(super) fn take_turn(&self, host_is_ready: bool) -> NextTurn {
-        let mut locked = lock(&self.locked);
+        let mut locked = self.lock();
         let Locked {
             state,
             queues,

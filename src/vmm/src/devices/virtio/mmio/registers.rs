@@ -10,7 +10,7 @@ use virtio_queue::{Queue, QueueT};
 use super::{Locked, State, Transport, new_queue};
 use crate::devices::virtio::Violation;
 use crate::memory::Memory;
-use crate::{lock, to_u32};
+use crate::to_u32;
 
 const COMMON_FEATURES: u64 =
     1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_EVENT_IDX | 1 << VIRTIO_RING_F_INDIRECT_DESC;
@@ -19,7 +19,7 @@ impl Transport {
     /// `data` comes in zeroed.
     pub fn read(&self, offset: u32, data: &mut [u8]) {
         if let Some(offset) = offset.checked_sub(VIRTIO_MMIO_CONFIG) {
-            let config = lock(&self.locked).device.config();
+            let config = self.lock().device.config();
             data.iter_mut()
                 .zip(config.iter().skip(offset as usize))
                 .for_each(|(byte, &value)| *byte = value);
@@ -32,7 +32,7 @@ impl Transport {
         if offset == VIRTIO_MMIO_INTERRUPT_STATUS {
             return self.interrupt_status.load(Ordering::SeqCst);
         }
-        let Locked { state, queues, .. } = &*lock(&self.locked);
+        let Locked { state, queues, .. } = &*self.lock();
         let queue = queues.get(state.selected_queue as usize);
         match offset {
             VIRTIO_MMIO_MAGIC_VALUE => u32::from_le_bytes(*b"virt"),
@@ -61,7 +61,7 @@ impl Transport {
                 self.interrupt_status.fetch_and(!value, Ordering::SeqCst);
             }
             _ => {
-                let mut locked = lock(&self.locked);
+                let mut locked = self.lock();
                 if let Err(violation) = self.set_register(&mut locked, offset, value) {
                     self.stop(&mut locked, violation);
                 }

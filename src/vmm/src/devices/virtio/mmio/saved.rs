@@ -10,7 +10,6 @@ use virtio_queue::{Queue, QueueState};
 use super::{State, Transport};
 use crate::devices::virtio::Violation;
 use crate::devices::virtio::ring::QUEUE_SIZE;
-use crate::lock;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SavedTransport {
@@ -62,7 +61,7 @@ impl SavedQueue {
 
 impl Transport {
     pub fn save(&self) -> SavedTransport {
-        let locked = lock(&self.locked);
+        let locked = self.lock();
         SavedTransport {
             kind: self.description.kind,
             registers: locked.state.clone(),
@@ -79,7 +78,7 @@ impl Transport {
         {
             return Err(Error::new("the snapshot has another device in its place"));
         }
-        let mut locked = lock(&self.locked);
+        let mut locked = self.lock();
         locked.state = saved.registers.clone();
         locked.queues = saved
             .queues

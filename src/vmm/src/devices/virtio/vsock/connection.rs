@@ -155,7 +155,12 @@ impl Connection {
                 self.forward(payload)
             }
             (Phase::Open, SHUTDOWN) => {
-                self.guest_shutdown |= header.flags & CLOSED;
+                let added = header.flags & CLOSED & !self.guest_shutdown;
+                self.guest_shutdown |= added;
+                // The host's writes must fail, and not fill a socket that nothing reads.
+                if added & NO_MORE_RECEIVING != 0 {
+                    let _ = self.stream.shutdown(Shutdown::Read);
+                }
                 self.pass_backlog();
             }
             (Phase::Open, CREDIT_REQUEST) => self.report_is_due = true,

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use jumpjack_error::Result;
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::process::{Resource, getrlimit};
 
 use super::Counters;
 use super::connection::Connection;
@@ -17,7 +18,10 @@ use super::host::{Caller, Endpoint, Greeting};
 use super::packet::{HOST_CID, Header, Ports, REQUEST, RESET, STREAM};
 use crate::Buffers;
 
-pub(super) const MAX_CONNECTIONS: usize = 1023;
+const MAX_CONNECTIONS: u64 = 1023;
+/// Left for the API's clients, the other devices and a snapshot's files, whatever the guest opens.
+const SPARE_DESCRIPTORS: u64 = 192;
+const ACCEPT_AGAIN: Duration = Duration::from_millis(100);
 /// Resets for a guest that does not take them are dropped beyond this.
 const MAX_REFUSALS: usize = 1024;
 const FIRST_HOST_PORT: u32 = 1 << 30;
@@ -33,6 +37,7 @@ pub(super) struct Switch {
     last_token: Token,
     pub last_host_port: u32,
     may_accept: bool,
+    max_connections: u64,
     callers: HashMap<Token, Caller>,
     connections: BTreeMap<Token, Connection>,
     by_ports: HashMap<Ports, Token>,
@@ -47,6 +52,7 @@ impl Switch {
     pub fn new(endpoint: Arc<Endpoint>) -> Result<Self> {
         let events = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(io::Error::from)?;
         watch(&events, &endpoint.listener, LISTENER)?;
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         Ok(Self {
             endpoint,
             counters: Arc::default(),
@@ -54,6 +60,9 @@ impl Switch {
             last_token: LISTENER,
             last_host_port: u32::MAX,
             may_accept: false,
+            max_connections: descriptors
+                .saturating_sub(SPARE_DESCRIPTORS)
+                .clamp(descriptors.min(MAX_CONNECTIONS) / 4, MAX_CONNECTIONS),
             callers: HashMap::new(),
             connections: BTreeMap::new(),
             by_ports: HashMap::new(),
@@ -68,6 +77,7 @@ impl Switch {
         self.with_deadline
             .iter()
             .filter_map(|token| self.connections.get(token)?.deadline())
+            .chain(self.may_accept.then(|| Instant::now() + ACCEPT_AGAIN))
             .min()
     }
 
@@ -124,7 +134,7 @@ impl Switch {
     }
 
     fn is_full(&self) -> bool {
-        self.callers.len() + self.connections.len() >= MAX_CONNECTIONS
+        (self.callers.len() + self.connections.len()) as u64 >= self.max_connections
     }
 
     fn admit(&mut self, socket: &impl AsFd) -> Option<Token> {

@@ -286,6 +286,22 @@ fn a_guest_with_a_small_buffer_gets_credit_without_asking() {
 }
 
 #[test]
+fn the_host_cannot_write_to_a_guest_that_reads_no_more() {
+    let mut rig = Rig::new();
+    let mut stream = rig.connect_to_service();
+    let flags = NO_MORE_RECEIVING;
+    rig.send(
+        Header {
+            flags,
+            ..packet(SHUTDOWN)
+        },
+        &[],
+    );
+    let refusal = stream.write(b"unheard").unwrap_err();
+    assert_eq!(refusal.kind(), std::io::ErrorKind::BrokenPipe);
+}
+
+#[test]
 fn a_half_closed_connection_is_idle() {
     let mut rig = Rig::new();
     let stream = rig.connect_to_service();
