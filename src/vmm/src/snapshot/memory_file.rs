@@ -90,7 +90,7 @@ pub(crate) fn save_memory(
     }
     memory.write(SNAPSHOT_STAMP, &stamp.0);
     new.write(|file| {
-        file.set_len(size)?;
+        file.set_len(memory.size() as u64)?;
         match kind {
             // A hole in a diff means "as before", so its zeros must be written.
             SnapshotKind::Diff => {
