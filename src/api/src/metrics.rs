@@ -111,7 +111,8 @@ pub(crate) struct Reporter {
     /// How many came and how many failed, by group and stem.
     requests: BTreeMap<(&'static str, &'static str), [u64; 2]>,
     pub deprecated_calls: Counter,
-    missed: Counter,
+    /// Lines of the log and of the metrics that were dropped, until a report of that gets through.
+    missed: (u64, u64),
     /// From the request's arrival and from the start of its work.
     latencies: BTreeMap<&'static str, [Duration; 2]>,
     start_up: Counts,
@@ -178,11 +179,12 @@ impl Reporter {
             "deprecated_api",
             [("deprecated_http_api_calls", self.deprecated_calls.take())].into(),
         );
+        self.missed.0 += missed_log_lines();
         metrics.add(
             "logger",
             [
-                ("missed_log_count", missed_log_lines()),
-                ("missed_metrics_count", self.missed.take()),
+                ("missed_log_count", self.missed.0),
+                ("missed_metrics_count", self.missed.1),
             ]
             .into(),
         );
@@ -195,7 +197,9 @@ impl Reporter {
             .as_mut()
             .is_some_and(|sink| !sink.write(format!("{line}\n").as_bytes()))
         {
-            self.missed.bump();
+            self.missed.1 += 1;
+        } else {
+            self.missed = (0, 0);
         }
         self.due = Some(Instant::now() + INTERVAL);
     }

@@ -115,6 +115,9 @@ fn fatal_signals_give_firecrackers_statuses() {
 fn sigterm_and_sigint_kill_it() {
     on_stage(|stage| {
         for number in [Signal::TERM, Signal::INT] {
+            // A test run in the background inherits an ignored SIGINT, and would pass it on.
+            // SAFETY: the default action needs no handler.
+            unsafe { libc::signal(number.as_raw(), libc::SIG_DFL) };
             let mut monitor = halting(stage).launch();
             signal(&monitor, number);
             assert_eq!(

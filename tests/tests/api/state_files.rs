@@ -112,6 +112,7 @@ fn the_flags_tell_the_format_of_a_whole_state_file() {
 /// The archive has the tiny guest with two vCPUs and one of each device, after it has started the
 /// balloon's driver. Never make it again: a new format gets an archive of its own. A snapshot
 /// needs the processor that it was taken on, and the emulated one is the same everywhere.
+/// Its TSC rate is blank, since the emulated host has that of whichever machine runs it.
 #[test]
 fn a_stored_snapshot_of_format_1_still_runs() {
     let unpack = |stage: &Stage| {

@@ -3,8 +3,8 @@
 use std::convert::identity;
 use std::time::{Duration, Instant};
 
-use jumpjack_tests::Vm;
 use jumpjack_tests::payload::LENGTH;
+use jumpjack_tests::{HOST_ADDRESS, Vm};
 use serde_json::{Value, json};
 
 use crate::ways::{Stream, read_source, with_drives, with_payload_drive, write_sink};
@@ -18,17 +18,20 @@ fn bucket_for(total: usize) -> Value {
     json!({"size": total / PARTS as usize, "refill_time": REFILL_TIME.as_millis()})
 }
 
-/// Asserts that `work` waits for a bucket of [`bucket_for`], and that `counter` tells of it.
-fn assert_limited<'a>(vm: Vm<'a>, counter: &str, work: impl FnOnce(Vm<'a>) -> Vm<'a>) -> Vm<'a> {
-    let (events, started) = (vm.metric(counter), Instant::now());
+/// Asserts that `work` takes as long as a bucket of [`bucket_for`] needs.
+fn assert_slowed<'a>(vm: Vm<'a>, work: impl FnOnce(Vm<'a>) -> Vm<'a>) -> Vm<'a> {
+    let started = Instant::now();
     let vm = work(vm);
-    let time = started.elapsed();
     // The bucket starts full.
-    assert!(time >= REFILL_TIME * (PARTS - 1), "{counter}: {time:?}");
-    assert!(
-        vm.metric(counter) > events,
-        "{counter} did not rise in {time:?}"
-    );
+    assert!(started.elapsed() >= REFILL_TIME * (PARTS - 1));
+    vm
+}
+
+/// Asserts also that `counter` tells of it.
+fn assert_limited<'a>(vm: Vm<'a>, counter: &str, work: impl FnOnce(Vm<'a>) -> Vm<'a>) -> Vm<'a> {
+    let events = vm.metric(counter);
+    let vm = assert_slowed(vm, work);
+    assert!(vm.metric(counter) > events, "{counter} did not rise");
     vm
 }
 
@@ -58,12 +61,20 @@ fn net_carries_the_payload_under_a_limiter_that_was_put_or_patched() {
         let request = json!({"iface_id": "eth0", "tx_rate_limiter": limiter});
         vm.api.patch("/network-interfaces/eth0", request).done();
 
-        let vm = assert_limited(vm, "/net/rx_rate_limiter_throttled", |vm| {
-            Stream::Tcp.send_to_guest(vm, identity)
-        });
-        assert_limited(vm, "/net/tx_rate_limiter_throttled", |vm| {
-            Stream::Tcp.receive_from_guest(vm, identity)
-        });
+        let vm = assert_slowed(vm, |vm| Stream::Tcp.send_to_guest(vm, identity));
+        let vm = assert_slowed(vm, |vm| Stream::Tcp.receive_from_guest(vm, identity));
+
+        // A busy emulated host can be slower than those limits, but not than this one.
+        let one_an_hour = json!({"ops": {"size": 1, "refill_time": 3_600_000}});
+        for way in ["rx", "tx"] {
+            let counter = format!("/net/{way}_rate_limiter_throttled");
+            let events = vm.metric(&counter);
+            let request = json!({"iface_id": "eth0", format!("{way}_rate_limiter"): one_an_hour});
+            vm.api.patch("/network-interfaces/eth0", request).done();
+            let ping = format!("ping -c 3 -W 1 {HOST_ADDRESS} | grep -c 'bytes from' || true");
+            assert!(vm.shell.number(&ping) <= 1.0, "{way}");
+            assert!(vm.metric(&counter) > events, "{counter} did not rise");
+        }
     });
 }
 

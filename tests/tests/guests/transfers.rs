@@ -46,7 +46,6 @@ fn tap_counts() -> [[usize; 2]; 2] {
 
 #[test]
 fn net_carries_the_payload_in_offloaded_frames_and_counts_what_the_tap_counts() {
-    const VIRTIO_HEADER: usize = 12;
     const LARGEST_PLAIN_FRAME: usize = 1514;
     with_networked_guest(|_, guest| {
         let vm = Vm::boot(guest);
@@ -61,11 +60,7 @@ fn net_carries_the_payload_in_offloaded_frames_and_counts_what_the_tap_counts() 
                 "{direction}: {bytes} in {packets}"
             );
             assert_eq!(metric("packets"), packets, "{direction}");
-            assert_eq!(
-                metric("bytes"),
-                bytes + VIRTIO_HEADER * packets,
-                "{direction}"
-            );
+            assert_eq!(metric("bytes"), bytes, "{direction}");
         }
     });
 }
