@@ -14,6 +14,7 @@ fn a_bad_name_fragment_or_source() {
         let cases = [
             ("tiny", "\"tiny\""),
             ("microvm --linux 5.4", "\"5.4\""),
+            ("microvm --loader rar", "\"rar\""),
             ("microvm --fragment none", "\"none\""),
             ("microvm --fragment typo", "typo, line 3: \"XFS_FS=y\""),
             ("microvm --config typo", "both microvm and --config"),
