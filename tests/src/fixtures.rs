@@ -63,6 +63,11 @@ pub fn kernel(name: &str) -> PathBuf {
     made_by("kernels/build", &[name])
 }
 
+/// The `minimal` kernel with boot markers, packed for `loader`.
+pub fn marked_bzimage(loader: &str) -> PathBuf {
+    made_by("kernels/build", &["minimal", "--loader", loader])
+}
+
 /// The folder of one of Debian's cloud kernels, with `vmlinuz`, `config` and `modules` in it.
 pub fn debian_kernel(series: &str) -> PathBuf {
     made_by("kernels/debian", &[series])

@@ -9,6 +9,7 @@ use jumpjack_error::{Context, Error, Result};
 use jumpjack_machine::{Console, Exit, Metrics, wait};
 use jumpjack_mmds::{Service, Store, StoreError};
 use jumpjack_telemetry::logger::Logger;
+use jumpjack_telemetry::trace::Trace;
 use rustix::event::PollFlags;
 use serde_json::{Value, json};
 
@@ -25,6 +26,8 @@ use crate::{ConfigFile, INTERFACE_VERSION, Server, StartTimes};
 pub struct MonitorOptions {
     /// Whether the guest can have its boot time logged.
     pub boot_timer: bool,
+    /// Where the timestamps of the boot go.
+    pub trace: Trace,
     /// The most metadata, in bytes of compact JSON.
     pub mmds_size_limit: usize,
     /// For the metrics.
@@ -39,6 +42,7 @@ impl Default for MonitorOptions {
     fn default() -> Self {
         Self {
             boot_timer: false,
+            trace: Trace::default(),
             mmds_size_limit: Server::DEFAULT_PAYLOAD_LIMIT,
             start_times: StartTimes::default(),
             own_metrics: |_| {},
@@ -69,7 +73,10 @@ impl Monitor {
         let mut reporter = Reporter::default();
         reporter.note_start(options.start_times);
         Self {
-            phase: Phase::Setup(Box::new(Setup::new(options.boot_timer))),
+            phase: Phase::Setup(Box::new(Setup::new(
+                options.boot_timer,
+                options.trace.clone(),
+            ))),
             logger,
             reporter,
             store: Arc::new(Mutex::new(Store::new(options.mmds_size_limit))),

@@ -7,6 +7,7 @@ use jumpjack_machine::{
     Balloon, BootSource, Console, Machine, MachineConfig, MemorySource, Snapshot, Vsock,
 };
 use jumpjack_mmds::{Service, Store};
+use jumpjack_telemetry::trace::Trace;
 use serde::Deserialize;
 
 use crate::bodies::*;
@@ -24,9 +25,10 @@ pub(crate) struct Setup {
 }
 
 impl Setup {
-    pub fn new(boot_timer: bool) -> Self {
+    pub fn new(boot_timer: bool, trace: Trace) -> Self {
         let mut machine = MachineConfig::default();
         machine.boot_timer = boot_timer;
+        machine.trace = trace;
         Self {
             description: Description::default(),
             machine,

@@ -81,6 +81,8 @@ pub struct Job {
     pub drives: Vec<Drive>,
     /// On the emulated host, the card is only led to [`RELAYED_TAP`].
     pub network: Option<Network>,
+    /// Whether init writes [markers](crate::marker).
+    pub is_traced: bool,
 }
 
 impl Job {
@@ -95,6 +97,9 @@ impl Job {
         };
         if self.machine == Machine::EmulatedHost {
             record("emulated-host", &[]);
+        }
+        if self.is_traced {
+            record("traced", &[]);
         }
         for word in &self.command {
             record("word", &[word]);
@@ -141,6 +146,7 @@ impl Job {
             };
             match keyword {
                 b"emulated-host" => job.machine = Machine::EmulatedHost,
+                b"traced" => job.is_traced = true,
                 b"word" => job.command.push(value()?),
                 b"variable" => job.environment.push((value()?, value()?)),
                 b"scratch" => job.scratch_folders.push(value()?.into()),
@@ -187,6 +193,7 @@ mod tests {
             environment: vec![("A".into(), not_utf8), ("B".into(), "".into())],
             scratch_folders: vec!["/tmp".into()],
             writable_folder: Some("/a, b".into()),
+            is_traced: true,
             drives: [(true, None), (false, Some("/drive".into()))]
                 .map(|(is_read_only, mount_point)| Drive {
                     device: disk_device(1),

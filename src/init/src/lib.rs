@@ -7,4 +7,6 @@
 #[expect(unsafe_code, reason = "it wraps ioctls")]
 pub mod interface;
 pub mod job;
+#[expect(unsafe_code, reason = "it writes to a port")]
+pub mod marker;
 pub mod wire;

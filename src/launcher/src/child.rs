@@ -8,9 +8,14 @@ use rustix::process::{self, Signal};
 
 /// Has the kernel kill the child when the *thread* that spawns it ends, so spawn it from the main one.
 pub fn tie_to_launcher(command: &mut Command) -> &mut Command {
+    tie_with(Signal::KILL, command)
+}
+
+/// As [`tie_to_launcher`], with another signal.
+pub fn tie_with(signal: Signal, command: &mut Command) -> &mut Command {
     let launcher = process::getpid();
     let tie = move || {
-        process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        process::set_parent_process_death_signal(Some(signal))?;
         // The launcher may have died before the line above.
         if process::getppid() != Some(launcher) {
             return Err(rustix::io::Errno::SRCH.into());

@@ -13,6 +13,7 @@ mod run;
 mod scratch;
 mod session;
 mod terminal;
+mod trace;
 
 use std::process::ExitCode;
 
@@ -35,6 +36,8 @@ enum Action {
     Run(run::Options),
     /// Run a command of this host on an emulated host that has a working KVM
     Emulate(emulate::Options),
+    /// Run a monitor, and show where the time of its boot goes
+    Trace(trace::Options),
     /// Prepare and examine kernels
     #[command(subcommand)]
     Kernel(kernel::Command),
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
     let (result, failure) = match parse_arguments().action {
         Action::Run(options) => (options.run(), LAUNCHER_FAILED),
         Action::Emulate(options) => (options.run(), LAUNCHER_FAILED),
+        Action::Trace(options) => (options.run(), LAUNCHER_FAILED),
         Action::Boot(boot) => (boot.run(None, false), LAUNCHER_FAILED),
         Action::Kernel(command) => (command.run().map(|()| 0), 1),
         Action::Doctor(options) => (options.run(), 1),
@@ -63,7 +67,7 @@ fn main() -> ExitCode {
 fn parse_arguments() -> Arguments {
     Arguments::try_parse().unwrap_or_else(|error| {
         let action = std::env::args_os().nth(1).unwrap_or_default();
-        if error.use_stderr() && (action == "run" || action == "emulate") {
+        if error.use_stderr() && matches!(action.to_str(), Some("run" | "emulate" | "trace")) {
             let _ = error.print();
             std::process::exit(LAUNCHER_FAILED.into());
         }

@@ -28,6 +28,7 @@ usage: jumpjack-vmm [--api-sock PATH] [--config-file FILE] [OPTIONS]
   --show-level         put the level in log lines
   --show-log-origin    put the source file and line in log lines
   --metrics-path FILE  a file or FIFO for the metrics
+  --trace-file FILE    a file or FIFO for timestamps of the boot
 
   --http-api-max-payload-size BYTES   the largest request body [default: 51200]
   --mmds-size-limit BYTES             the most metadata [default: the same]
@@ -63,6 +64,7 @@ pub struct Settings {
     pub id: String,
     pub logger: LoggerConfig,
     pub metrics_path: Option<PathBuf>,
+    pub trace_file: Option<PathBuf>,
     pub metadata: Option<PathBuf>,
     pub options: MonitorOptions,
 }
@@ -101,6 +103,7 @@ pub fn parse(words: impl Iterator<Item = OsString>) -> Result<Action, BadArgumen
         id: "anonymous-instance".into(),
         logger: LoggerConfig::default(),
         metrics_path: None,
+        trace_file: None,
         metadata: None,
         options: MonitorOptions::default(),
     };
@@ -147,6 +150,7 @@ fn take_flag(flag: &str, parser: &mut Parser, settings: &mut Settings) -> Result
         "id" => settings.id = check_id(value()?.string()?)?,
         "metadata" => settings.metadata = Some(value()?.into()),
         "metrics-path" => settings.metrics_path = Some(value()?.into()),
+        "trace-file" => settings.trace_file = Some(value()?.into()),
         "http-api-max-payload-size" => settings.payload_limit = number(flag, &value()?)?,
         "mmds-size-limit" => options.mmds_size_limit = number(flag, &value()?)?,
         "start-time-us" => options.start_times.clock = Some(number(flag, &value()?)?),

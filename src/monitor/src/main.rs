@@ -14,6 +14,7 @@ use jumpjack_api::{ConfigFile, INTERFACE_VERSION, Monitor, Server};
 use jumpjack_error::{Error, Result};
 use jumpjack_machine::{Console, Exit, SNAPSHOT_VERSION, snapshot_version};
 use jumpjack_telemetry::logger::{self, Logger};
+use jumpjack_telemetry::trace::Trace;
 
 fn main() -> ExitCode {
     share_one_heap();
@@ -50,6 +51,9 @@ fn share_one_heap() {
 }
 
 fn run(mut settings: Settings) -> Result<()> {
+    if let Some(path) = &settings.trace_file {
+        settings.options.trace = Trace::to_file(path)?;
+    }
     let logger = Logger::start(settings.id)?;
     logger.configure(settings.logger)?;
     // Until the signals are handled they end the process at once, even in a read from a pipe.

@@ -2,14 +2,14 @@
 
 use std::ops::{Deref, DerefMut, Range};
 
-use memmap2::{Advice, MmapMut};
+use memmap2::{Advice, MmapMut, MmapOptions};
 use zerocopy::FromBytes;
 
 use crate::Result;
 
 const HUGE_PAGE: usize = 2 << 20;
 /// Above this, clearing one huge page costs less than faulting in the small ones.
-const WORTH_A_HUGE_PAGE: usize = 256 << 10;
+const WORTH_A_HUGE_PAGE: usize = 512 << 10;
 
 /// Zeroed, page-aligned bytes that go back to the system when dropped.
 #[derive(Debug)]
@@ -20,32 +20,30 @@ pub(crate) struct Buffer {
 
 impl Buffer {
     pub fn new(length: usize) -> Result<Self> {
-        if length < WORTH_A_HUGE_PAGE {
+        let huge = (length + HUGE_PAGE - WORTH_A_HUGE_PAGE) / HUGE_PAGE * HUGE_PAGE;
+        if huge == 0 {
+            let mapping = MmapOptions::new()
+                .len(length.max(1))
+                .populate()
+                .map_anon()?;
             return Ok(Self {
-                mapping: MmapMut::map_anon(length.max(1))?,
+                mapping,
                 range: 0..length,
             });
         }
-        let mut mapping = MmapMut::map_anon(length.next_multiple_of(HUGE_PAGE) + HUGE_PAGE)?;
+        let mut mapping = MmapMut::map_anon(length.max(huge) + HUGE_PAGE)?;
         let start = mapping.as_ptr().align_offset(HUGE_PAGE);
-        let huge = (length + 1 - WORTH_A_HUGE_PAGE).next_multiple_of(HUGE_PAGE);
-        // A host without huge pages refuses the advice, and is only slower for it.
+        // A host that refuses either advice is only slower for it.
         let _ = mapping.advise_range(Advice::HugePage, start, huge);
+        if length > huge {
+            let _ = mapping.advise_range(Advice::PopulateWrite, start + huge, length - huge);
+        }
         mapping[start..start + huge]
             .chunks_mut(HUGE_PAGE)
             .for_each(fault_in);
         Ok(Self {
             mapping,
             range: start..start + length,
-        })
-    }
-
-    /// With whatever more its last huge page holds.
-    pub fn at_least(length: usize) -> Result<Self> {
-        Self::new(if length < WORTH_A_HUGE_PAGE {
-            WORTH_A_HUGE_PAGE - 1
-        } else {
-            length.next_multiple_of(HUGE_PAGE)
         })
     }
 

@@ -58,7 +58,7 @@ pub struct Kernel {
     /// Set where the table came in a file of its own, and has yet to be held against the code.
     pub(crate) unproven_table: Option<PathBuf>,
     pub(crate) plan: Option<Plan>,
-    prepared: bool,
+    section: Option<Section>,
 }
 
 impl Kernel {
@@ -102,12 +102,16 @@ impl Kernel {
             table: None,
             unproven_table: None,
             plan: None,
-            prepared: section.is_some(),
+            section: None,
             file,
             image,
         };
         if let Some(section) = &section {
-            kernel.read_section(section, limit)?;
+            kernel.read_bases(section, limit)?;
+        }
+        kernel.section = section;
+        if limit >= Mode::Fgkaslr {
+            kernel.allow_shuffling()?;
         }
         if let Some(table_file) = table_file.filter(|_| limit > Mode::None) {
             kernel.read_table(table_file)?;
@@ -115,7 +119,7 @@ impl Kernel {
         Ok(kernel)
     }
 
-    fn read_section(&mut self, section: &Section, limit: Mode) -> Result<()> {
+    fn read_bases(&mut self, section: &Section, limit: Mode) -> Result<()> {
         let (words, [wide, inverse, narrow, zero_runs]) = section.read(&self.file, Part::Bases)?;
         let (zero_runs, _) = words.words()[zero_runs].as_chunks::<2>();
         let zero_runs = zero_runs
@@ -129,11 +133,30 @@ impl Kernel {
                 table.map_err(|_| ErrorKind::BadSection("it lists places outside the kernel"))?,
             );
         }
-        if limit >= Mode::Fgkaslr && section.has(Part::Functions) {
-            let (words, arrays) = section.read(&self.file, Part::Functions)?;
-            self.plan = Some(Plan::new(words, arrays, &self.image)?);
+        Ok(())
+    }
+
+    /// Raises a limit of [`Mode::Kaslr`] to [`Mode::Fgkaslr`], if the kernel was prepared for that.
+    ///
+    /// This is most of the work of opening a kernel, and a seed gives the same bases with it as
+    /// without. So a monitor can choose those first, and get the memory ready meanwhile.
+    pub fn allow_shuffling(&mut self) -> Result<()> {
+        if self.mode() == Mode::Kaslr
+            && self.is_shuffleable()
+            && let Some(section) = &self.section
+        {
+            let read = section.read(&self.file, Part::Functions);
+            let plan = read.and_then(|(words, arrays)| Plan::new(words, arrays, &self.image));
+            self.plan = Some(plan.map_err(|error| self.file.blame(error))?);
         }
         Ok(())
+    }
+
+    /// Whether it was prepared for [`Mode::Fgkaslr`], whatever limit it was read with.
+    pub fn is_shuffleable(&self) -> bool {
+        self.section
+            .as_ref()
+            .is_some_and(|it| it.has(Part::Functions))
     }
 
     fn read_table(&mut self, file: &InputFile) -> Result<()> {
@@ -164,7 +187,7 @@ impl Kernel {
 
     /// Whether `jumpjack kernel prepare` wrote this file.
     pub fn is_prepared(&self) -> bool {
-        self.prepared
+        self.section.is_some()
     }
 
     /// The physical address that it was linked for, and the lowest that it is put at.

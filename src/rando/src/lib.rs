@@ -57,6 +57,7 @@ mod seed;
 mod shuffle;
 mod table;
 mod threads;
+mod watch;
 
 pub use address::{GIB, MIB, PhysAddr, PhysRange, SLOT_SIZE, Slide};
 pub use bzimage::BzImage;
@@ -69,6 +70,7 @@ pub use layout::{Entropy, Layout, Move};
 pub use load::GuestRam;
 pub use seed::Seed;
 pub use threads::spawn_beside;
+pub use watch::{Step, Watcher};
 
 /// The bit of `boot_params.hdr.loadflags` that tells Linux it has been randomized.
 pub const KASLR_FLAG: u8 = 1 << 1;

@@ -3,6 +3,7 @@
 //! Page faults cost far more than relocation does. So the kernel is read straight into huge pages,
 //! on several threads, and each piece is patched while it is still in the cache.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 use std::sync::Mutex;
 use std::thread;
@@ -14,9 +15,10 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::image::copy_extents;
 use crate::kernel::Kernel;
 use crate::layout::Layout;
-use crate::shuffle::{self, Rebuilt, Shuffle};
+use crate::shuffle::{self, Rebuilt, Scatter, Shuffle};
 use crate::table::Misfits;
 use crate::threads::spawn_beside;
+use crate::watch::{Step, Watcher, timed};
 
 /// One thread fills a whole huge page, so that no two wait for the same fault.
 const PAGE: usize = index(SLOT_SIZE);
@@ -73,6 +75,7 @@ pub(crate) struct Loader<'a> {
     kernel: &'a Kernel,
     layout: &'a Layout,
     shuffle: Option<Shuffle<'a>>,
+    watcher: Option<Watcher<'a>>,
 }
 
 impl Kernel {
@@ -80,9 +83,17 @@ impl Kernel {
     ///
     /// This is also where a table from another build shows, by what its sites hold.
     pub fn load(&self, layout: &Layout, memory: &mut (impl GuestRam + ?Sized)) -> Result<PhysAddr> {
-        let cores =
-            rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count() as usize);
-        self.load_on_threads(layout, memory, cores.min(MAX_THREADS))
+        self.load_with(layout, memory, useful_threads(), None)
+    }
+
+    /// As [`Kernel::load`], and tells `watcher` where the time goes.
+    pub fn load_watched(
+        &self,
+        layout: &Layout,
+        memory: &mut (impl GuestRam + ?Sized),
+        watcher: Watcher,
+    ) -> Result<PhysAddr> {
+        self.load_with(layout, memory, useful_threads(), Some(watcher))
     }
 
     /// As [`Kernel::load`], on at most `threads` threads, the calling one included.
@@ -91,6 +102,16 @@ impl Kernel {
         layout: &Layout,
         memory: &mut (impl GuestRam + ?Sized),
         threads: usize,
+    ) -> Result<PhysAddr> {
+        self.load_with(layout, memory, threads, None)
+    }
+
+    fn load_with(
+        &self,
+        layout: &Layout,
+        memory: &mut (impl GuestRam + ?Sized),
+        threads: usize,
+        watcher: Option<Watcher>,
     ) -> Result<PhysAddr> {
         let shuffle = match (&self.plan, &layout.order) {
             (Some(plan), Some(order)) => Some(Shuffle::new(plan, order)?),
@@ -101,9 +122,9 @@ impl Kernel {
         if layout.range().end - base != self.footprint() {
             return Err(ErrorKind::ForeignLayout.into());
         }
-        for pages in self.filled_pages() {
-            memory.will_fill(base + pages.start as u64..base + pages.end as u64);
-        }
+        self.filled_ranges(layout)
+            .into_iter()
+            .for_each(|range| memory.will_fill(range));
         let image = memory
             .bytes_mut(base..base + self.image.size as u64)
             .ok_or(ErrorKind::ForeignLayout)?;
@@ -111,6 +132,7 @@ impl Kernel {
             kernel: self,
             layout,
             shuffle,
+            watcher,
         }
         .write(image, threads)
         .map_err(|error| self.file.blame(error))?;
@@ -122,9 +144,9 @@ impl Kernel {
         Ok(base + self.image.entry as u64)
     }
 
-    /// The runs of huge pages that hold more than a sliver of the kernel.
-    fn filled_pages(&self) -> Vec<Range<usize>> {
-        let mut runs: Vec<Range<usize>> = Vec::new();
+    /// The runs of huge pages that `layout` fills with more than a sliver of the kernel.
+    pub fn filled_ranges(&self, layout: &Layout) -> Vec<PhysRange> {
+        let mut runs: Vec<PhysRange> = Vec::new();
         for page in (0..self.image.size).step_by(PAGE) {
             let overlap = |offsets: &Range<usize>| {
                 offsets
@@ -141,16 +163,26 @@ impl Kernel {
             {
                 continue;
             }
+            let start = layout.range().start + page as u64;
             match runs.last_mut() {
-                Some(run) if run.end == page => run.end += PAGE,
-                _ => runs.push(page..page + PAGE),
+                Some(run) if run.end == start => run.end = start + SLOT_SIZE,
+                _ => runs.push(start..start + SLOT_SIZE),
             }
         }
         runs
     }
 }
 
+fn useful_threads() -> usize {
+    let cores = rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count() as usize);
+    cores.min(MAX_THREADS)
+}
+
 impl Loader<'_> {
+    pub fn time<T>(&self, step: Step, work: impl FnOnce() -> T) -> T {
+        timed(self.watcher, step, work)
+    }
+
     fn write(&self, image: &mut [u8], threads: usize) -> Result<Misfits> {
         let jobs = self.jobs(image.len());
         let mut misfits = self.run(&jobs, image, threads)?;
@@ -162,7 +194,7 @@ impl Loader<'_> {
             });
         }
         if let Some(shuffle) = &self.shuffle {
-            shuffle.finish(image)?;
+            self.time(Step::Tables, || shuffle.finish(image))?;
         }
         Ok(misfits)
     }
@@ -197,12 +229,19 @@ impl Loader<'_> {
         mut image: &mut [u8],
         threads: usize,
     ) -> Result<Misfits> {
-        let queue = Mutex::new(jobs.iter().map(move |(offsets, job)| {
+        let cut_out = jobs.iter().map(move |(offsets, job)| {
             let window = image
                 .split_off_mut(..offsets.len())
                 .expect("the jobs add up to the image");
             (window, offsets.start, *job)
-        }));
+        });
+        // The longest first, so that the threads end together.
+        let mut queue: Vec<_> = cut_out.collect();
+        queue.sort_by_key(|(window, _, job)| match job {
+            Job::Rebuild(_) => Reverse(window.len()),
+            Job::Copy => Reverse(0),
+        });
+        let queue = Mutex::new(queue.into_iter());
         let work = || {
             let mut misfits = Misfits::default();
             let mut scratch = shuffle::Scratch::default();
@@ -211,7 +250,16 @@ impl Loader<'_> {
                 match (next, &self.shuffle) {
                     (None, _) => return Ok::<_, Error>(misfits),
                     (Some((window, start, Job::Rebuild(what))), Some(shuffle)) => {
-                        shuffle.rebuild(what, window, start, self, &mut scratch)?
+                        let (loader, scratch) = (self, &mut scratch);
+                        shuffle.rebuild(
+                            what,
+                            Scatter {
+                                window,
+                                start,
+                                loader,
+                                scratch,
+                            },
+                        )?
                     }
                     (Some((window, start, _)), _) => misfits += self.copy(window, start)?,
                 }
@@ -239,7 +287,7 @@ impl Loader<'_> {
             .iter()
             .any(|extent| extent.offsets.contains(&start))
         {
-            fault_in(window);
+            self.time(Step::Copy, || fault_in(window));
         }
         self.fill(window, start, true)
     }
@@ -255,16 +303,16 @@ impl Loader<'_> {
         let mut misfits = Misfits::default();
         for from in (0..window.len()).step_by(PIECE) {
             let to = window.len().min(from + PIECE);
-            copy_extents(
-                &self.kernel.file,
-                extents,
-                &mut window[from..to],
-                start + from,
-            )?;
+            let (file, piece) = (&self.kernel.file, &mut window[from..to]);
+            self.time(Step::Copy, || {
+                copy_extents(file, extents, piece, start + from)
+            })?;
             let ending_here = |width: usize| {
                 start + (from + 1).saturating_sub(width)..start + (to + 1).saturating_sub(width)
             };
-            misfits += self.patch(window, start, ending_here);
+            if self.kernel.table.is_some() {
+                misfits += self.time(Step::Relocate, || self.patch(window, start, ending_here));
+            }
         }
         Ok(misfits)
     }

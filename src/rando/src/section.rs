@@ -10,6 +10,7 @@ use crate::bytes::u32_at;
 use crate::error::{ErrorKind, Result};
 use crate::file::Source;
 use crate::image::Image;
+use crate::load::PIECE;
 
 pub(crate) const NAME: &str = ".jumpjack";
 pub(crate) const VERSION: u32 = 1;
@@ -108,8 +109,13 @@ impl Section {
             .map(|part| u64::from(part.length))
             .sum();
         let mut buffer = Buffer::new(length as usize)?;
-        source.fill(&mut buffer, self.position + before)?;
-        if crc32fast::hash(&buffer) != checksum {
+        let (mut sum, mut position) = (crc32fast::Hasher::new(), self.position + before);
+        for piece in buffer.chunks_mut(PIECE) {
+            source.fill(piece, position)?;
+            sum.update(piece);
+            position += piece.len() as u64;
+        }
+        if sum.finalize() != checksum {
             return Err(ErrorKind::BadSection("it does not match its checksum").into());
         }
         let arrays = find_arrays(&buffer)?;

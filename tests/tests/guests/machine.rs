@@ -187,7 +187,7 @@ fn small_guests_show_the_boot_protocol_and_a_triple_fault() {
 }
 
 #[test]
-fn huge_pages_are_advised_only_where_the_kernel_is_and_are_not_needed() {
+fn huge_pages_are_advised_only_where_a_boot_fills_them_and_are_not_needed() {
     let mut sample = Sample::with_code(b"\x66\xba\xf8\x03\xb0\x21\xee\xf4");
     sample.bytes.resize(4 << 20, 1);
     sample.bss = 8 << 20;
@@ -221,7 +221,8 @@ fn huge_pages_are_advised_only_where_the_kernel_is_and_are_not_needed() {
                     )
                 })
             };
-            assert_eq!(advised_and_huge_kib().0, 4096);
+            // The kernel less its last huge page, and a 64th of the RAM with one more.
+            assert_eq!(advised_and_huge_kib().0, (10 + 6) << 10);
             // SAFETY: this takes no pointers. It turns huge pages off for this process and its children.
             let status = unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1, 0, 0, 0) };
             assert_eq!(status, 0);

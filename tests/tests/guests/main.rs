@@ -12,6 +12,7 @@ mod page_server;
 mod settings;
 mod shuffled;
 mod snapshots;
+mod tracing;
 mod transfers;
 mod vsock;
 mod ways;

@@ -12,3 +12,4 @@ mod refusals;
 mod roots;
 mod streams;
 mod terminal;
+mod trace;

@@ -17,8 +17,9 @@ use std::fs::{self, File};
 use std::io;
 use std::process::ExitCode;
 
-use jumpjack_error::{Context, Result};
+use jumpjack_error::{Context, Error, Result};
 use jumpjack_init::job::{JOB_FILE, Job, Machine};
+use jumpjack_init::marker::{self, INIT_STARTS, ROOT_IS_READY};
 use jumpjack_init::wire::{Link, Message};
 
 use drives::Drives;
@@ -26,9 +27,8 @@ use drives::Drives;
 fn main() -> ExitCode {
     // Anywhere else, this program would mount over the system's folders and kill every process.
     if std::process::id() != 1 {
-        eprintln!("error: this program only runs as the first process of a guest");
-        eprintln!("help: use jumpjack run");
-        return ExitCode::FAILURE;
+        let result = as_command().inspect_err(|error| eprintln!("{}", error.report()));
+        return ExitCode::from(u8::from(result.is_err()));
     }
     if let Err(error) = run() {
         eprintln!("jumpjack-init: {error}");
@@ -37,9 +37,33 @@ fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
+/// `/proc/1/exe mark BYTE` gives any root a way to write a marker.
+fn as_command() -> Result<()> {
+    let words: Vec<_> = std::env::args_os().skip(1).collect();
+    match &words[..] {
+        [action, byte] if action == "mark" => {
+            let byte = marker::parse(&byte.to_string_lossy()).map_err(Error::new)?;
+            (marker::write(byte).context(|| "cannot write the marker"))
+                .help("it takes root, and a kernel with CONFIG_X86_IOPL_IOPERM")
+        }
+        _ => Err(
+            Error::new("this program only runs as the first process of a guest")
+                .help("use jumpjack run; in a guest, `/proc/1/exe mark BYTE` writes a boot marker"),
+        ),
+    }
+}
+
+fn mark(job: &Job, byte: u8) {
+    if job.is_traced {
+        // The launcher tells the user of a trace that has no markers.
+        let _ = marker::write(byte);
+    }
+}
+
 /// An error that this returns could not be told to the launcher, and is left on the console.
 fn run() -> Result<()> {
     let job = Job::decode(&fs::read(JOB_FILE).context(|| "cannot read the job")?)?;
+    mark(&job, INIT_STARTS);
     mounts::mount_kernel_folders("/".as_ref())?;
     modules::load_all()?;
     let mut connection = connection::open(job.machine).context(|| "cannot reach the launcher")?;
@@ -66,5 +90,6 @@ fn set_up_and_serve(job: &Job, link: &Link, connection: &File) -> Result<()> {
         }
     };
     system::configure()?;
+    mark(job, ROOT_IS_READY);
     serve::serve(job, drives, link, connection)
 }

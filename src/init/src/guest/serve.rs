@@ -7,6 +7,7 @@ use std::thread;
 
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_init::job::Job;
+use jumpjack_init::marker::COMMAND_STARTS;
 use jumpjack_init::wire::{
     Incoming, Link, MAX_PAYLOAD, Message, Status, StreamId, relay_connection,
 };
@@ -28,6 +29,7 @@ pub fn serve(job: &Job, drives: Drives, link: &Link, connection: &File) -> Resul
         .terminal
         .map(|_| ours.stdout.try_clone())
         .transpose()?;
+    crate::mark(job, COMMAND_STARTS);
     let started = command::start(job, theirs);
     relay_streams(link, stdin, ours);
     match &started {

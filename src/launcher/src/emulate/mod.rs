@@ -148,6 +148,7 @@ impl Emulation {
             scratch_folders: outermost(scratch_folders),
             writable_folder: self.writable_folder.clone(),
             drives: drives.collect(),
+            is_traced: false,
             network: self.tap.as_ref().map(|tap| Network {
                 mtu: tap.mtu,
                 ..Network::default()

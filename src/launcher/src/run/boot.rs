@@ -10,6 +10,7 @@ use jumpjack_init::job::VSOCK_PORT;
 use super::config;
 use crate::scratch::{self, Scratch};
 use crate::session::{Hypervisor, Session};
+use crate::trace::{Recording, Report};
 
 #[derive(clap::Args)]
 pub struct Boot {
@@ -18,6 +19,10 @@ pub struct Boot {
     pub folder: PathBuf,
     /// The program that the guest is to run, for messages.
     pub program: OsString,
+    #[arg(long)]
+    pub trace: bool,
+    #[command(flatten)]
+    pub report: Report,
 }
 
 impl Boot {
@@ -29,32 +34,30 @@ impl Boot {
             .args(["--no-api", "--config-file", config::FILE])
             .args(["--level", "Warn", "--show-level"]);
         let socket = format!("{}_{VSOCK_PORT}", config::VSOCK_SOCKET);
+        let listener = scratch::listen_in(&self.folder, &socket)?;
+        let recording = (self.trace.then(|| Recording::start(&mut command))).transpose()?;
         let session = Session {
             hypervisor: Hypervisor::Monitor,
             command,
-            listener: scratch::listen_in(&self.folder, &socket)?,
+            listener,
             boot_files,
             program: self.program,
             forwards: Vec::new(),
             has_user_devices,
         };
-        session.run()
+        let status = session.run();
+        // The trace of a boot that failed shows how far it came.
+        let shown = recording.map_or(Ok(()), |it| self.report.show(&it.finish()?));
+        status.and_then(|status| shown.map(|()| status))
     }
 
     /// The command with which `launcher` does the same.
     pub fn into_command(self, launcher: PathBuf) -> Vec<OsString> {
-        let Self {
-            monitor,
-            folder,
-            program,
-        } = self;
-        vec![
-            launcher.into(),
-            "boot".into(),
-            "--".into(),
-            monitor.into(),
-            folder.into(),
-            program,
-        ]
+        let mut command = vec![launcher.into(), "boot".into()];
+        command.extend(self.trace.then(|| "--trace".into()));
+        command.extend(self.report.arguments());
+        let (monitor, folder) = (self.monitor.into(), self.folder.into());
+        command.extend(["--".into(), monitor, folder, self.program]);
+        command
     }
 }

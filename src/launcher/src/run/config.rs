@@ -16,7 +16,7 @@ pub const VSOCK_SOCKET: &str = "vsock";
 /// A panic or a reboot ends the monitor at once. The console takes only errors, because each of
 /// its bytes costs an exit from the guest, and there is no keyboard to spend time probing for.
 const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 \
-                         i8042.noaux i8042.nomux i8042.nokbd swiotlb=noforce";
+                         i8042.noaux i8042.nomux i8042.nokbd swiotlb=noforce noreplace-smp";
 
 pub fn build(
     options: &Options,

@@ -21,6 +21,7 @@ use crate::memory_size::MemorySize;
 use crate::modules::Module;
 use crate::scratch::Scratch;
 use crate::terminal::say;
+use crate::trace::Report;
 use crate::{initramfs, kernel, kvm, places};
 pub use boot::Boot;
 use drives::{Drive, DriveOption};
@@ -65,6 +66,11 @@ pub struct Options {
     /// Words to add to the kernel's command line
     #[arg(long, value_name = "WORDS", allow_hyphen_values = true)]
     boot_args: Option<String>,
+    /// Show where the time of the boot went, on standard error
+    #[arg(long)]
+    trace: bool,
+    #[command(flatten)]
+    report: Report,
     /// The command and its arguments
     #[arg(trailing_var_arg = true, default_value = "/bin/sh")]
     command: Vec<OsString>,
@@ -110,6 +116,7 @@ impl Options {
             uplink: self.network.open()?,
             root,
         };
+        self.report.check()?;
         let seed = self.seed()?;
         let own_kvm = kvm::check();
 
@@ -126,6 +133,8 @@ impl Options {
             monitor,
             folder: scratch.path().to_owned(),
             program: self.command[0].clone(),
+            trace: self.is_traced(),
+            report: self.report.clone(),
         };
         if let Err(reason) = own_kvm {
             return self.boot_emulated(boot, kernel, attached, &reason);
@@ -134,6 +143,10 @@ impl Options {
         // The monitor opens the TAP by its name.
         drop(attached.uplink);
         boot.run(Some(scratch), has_user_devices)
+    }
+
+    fn is_traced(&self) -> bool {
+        self.trace || self.report.is_asked_for()
     }
 
     fn kernel_and_modules(&self) -> Result<(PathBuf, Vec<Module>)> {
@@ -188,13 +201,14 @@ impl Options {
             environment,
             drives: drives.collect(),
             network: attached.uplink.as_ref().map(|it| it.guest.clone()),
+            is_traced: self.is_traced(),
             ..Job::default()
         }
     }
 
     fn boot_emulated(
         &self,
-        boot: Boot,
+        mut boot: Boot,
         kernel: PathBuf,
         attached: Attachments,
         reason: &Error,
@@ -213,6 +227,10 @@ impl Options {
             image: drive.path.clone(),
             is_read_only: drive.is_read_only,
         });
+        // The user's folder is not shared for the sake of one file.
+        let outbox = (self.report.trace_output.as_ref().map(|_| Scratch::new())).transpose()?;
+        let trace_output = outbox.as_ref().map(|it| it.path().join("trace.json"));
+        boot.report.trace_output.clone_from(&trace_output);
         let emulation = Emulation {
             cpus: SAFE_CPUS,
             memory: MemorySize {
@@ -220,7 +238,7 @@ impl Options {
             },
             counts_instructions: false,
             command: boot.into_command(launcher),
-            writable_folder: None,
+            writable_folder: outbox.as_ref().map(|it| it.path().to_owned()),
             needed_files,
             forwards: Vec::new(),
             disks: disks.collect(),
@@ -229,7 +247,11 @@ impl Options {
                 mtu: tap.mtu,
             }),
         };
-        emulation.run()
+        let status = emulation.run()?;
+        if let Some(document) = trace_output.and_then(|path| std::fs::read(path).ok()) {
+            self.report.save(&document)?;
+        }
+        Ok(status)
     }
 }
 

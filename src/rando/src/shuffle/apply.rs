@@ -2,19 +2,18 @@
 
 use std::ops::Range;
 
-use zerocopy::{FromBytes, IntoBytes};
-
+use super::scatter::Scatter;
 use super::{Order, Places, Plan, Rows, SYMBOL_ORDER_ROW, SYMBOLS_PER_MARKER, Site};
-use crate::buffer::Buffer;
-use crate::bytes::{add_u32, word};
+use crate::address::SLOT_SIZE;
+use crate::buffer::fault_in;
+use crate::bytes::{add_u32, index, word};
 use crate::error::{ErrorKind, Result};
-use crate::load::{Loader, PIECE};
+use crate::load::PIECE;
 use crate::table::within;
+use crate::watch::Step;
 
 /// What the linker fills the text with: a jump into padding traps.
 pub(crate) const TRAP: u8 = 0xcc;
-/// In words.
-const LARGEST_BLOCK: usize = 24;
 
 /// A part of the image that is not copied in place.
 #[derive(Clone, Copy)]
@@ -78,20 +77,6 @@ impl Sorted {
     }
 }
 
-/// One thread's working memory, reused so that it is faulted in once.
-#[derive(Default)]
-pub(crate) struct Scratch(Option<Buffer>);
-
-impl Scratch {
-    fn of_at_least(&mut self, length: usize) -> Result<&mut Buffer> {
-        let buffer = match self.0.take() {
-            Some(buffer) if buffer.len() >= length => buffer,
-            _ => Buffer::at_least(length)?,
-        };
-        Ok(self.0.insert(buffer))
-    }
-}
-
 pub(crate) struct Shuffle<'a> {
     plan: &'a Plan,
     order: &'a Order,
@@ -99,135 +84,140 @@ pub(crate) struct Shuffle<'a> {
 
 impl<'a> Shuffle<'a> {
     pub fn new(plan: &'a Plan, order: &'a Order) -> Result<Self> {
-        let text = plan.places.text_start..plan.places.text_end;
-        let stays_inside = |(unit, &distance): (&super::Unit, &u32)| {
-            let start = unit.start.wrapping_add(distance);
-            text.start <= start && start.saturating_add(unit.size) <= text.end
-        };
-        if order.sequence.len() != plan.units().len()
-            || !plan.units().iter().zip(&order.moves[1..]).all(stays_inside)
-        {
+        if order.sequence.len() != plan.units().len() {
             return Err(ErrorKind::ForeignLayout.into());
         }
         Ok(Self { plan, order })
+    }
+
+    fn fits_the_text(&self) -> bool {
+        let (plan, order) = (self.plan, self.order);
+        let text = plan.places.text_start..plan.places.text_end;
+        let stays_inside = |((unit, &distance), &padding): ((&super::Unit, &u32), &u16)| {
+            let start = unit.start.wrapping_add(distance);
+            text.start + u32::from(padding) <= start && start.saturating_add(unit.size) <= text.end
+        };
+        let units = plan.units().iter().zip(&order.moves[1..]);
+        (text.start..=text.end).contains(&order.end) && units.zip(&order.padding).all(stays_inside)
     }
 
     /// Patches the sites at `offsets` in `window`, whose first byte is offset `start`.
     pub fn patch(&self, window: &mut [u8], start: usize, offsets: Range<usize>) {
         let moves = self.order.moves.as_slice();
         for site in within(self.plan.sites(), Site::offset, offsets) {
-            let change = moves[site.gains() as usize].wrapping_sub(moves[site.loses() as usize]);
+            let [gains, loses] = site.units().map(index);
+            let change = moves[gains].wrapping_sub(moves[loses]);
             add_u32(window, site.offset() as usize - start, change);
         }
     }
 
-    pub fn rebuild(
-        &self,
-        what: Rebuilt,
-        window: &mut [u8],
-        start: usize,
-        loader: &Loader,
-        scratch: &mut Scratch,
-    ) -> Result<()> {
-        match what {
-            Rebuilt::Text => self.move_text(window, start, loader, scratch)?,
-            Rebuilt::Table(table) => {
-                let rows = &mut scratch.of_at_least(window.len() + 4 * LARGEST_BLOCK)?[..];
-                loader.read_patched(&mut rows[..window.len()], start)?;
-                self.move_rows(table, rows, window);
-            }
-            Rebuilt::SymbolOrder => {
-                loader.read_patched(window, start)?;
-                let count = self.plan.places.symbol_count as usize;
-                self.renumber_symbols(window, scratch.of_at_least(4 * count + 4)?.words_mut());
-            }
-        }
-        Ok(())
-    }
-
-    /// Reads the text a piece at a time, patches it in the cache, and scatters its units.
-    fn move_text(
-        &self,
-        window: &mut [u8],
-        start: usize,
-        loader: &Loader,
-        scratch: &mut Scratch,
-    ) -> Result<()> {
-        window.fill(TRAP);
-        let (mut piece, mut held): (&mut [u8], _) = (&mut [], 0..0);
-        for (unit, &distance) in self.plan.units().iter().zip(&self.order.moves[1..]) {
-            let from = unit.offsets();
-            if from.end > held.end {
-                // A site cut by the end of a piece is in a unit that the next piece holds whole.
-                held = from.start..(start + window.len()).min(from.start + from.len().max(PIECE));
-                piece = &mut scratch.of_at_least(held.len().max(1))?[..held.len()];
-                loader.read_patched(piece, held.start)?;
-            }
-            let to = unit.start.wrapping_add(distance) as usize - start;
-            window[to..to + from.len()]
-                .copy_from_slice(&piece[from.start - held.start..from.end - held.start]);
-        }
-        Ok(())
-    }
-
-    fn move_rows(&self, table: Sorted, old: &[u8], new: &mut [u8]) {
-        let sign = if self.plan.places.symbols_count_down == 0 {
-            1
-        } else {
-            u32::MAX
+    pub fn rebuild(&self, what: Rebuilt, part: Scatter) -> Result<()> {
+        let sign = match self.plan.places.symbols_count_down {
+            0 => 1,
+            _ => u32::MAX,
         };
         // A self-relative field also loses the distance that its own row moves.
-        match table {
+        match what {
+            Rebuilt::Text => self.move_text(part),
             // The fix-up code may be in any unit, so its move came in as a site.
-            Sorted::Exceptions => self.gather::<12, 3>(table, old, new, |code, row| {
-                [code.wrapping_sub(row), row.wrapping_neg(), 0]
-            }),
-            Sorted::OrcAddresses => {
-                self.gather::<16, 1>(table, old, new, |code, row| [code.wrapping_sub(row)])
+            Rebuilt::Table(table @ Sorted::Exceptions) => {
+                self.move_rows(table, part, |code, row| {
+                    [code.wrapping_sub(row), row.wrapping_neg(), 0]
+                })
             }
-            Sorted::OrcRules => self.gather::<LARGEST_BLOCK, 1>(table, old, new, |_, _| [0]),
+            Rebuilt::Table(table @ Sorted::OrcAddresses) => {
+                self.move_rows(table, part, |code, row| [code.wrapping_sub(row)])
+            }
             // Every text address has the same upper half.
-            Sorted::Mcount => self.gather::<4, 2>(table, old, new, |code, _| [code, 0]),
-            Sorted::SymbolAddresses => {
-                self.gather::<4, 1>(table, old, new, |code, _| [code.wrapping_mul(sign)])
+            Rebuilt::Table(table @ Sorted::Mcount) => {
+                self.move_rows(table, part, |code, _| [code, 0])
             }
-            Sorted::SymbolNames => self.gather::<12, 1>(table, old, new, |_, _| [0]),
+            Rebuilt::Table(table @ Sorted::SymbolAddresses) => {
+                self.move_rows(table, part, |code, _| [code.wrapping_mul(sign)])
+            }
+            Rebuilt::Table(table @ (Sorted::OrcRules | Sorted::SymbolNames)) => {
+                self.move_rows(table, part, |_, _| [])
+            }
+            Rebuilt::SymbolOrder => {
+                part.loader.read_patched(part.window, part.start)?;
+                let count = self.plan.places.symbol_count as usize;
+                let numbers = part.scratch.of_at_least(4 * count)?.words_mut();
+                (part.loader).time(Step::Tables, || self.renumber_symbols(part.window, numbers));
+                Ok(())
+            }
         }
+    }
+
+    fn move_text(&self, mut text: Scatter) -> Result<()> {
+        // Not in `new`, where the other threads would wait for it.
+        if !self.fits_the_text() {
+            return Err(ErrorKind::ForeignLayout.into());
+        }
+        let (units, order, start) = (self.plan.units(), self.order, text.start);
+        text.loader.time(Step::Copy, || {
+            text.window.chunks_mut(index(SLOT_SIZE)).for_each(fault_in);
+            text.window[order.end as usize - start..].fill(TRAP);
+        });
+        let run = |number: usize| {
+            let (unit, distance) = (units[number], order.moves[number + 1]);
+            let old = unit.start as usize - start;
+            let new = unit.start.wrapping_add(distance) as usize - start;
+            (old..old + unit.size as usize, new)
+        };
+        text.each::<5>((units.len(), Step::Copy), run, |unit, code, window, at| {
+            window[at - usize::from(order.padding[unit])..at].fill(TRAP);
+            window[at..][..code.len()].copy_from_slice(code);
+        })
     }
 
     /// Lays the units' runs of rows end to end in the new order. `change` is told how far a run's code
-    /// and its rows move, and gives what to add to each word of a row.
-    ///
-    /// Runs are short and of every length, which no branch predicts. So they are copied in whole
-    /// blocks of words, and each run overwrites what the one before copied too much.
-    fn gather<const BLOCK: usize, const WORDS: usize>(
+    /// and its rows move, and gives what to add to each word of a row, if anything.
+    fn move_rows<const WORDS: usize>(
         &self,
         table: Sorted,
-        old: &[u8],
-        new: &mut [u8],
+        mut part: Scatter,
         change: impl Fn(u32, u32) -> [u32; WORDS],
-    ) {
+    ) -> Result<()> {
         let (bounds, size) = (self.plan.bounds(table.rows()), table.row_size());
-        let mut end = 0;
-        for unit in self.order.sequence.iter().map(|&unit| unit as usize) {
-            let (mut from, mut to) = (bounds[unit] as usize * size, end);
-            end += bounds[unit + 1] as usize * size - from;
-            let change = change(
-                self.order.moves[unit + 1],
-                word(to).wrapping_sub(word(from)),
-            );
-            while to < end {
-                let block = <[u32; BLOCK]>::read_from_prefix(&old[from..])
-                    .expect("there is a block to spare")
-                    .0;
-                let block: [u32; BLOCK] =
-                    std::array::from_fn(|at| block[at].wrapping_add(change[at % WORDS]));
-                if block.write_to_prefix(&mut new[to..]).is_err() {
-                    new[to..end].copy_from_slice(&block.as_bytes()[..end - to]);
-                }
-                (from, to) = (from + 4 * BLOCK, to + 4 * BLOCK);
+        let first_rows = part.loader.time(Step::Tables, || self.first_rows(bounds));
+        let run = |unit: usize| {
+            let [from, to, new] = [bounds[unit], bounds[unit + 1], first_rows[unit]];
+            (
+                from as usize * size..to as usize * size,
+                new as usize * size,
+            )
+        };
+        let put = |unit: usize, old: &[u8], window: &mut [u8], at: usize| {
+            let new = &mut window[at..][..old.len()];
+            if WORDS == 0 {
+                return new.copy_from_slice(old);
             }
+            let distance = word(at).wrapping_sub(word(bounds[unit] as usize * size));
+            let change = change(self.order.moves[unit + 1], distance);
+            let words = new.as_chunks_mut().0.iter_mut().zip(old.as_chunks().0);
+            for (index, (new, &old)) in words.enumerate() {
+                *new = u32::from_le_bytes(old)
+                    .wrapping_add(change[index % WORDS])
+                    .to_le_bytes();
+            }
+        };
+        let work = (first_rows.len(), Step::Tables);
+        // A small table stays in the cache.
+        if part.window.len() < 4 * PIECE {
+            part.each::<0>(work, run, put)
+        } else {
+            part.each::<2>(work, run, put)
         }
+    }
+
+    /// Where each unit's rows begin in the new order.
+    fn first_rows(&self, bounds: &[u32]) -> Vec<u32> {
+        let (mut rows, mut next) = (vec![0; self.order.sequence.len()], 0);
+        for unit in self.order.sequence.iter().map(|&unit| unit as usize) {
+            rows[unit] = next;
+            next += bounds[unit + 1] - bounds[unit];
+        }
+        rows
     }
 
     /// The rows keep their order: equal names must stay in link order, which livepatch counts on.

@@ -6,7 +6,9 @@
 mod apply;
 mod order;
 mod plan;
+mod scatter;
 
 pub(crate) use apply::*;
 pub(crate) use order::Order;
 pub(crate) use plan::*;
+pub(crate) use scatter::{Scatter, Scratch};

@@ -14,6 +14,10 @@ pub(crate) struct Order {
     pub sequence: Vec<u32>,
     /// How far each unit moves, wrapping. Entry 0 is 0, and unit `n` has entry `n + 1`.
     pub moves: Vec<u32>,
+    /// The bytes between each unit and the one that now comes before it.
+    pub padding: Vec<u16>,
+    /// The offset at which the last unit ends.
+    pub end: u32,
 }
 
 impl Order {
@@ -48,6 +52,8 @@ impl Order {
         Self {
             sequence: (0..word(count)).collect(),
             moves: vec![0; count + 1],
+            padding: vec![0; count],
+            end: 0,
         }
     }
 
@@ -58,10 +64,13 @@ impl Order {
         let mut cursor = plan.places.text_start;
         for &number in &self.sequence {
             let unit = units[number as usize];
-            cursor += unit.start.wrapping_sub(cursor) & (unit.alignment - 1);
+            let padding = unit.start.wrapping_sub(cursor) & (unit.alignment - 1);
+            self.padding[number as usize] = padding.try_into().expect("no alignment is above 4096");
+            cursor += padding;
             self.moves[number as usize + 1] = cursor.wrapping_sub(unit.start);
             cursor += unit.size;
         }
+        self.end = cursor;
         cursor <= plan.places.text_end
     }
 }

@@ -2,6 +2,7 @@
 
 use jumpjack_error::{Error, Result};
 use jumpjack_rando::{BzImage, CommandLine, InputFile, MIB, Mode, PhysAddr};
+use jumpjack_telemetry::trace::Trace;
 use linux_loader::bootparam::setup_header;
 use vm_memory::ByteValued;
 
@@ -22,9 +23,10 @@ pub(super) fn load(
     line: &mut CommandLine,
     map: MemoryMap,
     memory: &mut FreshMemory,
+    trace: &Trace,
 ) -> Result<Loaded> {
     let file = &source.kernel;
-    let image = BzImage::read(file)?;
+    let image = trace.time("open", || BzImage::read(file))?;
     let mode = choose_mode(source, &image, line)?;
     let header = read_header(file)?;
 
@@ -49,9 +51,13 @@ pub(super) fn load(
     let initrd = source
         .initrd
         .as_ref()
-        .map(|file| load_initrd(file, &mut free, limit, map, memory))
+        .map(|file| {
+            trace.time("initrd", || {
+                load_initrd(file, &mut free, limit, map, memory)
+            })
+        })
         .transpose()?;
-    read_into(file, image.body(), &body, memory)?;
+    trace.time("copy", || read_into(file, image.body(), &body, memory))?;
     Ok(Loaded {
         entry: body.start + ENTRY_64,
         mode,
@@ -59,6 +65,7 @@ pub(super) fn load(
         header,
         kernel,
         initrd,
+        _tables: None,
     })
 }
 

@@ -8,15 +8,20 @@ use crate::BootSource;
 use crate::memory::FreshMemory;
 use crate::memory_map::COMMAND_LINE;
 
-/// The default of Firecracker's interface.
-const DEFAULT: &str = "reboot=k panic=1 nomodule 8250.nr_uarts=0 i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce";
+/// The default of Firecracker's interface, and a word that spares a guest of one vCPU the patching
+/// of every lock instruction.
+const DEFAULT: &str = "reboot=k panic=1 nomodule 8250.nr_uarts=0 i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce noreplace-smp";
 /// What x86 Linux copies, less the closing NUL.
 pub(super) const MAX_LENGTH: u32 = 2047;
 
 impl BootSource {
+    fn command_line(&self) -> CommandLine {
+        CommandLine::new(plain_spaces(self.arguments.as_deref().unwrap_or(DEFAULT)))
+    }
+
     /// Fails if `arguments` cannot be a kernel command line, whatever the machine.
     pub fn check_arguments(&self) -> Result<()> {
-        let line = CommandLine::new(self.arguments.as_deref().unwrap_or(DEFAULT));
+        let line = self.command_line();
         if line.as_str().contains('\0') {
             return Err(Error::new("boot_args holds a NUL character").help("take it out"));
         }
@@ -30,9 +35,19 @@ impl BootSource {
     }
 }
 
+/// Linux splits words in the middle of a pasted no-break space, and leaves half of it on the word before.
+fn plain_spaces(text: &str) -> String {
+    let parts = text.split('"').enumerate();
+    let parts = parts.map(|(index, part)| match index % 2 {
+        0 => part.replace('\u{a0}', " "),
+        _ => part.into(),
+    });
+    parts.collect::<Vec<_>>().join("\"")
+}
+
 pub(super) fn compose(source: &BootSource, platform: &Platform) -> Result<CommandLine> {
     source.check_arguments()?;
-    let mut line = CommandLine::new(source.arguments.as_deref().unwrap_or(DEFAULT));
+    let mut line = source.command_line();
     line.add("pci=off");
     if let Some((root, read_only)) = &platform.root {
         line.add(&format!("root={}", root.0));
@@ -61,4 +76,13 @@ pub(super) fn write(line: &CommandLine, memory: &mut FreshMemory) -> Result<()> 
     // The memory after it is zero.
     memory.write(COMMAND_LINE, line.as_str().as_bytes());
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_no_break_space_separates_words_unless_it_is_quoted() {
+        let line = super::plain_spaces("quiet\u{a0}name=\"a\u{a0}b\"\u{a0}ro");
+        assert_eq!(line, "quiet name=\"a\u{a0}b\" ro");
+    }
 }

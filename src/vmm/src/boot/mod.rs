@@ -12,8 +12,10 @@ mod vmlinux;
 
 use jumpjack_error::{Error, Result};
 use jumpjack_rando::{
-    Entropy, Format, FreeRam, GuestRam, InputFile, Layout, MIB, Mode, PhysAddr, PhysRange,
+    Entropy, Format, FreeRam, GuestRam, InputFile, Kernel, Layout, MIB, Mode, PhysAddr, PhysRange,
+    SLOT_SIZE,
 };
+use jumpjack_telemetry::trace::Trace;
 use linux_loader::bootparam::setup_header;
 pub(crate) use long_mode::{CODE_SEGMENT, DATA_SEGMENT, GDT_LIMIT, TASK_SEGMENT};
 pub use report::{EntropyBits, Randomization};
@@ -40,25 +42,47 @@ pub(crate) struct Loaded {
     header: setup_header,
     kernel: PhysRange,
     initrd: Option<PhysRange>,
+    /// Freeing them takes time, so it waits until the guest runs.
+    _tables: Option<Kernel>,
 }
 
 pub(crate) fn load(
     source: &BootSource,
     platform: &Platform,
     memory: &mut FreshMemory,
+    trace: &Trace,
 ) -> Result<Loaded> {
     let source = source.try_clone()?;
     let mut line = command_line::compose(&source, platform)?;
     let loaded = match source.kernel.format()? {
-        Format::Elf => vmlinux::load(source, &mut line, platform.memory, memory)?,
-        Format::BzImage => bzimage::load(&source, &mut line, platform.memory, memory)?,
+        Format::Elf => vmlinux::load(source, &mut line, platform.memory, memory, trace)?,
+        Format::BzImage => bzimage::load(&source, &mut line, platform.memory, memory, trace)?,
     };
-    command_line::write(&line, memory)?;
-    params::write(&loaded, platform.memory, memory)?;
-    long_mode::write_tables(&loaded.kernel, memory);
-    mp_table::write(platform.topology, memory);
-    acpi::write(platform, memory);
-    Ok(loaded)
+    trace.time("boot data", || {
+        command_line::write(&line, memory)?;
+        params::write(&loaded, platform.memory, memory)?;
+        long_mode::write_tables(&loaded.kernel, memory);
+        mp_table::write(platform.topology, memory);
+        acpi::write(platform, memory);
+        foresee_first_writes(&loaded, platform.memory, memory);
+        Ok(loaded)
+    })
+}
+
+/// Linux begins by filling its `.bss`, and a table at the top of RAM with 64 bytes for each page. In
+/// huge pages those take hardly more of the host's memory, and save it over a thousand faults.
+fn foresee_first_writes(loaded: &Loaded, map: MemoryMap, memory: &mut FreshMemory) {
+    let mut free = map.free_ram();
+    free.reserve(loaded.kernel.clone());
+    loaded.initrd.iter().for_each(|it| free.reserve(it.clone()));
+    let table = free.take_highest(map.mib() * MIB / 64 + SLOT_SIZE, PhysAddr(u64::MAX));
+    // The kernel's last huge page is only partly used.
+    let image = (loaded.layout.is_some())
+        .then(|| loaded.kernel.start..PhysAddr(loaded.kernel.end.0 - SLOT_SIZE));
+    table
+        .into_iter()
+        .chain(image)
+        .for_each(|range| memory.will_fill(range));
 }
 
 /// Puts the initrd at the top of the free RAM below `limit`, out of the kernel's way.

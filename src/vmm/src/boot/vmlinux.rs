@@ -4,6 +4,7 @@ use jumpjack_error::{Error, Result};
 use jumpjack_rando::{
     CommandLine, Entropy, ErrorKind, KASLR_FLAG, Kernel, Layout, Mode, SLOT_SIZE, Seed,
 };
+use jumpjack_telemetry::trace::Trace;
 use linux_loader::bootparam::setup_header;
 
 use super::randomization::{Request, Shortfall};
@@ -19,16 +20,25 @@ pub(super) fn load(
     line: &mut CommandLine,
     map: MemoryMap,
     memory: &mut FreshMemory,
+    trace: &Trace,
 ) -> Result<Loaded> {
     let request = Request::new(&source, line.has_flag("nokaslr"))?;
     let path = source.kernel.path().to_owned();
-    let kernel = Kernel::read(source.kernel, source.table.as_ref(), request.limit())?;
-    let shortfall = if kernel.mode() == Mode::None && source.randomization != Some(Mode::Fgkaslr) {
+    let limit = request.limit().min(Mode::Kaslr);
+    let mut kernel = trace.time("open", || {
+        Kernel::read(source.kernel, source.table.as_ref(), limit)
+    })?;
+    let allows = if kernel.is_shuffleable() {
+        request.limit()
+    } else {
+        kernel.mode()
+    };
+    let shortfall = if allows == Mode::None && source.randomization != Some(Mode::Fgkaslr) {
         Shortfall::NO_TABLE
     } else {
         Shortfall::NO_PLAN
     };
-    let mode = request.grant(&path, kernel.mode(), shortfall)?;
+    let mode = request.grant(&path, allows, shortfall)?;
     if mode == Mode::Fgkaslr && !source.expose_symbols {
         line.hide_symbols();
     }
@@ -38,16 +48,41 @@ pub(super) fn load(
     let initrd = source
         .initrd
         .as_ref()
-        .map(|file| load_initrd(file, &mut free, DEVICE_HOLE.start, map, memory))
+        .map(|file| {
+            trace.time("initrd", || {
+                load_initrd(file, &mut free, DEVICE_HOLE.start, map, memory)
+            })
+        })
         .transpose()?;
     let seed = source.seed.map_or_else(Seed::from_os, Ok)?;
-    let layout = Layout::choose(&kernel, &free, &seed).map_err(|error| match error.kind() {
+    let layout = trace.time("choose", || Layout::choose(&kernel, &free, &seed));
+    let mut layout = layout.map_err(|error| match error.kind() {
         ErrorKind::NoRoom { .. } => {
             Error::from(error).context(does_not_fit(&path, source.initrd.as_ref(), map))
         }
         _ => error.into(),
     })?;
-    let entry = kernel.load(&layout, memory)?;
+    if mode == Mode::Fgkaslr {
+        // The seed gives the same bases again, so their pages can be cleared meanwhile.
+        layout = memory.fault_in_during(&kernel.filled_ranges(&layout), trace, |wind_down| {
+            trace.time("open", || kernel.allow_shuffling())?;
+            // Choosing takes about as long as the fault that is under way.
+            wind_down();
+            trace.time("choose", || Layout::choose(&kernel, &free, &seed))
+        })?;
+    }
+    assert_eq!(
+        kernel.mode(),
+        mode,
+        "the guest gets the mode that is reported"
+    );
+    let entry = if trace.is_on() {
+        kernel.load_watched(&layout, memory, &|step, started| {
+            trace.ended(step.name(), started)
+        })?
+    } else {
+        kernel.load(&layout, memory)?
+    };
 
     // A vmlinux has no setup header, so this one says what a bzImage's loader would have left.
     let header = setup_header {
@@ -66,5 +101,6 @@ pub(super) fn load(
         kernel: layout.range(),
         layout: Some((layout, Entropy::of(&kernel, &free))),
         initrd,
+        _tables: Some(kernel),
     })
 }

@@ -8,6 +8,7 @@ mod devices;
 pub use boot::BootSource;
 pub use devices::{Balloon, Drive, Entropy, Interface, MacAddress, Root, Vsock};
 use jumpjack_error::{Error, Result};
+use jumpjack_telemetry::trace::Trace;
 
 use crate::{CpuTemplate, MemoryMap};
 
@@ -40,6 +41,8 @@ pub struct MachineConfig {
     pub balloon: Option<Balloon>,
     /// Whether the guest can have the time since the start logged.
     pub boot_timer: bool,
+    /// Takes timestamps of the phases of the start, and of the guest's markers.
+    pub trace: Trace,
 }
 
 impl Default for MachineConfig {
@@ -60,6 +63,7 @@ impl Default for MachineConfig {
             entropy: None,
             balloon: None,
             boot_timer: false,
+            trace: Trace::default(),
         }
     }
 }
@@ -68,7 +72,7 @@ impl Default for MachineConfig {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum HugePages {
-    /// Only under the kernel and the initrd, and only if the host has transparent huge pages.
+    /// Only where a boot fills the RAM anyway, and only if the host has transparent huge pages.
     ForLoading,
     /// Everywhere, as far as the host's transparent huge pages go.
     Transparent,

@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_rando::PhysAddr;
+use jumpjack_telemetry::trace::{MARKER_PORT, Trace};
 use kvm_ioctls::VmFd;
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +29,7 @@ pub(crate) struct Bus {
     generation: Mutex<Generation>,
     panic_notifier: Mutex<PanicNotifier>,
     boot_timer: Option<Mutex<BootTimer>>,
+    trace: Trace,
     virtio: Vec<Transport>,
     ending: Arc<Ending>,
 }
@@ -48,7 +50,7 @@ impl Bus {
         (vm, memory): (&Arc<VmFd>, &Arc<Memory>),
         ending: &Arc<Ending>,
         console: &Console,
-        (virtio, boot_timer): (VirtioDevices, Option<BootTimer>),
+        (virtio, boot_timer, trace): (VirtioDevices, Option<BootTimer>, Trace),
         saved: Option<&BusState>,
     ) -> Result<Self> {
         let line = |pin| Line::to_pin(vm, pin);
@@ -72,6 +74,7 @@ impl Bus {
             generation: Mutex::new(generation),
             panic_notifier: Mutex::default(),
             boot_timer: boot_timer.map(Mutex::new),
+            trace,
             virtio: virtio.placed.into_iter().map(attach).collect(),
             ending: ending.clone(),
         };
@@ -163,6 +166,7 @@ impl Bus {
             (generation::STATUS_PORT | generation::ENABLE_PORT, &[value]) => {
                 lock(&self.generation).write(port, value)
             }
+            (MARKER_PORT, &[marker]) => self.trace.marker(marker),
             (pvpanic::PORT, &[events]) => lock(&self.panic_notifier).write(events),
             _ => {}
         }

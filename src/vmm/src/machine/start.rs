@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use jumpjack_error::{Error, Result};
 use jumpjack_rando::{Mode, spawn_beside};
+use jumpjack_telemetry::trace::Trace;
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{Kvm, VmFd};
 
@@ -29,6 +30,14 @@ struct NewVm {
 impl Machine {
     /// Loads the kernel and starts the guest.
     pub fn start(config: &MachineConfig, source: &BootSource, console: Console) -> Result<Self> {
+        config.trace.ended_first("configure");
+        let machine = Self::boot(config, source, console);
+        config.trace.write_phases();
+        machine
+    }
+
+    fn boot(config: &MachineConfig, source: &BootSource, console: Console) -> Result<Self> {
+        let trace = &config.trace;
         let boot_timer = config.boot_timer.then(BootTimer::start);
         let virtio = VirtioDevices::new(config)?;
         let platform = Platform {
@@ -42,10 +51,11 @@ impl Machine {
 
         // KVM's set-up mostly waits, so it hides behind the loading of the kernel.
         let (loaded, load_time, created) = thread::scope(|scope| {
-            let create = || NewVm::for_boot(config, &slots, &doorbells);
+            let create =
+                || trace.time("KVM set-up", || NewVm::for_boot(config, &slots, &doorbells));
             let creating = spawn_beside(scope, create);
             let started = Instant::now();
-            let loaded = boot::load(source, &platform, &mut memory);
+            let loaded = boot::load(source, &platform, &mut memory, trace);
             let join = |thread: thread::ScopedJoinHandle<_>| {
                 thread
                     .join()
@@ -63,10 +73,13 @@ impl Machine {
                 "the guest has no RDRAND, so its direct map, vmalloc area and modules are only weakly randomized"
             );
         }
-        new.vcpus[0].enter_kernel(loaded.entry)?;
-        let parts = new.with_devices(memory.share()?, &console, (virtio, boot_timer), None)?;
+        let parts = trace.time("devices", || {
+            new.vcpus[0].enter_kernel(loaded.entry)?;
+            let devices = (virtio, boot_timer, trace.clone());
+            new.with_devices(memory.share()?, &console, devices, None)
+        })?;
         // The guest does not wait for its fingerprint.
-        let threads = Threads::start(parts, console)?;
+        let threads = trace.time("launch", || Threads::start(parts, console))?;
         Ok(Self {
             threads,
             randomization: Randomization::of(&loaded, load_time),
@@ -107,7 +120,7 @@ impl Machine {
         let parts = NewVm { kvm, vm, vcpus }.with_devices(
             memory,
             &console,
-            (virtio, boot_timer),
+            (virtio, boot_timer, config.trace.clone()),
             Some(&snapshot.devices),
         )?;
         parts.gate.close(|| {});
@@ -143,7 +156,7 @@ impl NewVm {
         self,
         memory: Arc<Memory>,
         console: &Console,
-        devices: (VirtioDevices, Option<BootTimer>),
+        devices: (VirtioDevices, Option<BootTimer>, Trace),
         saved: Option<&BusState>,
     ) -> Result<Parts> {
         let (vm, ending) = (Arc::new(self.vm), Arc::new(Ending::new()?));

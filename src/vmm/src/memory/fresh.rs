@@ -3,9 +3,11 @@
 use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_rando::{GuestRam, PhysAddr, PhysRange, SLOT_SIZE};
+use jumpjack_rando::{GuestRam, PhysAddr, PhysRange, SLOT_SIZE, Step, spawn_beside};
+use jumpjack_telemetry::trace::Trace;
 use kvm_bindings::kvm_userspace_memory_region;
 use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw};
 use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
@@ -122,6 +124,35 @@ impl FreshMemory {
         self.bytes_mut(at..at + bytes.len() as u64)
             .expect("every guest has its first MiB")
             .copy_from_slice(bytes);
+    }
+
+    /// Has another core fault in the huge pages of `ranges`, until `work` calls what it is given.
+    pub fn fault_in_during<T>(
+        &mut self,
+        ranges: &[PhysRange],
+        trace: &Trace,
+        work: impl FnOnce(&dyn Fn()) -> T,
+    ) -> T {
+        let is_wanted = AtomicBool::new(true);
+        let fault_in = || {
+            for range in ranges {
+                self.will_fill(range.clone());
+                let pages = (range.start.0..range.end.0).step_by(to_usize(SLOT_SIZE));
+                for page in pages
+                    .take_while(|_| is_wanted.load(Ordering::Relaxed))
+                    .map(PhysAddr)
+                {
+                    if let Some([first]) = self.bytes_mut(page..page + 1) {
+                        trace.time(Step::Copy.name(), || *std::hint::black_box(first) = 0);
+                    }
+                }
+            }
+        };
+        std::thread::scope(|scope| {
+            // Without the thread, the loader takes the faults itself.
+            let _ = spawn_beside(scope, fault_in);
+            work(&|| is_wanted.store(false, Ordering::Relaxed))
+        })
     }
 
     /// The regions, as KVM is told of them.

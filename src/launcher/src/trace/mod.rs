@@ -1,0 +1,122 @@
+//! Where a boot's time goes: `jumpjack trace`, and what `jumpjack run --trace` shares with it.
+
+mod markers;
+mod perf;
+mod perfetto;
+mod recording;
+mod timeline;
+mod waterfall;
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use jumpjack_error::{Context, Result};
+use rustix::process::{Pid, Signal, kill_process};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use crate::child::tie_with;
+use crate::terminal::say;
+use markers::NamedMarker;
+pub use recording::Recording;
+use timeline::Timeline;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Take the timestamps with perf, which works with any monitor but shows none of its phases
+    #[arg(long)]
+    perf: bool,
+    #[command(flatten)]
+    report: Report,
+    /// The monitor and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+/// What to make of a trace.
+#[derive(clap::Args, Clone)]
+pub struct Report {
+    /// Also write the trace in a form that Perfetto opens
+    #[arg(long, value_name = "FILE")]
+    pub trace_output: Option<PathBuf>,
+    /// Name a marker of your own, such as 0x40=ready; may be repeated
+    #[arg(long, value_name = "BYTE=NAME")]
+    marker: Vec<NamedMarker>,
+}
+
+impl Options {
+    pub fn run(self) -> Result<u8> {
+        self.report.check()?;
+        let (status, timeline) = if self.perf {
+            perf::trace(&self.command)?
+        } else {
+            let mut command = Command::new(&self.command[0]);
+            let recording = Recording::start(&mut command)?;
+            let status = run_to_end(command.args(&self.command[1..]))?;
+            (status, recording.finish()?)
+        };
+        self.report.show(&timeline)?;
+        Ok(status)
+    }
+}
+
+impl Report {
+    pub fn is_asked_for(&self) -> bool {
+        self.trace_output.is_some() || !self.marker.is_empty()
+    }
+
+    /// Fails now, and not after the boot, if the file cannot be written.
+    pub fn check(&self) -> Result<()> {
+        let open = |path| File::options().append(true).create(true).open(path);
+        (self.trace_output.iter()).try_for_each(|path| writing(path, open(path).map(drop)))
+    }
+
+    pub fn show(&self, timeline: &Timeline) -> Result<()> {
+        let steps = markers::steps(timeline, &self.marker);
+        waterfall::lines(timeline, &steps).iter().for_each(say);
+        self.save(perfetto::document(timeline, &steps).to_string().as_bytes())
+    }
+
+    pub fn save(&self, document: &[u8]) -> Result<()> {
+        let write = |path| File::create(path)?.write_all(document);
+        (self.trace_output.iter()).try_for_each(|path| writing(path, write(path)))
+    }
+
+    pub fn arguments(&self) -> Vec<OsString> {
+        let output =
+            (self.trace_output.iter()).flat_map(|path| ["--trace-output".into(), path.into()]);
+        let markers = (self.marker.iter()).map(|marker| format!("--marker={marker}").into());
+        output.chain(markers).collect()
+    }
+}
+
+fn writing(path: &Path, result: std::io::Result<()>) -> Result<()> {
+    result
+        .context(|| format!("cannot write the trace to {path:?}"))
+        .help("name a file in a folder that you can write to")
+}
+
+/// Returns the status that a shell would give. A signal ends the command, so that a guest that
+/// runs for ever can be traced too.
+fn run_to_end(command: &mut Command) -> Result<u8> {
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    // perf passes this signal on to the monitor, and would leave it running if it were killed.
+    let mut child = tie_with(Signal::TERM, command)
+        .spawn()
+        .context(|| format!("cannot start {:?}", command.get_program()))
+        .help("check that it is installed and on the path")?;
+    let (process, watching) = (Pid::from_child(&child), signals.handle());
+    std::thread::spawn(move || {
+        for _ in &mut signals {
+            let _ = kill_process(process, Signal::TERM);
+        }
+    });
+    let status = child.wait()?;
+    watching.close();
+    let code = status.code().or(status.signal().map(|signal| 128 + signal));
+    Ok(code.and_then(|code| code.try_into().ok()).unwrap_or(1))
+}
