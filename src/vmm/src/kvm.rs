@@ -54,8 +54,12 @@ pub(crate) fn create(
         .map_err(failed("place its task segment"))?;
     for doorbell in doorbells {
         let address = IoEventAddress::Mmio(doorbell.address.0);
-        vm.register_ioevent(doorbell.wakeup.event(), &address, NoDatamatch)
-            .map_err(failed("connect a device"))?;
+        let event = doorbell.wakeup.event();
+        match doorbell.value {
+            Some(value) => vm.register_ioevent(event, &address, value),
+            None => vm.register_ioevent(event, &address, NoDatamatch),
+        }
+        .map_err(failed("connect a device"))?;
     }
     vm.create_irq_chip()
         .map_err(failed("create the interrupt controllers"))?;

@@ -58,7 +58,7 @@ impl Bus {
             Transport::new(
                 placed.device,
                 memory.clone(),
-                placed.doorbell,
+                (placed.doorbell, placed.causes),
                 line(placed.slot.irq),
             )
         };

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use jumpjack_error::{Error, Result};
 use jumpjack_rando::PhysAddr;
-use virtio_bindings::virtio_mmio::VIRTIO_MMIO_QUEUE_NOTIFY;
+use virtio_bindings::virtio_mmio::{VIRTIO_MMIO_INTERRUPT_ACK, VIRTIO_MMIO_QUEUE_NOTIFY};
 
 use super::virtio::Device;
 use super::virtio::balloon::BalloonDevice;
 use super::virtio::block::Block;
 use super::virtio::entropy::EntropyDevice;
+use super::virtio::mmio::Causes;
 use super::virtio::net::Net;
 use super::virtio::vsock::VsockDevice;
 use super::wakeup::Wakeup;
@@ -29,12 +30,15 @@ pub(crate) struct VirtioSlot {
 /// A register whose writes KVM turns into a wake-up, with no exit to the monitor.
 pub(crate) struct Doorbell {
     pub address: PhysAddr,
+    /// If there is one, a write of any other value does exit.
+    pub value: Option<u32>,
     pub wakeup: Arc<Wakeup>,
 }
 
 pub(super) struct Placed {
     pub slot: VirtioSlot,
     pub doorbell: Arc<Wakeup>,
+    pub causes: Causes,
     pub device: Box<dyn Device>,
 }
 
@@ -102,6 +106,7 @@ impl VirtioDevices {
             Ok(Placed {
                 slot,
                 doorbell: Arc::new(Wakeup::new()?),
+                causes: Causes::new()?,
                 device,
             })
         };
@@ -120,11 +125,19 @@ impl VirtioDevices {
     }
 
     pub fn doorbells(&self) -> Vec<Doorbell> {
-        let doorbell = |placed: &Placed| Doorbell {
-            address: placed.slot.address + VIRTIO_MMIO_QUEUE_NOTIFY.into(),
-            wakeup: placed.doorbell.clone(),
+        let doorbells = |placed: &Placed| {
+            let acknowledged = &placed.causes.usual_is_acknowledged;
+            [
+                (VIRTIO_MMIO_QUEUE_NOTIFY, None, &placed.doorbell),
+                (VIRTIO_MMIO_INTERRUPT_ACK, Some(Causes::USUAL), acknowledged),
+            ]
+            .map(|(register, value, wakeup)| Doorbell {
+                address: placed.slot.address + register.into(),
+                value,
+                wakeup: wakeup.clone(),
+            })
         };
-        self.placed.iter().map(doorbell).collect()
+        self.placed.iter().flat_map(doorbells).collect()
     }
 
     /// The root file system, and whether it is read-only.

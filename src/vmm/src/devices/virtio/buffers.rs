@@ -21,6 +21,13 @@ pub struct Buffers<'a> {
 }
 
 impl<'a> Buffers<'a> {
+    pub(super) fn with_capacity(pieces: usize) -> Self {
+        Self {
+            pieces: VecDeque::with_capacity(pieces),
+            length: 0,
+        }
+    }
+
     pub(super) fn push(&mut self, piece: VolatileSlice<'a>) {
         self.length += piece.len();
         self.pieces.push_back(piece);

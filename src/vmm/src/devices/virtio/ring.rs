@@ -84,6 +84,14 @@ impl<'a> Ring<'a> {
         self.queue.go_to_previous_position();
     }
 
+    /// Passes over `count` requests that were put back in the last turn, if the queue is still there.
+    pub fn take_again(&mut self, count: usize) -> bool {
+        let count = u16::try_from(count).ok().filter(|_| self.queue.ready());
+        let next = self.queue.next_avail().wrapping_add(count.unwrap_or(0));
+        self.queue.set_next_avail(next);
+        count.is_some()
+    }
+
     pub fn answer(&mut self, head: u16, written: usize) -> Result<(), Violation> {
         self.add_answer(head, written)?;
         self.publish()

@@ -9,7 +9,7 @@ use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, GuestAddress};
 
 use super::Device;
-use super::mmio::Transport;
+use super::mmio::{Causes, Transport};
 use crate::devices::interrupt::Line;
 use crate::devices::wakeup::Wakeup;
 use crate::memory::{FreshMemory, Memory};
@@ -62,7 +62,7 @@ impl Driver {
         let transport = Transport::new(
             Box::new(device),
             memory.clone(),
-            Arc::new(Wakeup::new().unwrap()),
+            (Arc::new(Wakeup::new().unwrap()), Causes::new().unwrap()),
             line,
         );
         let mut driver = Self {
@@ -84,7 +84,7 @@ impl Driver {
         self.transport = Transport::new(
             Box::new(device),
             self.memory.clone(),
-            doorbell,
+            (doorbell, Causes::new()?),
             Line::new(|_| {}),
         );
         self.transport

@@ -1,14 +1,15 @@
 //! The virtio MMIO transport, version 2, and the thread that serves a device.
 
+mod causes;
 mod registers;
 mod saved;
 
 use std::any::Any;
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
+pub(crate) use causes::Causes;
 use jumpjack_error::Result;
 use rustix::event::PollFlags;
 pub(crate) use saved::SavedTransport;
@@ -73,8 +74,7 @@ pub(crate) struct Transport {
     locked: Mutex<Locked>,
     /// Held while waiting for `locked`, so that a busy device cannot take it again ahead of a waiter.
     turnstile: Mutex<()>,
-    /// Outside the lock, so that the guest's interrupt handler never waits for the host's I/O.
-    interrupt_status: AtomicU32,
+    causes: Causes,
     interrupts: Interrupts,
     stops: Stops,
     line: Line,
@@ -86,7 +86,7 @@ impl Transport {
     pub fn new(
         device: Box<dyn Device>,
         memory: Arc<Memory>,
-        doorbell: Arc<Wakeup>,
+        (doorbell, causes): (Arc<Wakeup>, Causes),
         line: Line,
     ) -> Self {
         let description = device.description();
@@ -100,7 +100,7 @@ impl Transport {
             description,
             locked,
             turnstile: Mutex::default(),
-            interrupt_status: AtomicU32::new(0),
+            causes,
             interrupts: Interrupts::default(),
             stops: Stops::default(),
             line,
@@ -187,7 +187,7 @@ impl Transport {
 
     fn interrupt(&self, cause: u32) {
         self.interrupts.triggers.bump();
-        self.interrupt_status.fetch_or(cause, Ordering::SeqCst);
+        self.causes.change(|bits| bits | cause);
         self.line.pulse();
     }
 

@@ -1,7 +1,5 @@
 //! The registers through which a driver sets a device up.
 
-use std::sync::atomic::Ordering;
-
 use virtio_bindings::virtio_config::*;
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
@@ -30,7 +28,7 @@ impl Transport {
 
     fn register(&self, offset: u32) -> u32 {
         if offset == VIRTIO_MMIO_INTERRUPT_STATUS {
-            return self.interrupt_status.load(Ordering::SeqCst);
+            return self.causes.get();
         }
         let Locked { state, queues, .. } = &*self.lock();
         let queue = queues.get(state.selected_queue as usize);
@@ -58,7 +56,7 @@ impl Transport {
         match offset {
             VIRTIO_MMIO_QUEUE_NOTIFY => self.doorbell.wake(),
             VIRTIO_MMIO_INTERRUPT_ACK => {
-                self.interrupt_status.fetch_and(!value, Ordering::SeqCst);
+                self.causes.change(|bits| bits & !value);
             }
             _ => {
                 let mut locked = self.lock();
@@ -76,7 +74,7 @@ impl Transport {
                 *state = State::default();
                 locked.queues.fill_with(new_queue);
                 locked.device.reset();
-                self.interrupt_status.store(0, Ordering::SeqCst);
+                self.causes.change(|_| 0);
             }
             VIRTIO_MMIO_STATUS => return self.advance(locked, value),
             VIRTIO_MMIO_CONFIG.. => locked

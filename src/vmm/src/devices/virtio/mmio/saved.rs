@@ -1,7 +1,5 @@
 //! A virtio device's part of a snapshot. It is checked as a driver's settings are.
 
-use std::sync::atomic::Ordering;
-
 use jumpjack_error::{Error, Result};
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::VIRTIO_CONFIG_S_FEATURES_OK;
@@ -65,7 +63,7 @@ impl Transport {
         SavedTransport {
             kind: self.description.kind,
             registers: locked.state.clone(),
-            interrupt_status: self.interrupt_status.load(Ordering::SeqCst),
+            interrupt_status: self.causes.get(),
             queues: locked.queues.iter().map(SavedQueue::of).collect(),
             device: locked.device.save(),
         }
@@ -86,8 +84,7 @@ impl Transport {
             .map(SavedQueue::restore)
             .collect::<Result<_>>()?;
         locked.device.restore(&saved.device).map_err(Error::new)?;
-        self.interrupt_status
-            .store(saved.interrupt_status, Ordering::SeqCst);
+        self.causes.change(|_| saved.interrupt_status);
         // This also rings the doorbell, which may have rung unheard just before the snapshot.
         if locked.state.is_live() {
             self.activate(&mut locked)

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use jumpjack_mmds::{CLAIM_BYTES, Port};
-use receive_buffers::ReceiveBuffers;
+use receive_buffers::{Checked, ReceiveBuffers};
 use serde::Deserialize;
 use serde_json::{Value, json};
 pub use tap::Tap;
@@ -69,6 +69,7 @@ enum Incoming {
 pub(crate) struct Net {
     interface: Interface,
     incoming: Incoming,
+    checked: Checked,
     receive_limiter: Limiter,
     transmit_limiter: Limiter,
     mmds: Option<Port>,
@@ -83,6 +84,7 @@ impl Net {
     pub fn new(interface: Interface) -> Self {
         Self {
             incoming: Incoming::Maybe,
+            checked: Checked::default(),
             receive_limiter: Limiter::new(interface.receive_limit),
             transmit_limiter: Limiter::new(interface.transmit_limit),
             mmds: interface.mmds.clone().map(Port::new),
@@ -274,9 +276,18 @@ impl Device for Net {
             return Ok(());
         };
         self.transmit(transmit)?;
-        let mut buffers = ReceiveBuffers::new(receive, features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0);
+        let mut checked = std::mem::take(&mut self.checked);
+        let can_merge = features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0;
+        let mut buffers = ReceiveBuffers::new(receive, &mut checked, can_merge);
         self.receive_from_mmds(&mut buffers)?;
-        self.receive_from_tap(&mut buffers)
+        self.receive_from_tap(&mut buffers)?;
+        drop(buffers);
+        self.checked = checked;
+        Ok(())
+    }
+
+    fn reset(&mut self) {
+        self.checked = Checked::default();
     }
 
     fn next_turn(&mut self) -> NextTurn {

@@ -154,3 +154,16 @@ fn the_metadata_service_answers_its_own_frames_and_the_tap_gets_the_others() {
     assert!(driver.collect(RECEIVE).is_some());
     assert_eq!(driver.read(buffer + HEADER_SIZE as u64 + 28, 4), MMDS);
 }
+
+#[test]
+fn a_buffer_from_before_a_reset_is_never_written() {
+    let (mut driver, wire) = net(NO_MERGING, |_| {});
+    let old = driver.offer(RECEIVE, &[], &[2000]);
+    assert_eq!(driver.collect(RECEIVE), None);
+    driver.configure(NO_MERGING);
+    driver.start();
+    let new = driver.offer(RECEIVE, &[], &[2000]);
+    wire.send(&frame(60)).unwrap();
+    assert_eq!(driver.collect(RECEIVE), Some(72));
+    assert_eq!([old, new].map(|buffer| driver.read(buffer, 13)[12]), [0, 1]);
+}
