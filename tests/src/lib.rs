@@ -8,13 +8,16 @@ mod guest;
 mod monitor;
 mod network;
 pub mod payload;
+mod pulse;
 mod running;
 mod shell;
 mod stage;
 mod vm;
 
 pub use api::{Answer, Api};
-pub use fixtures::{Programs, busybox, busybox_folder, checkout, debian_kernel, kernel, programs};
+pub use fixtures::{
+    Programs, busybox, busybox_folder, checkout, debian_kernel, kernel, marked_bzimage, programs,
+};
 pub use guest::Guest;
 pub use monitor::Monitor;
 pub use network::{GUEST_ADDRESS, HOST_ADDRESS, MMDS_ADDRESS, make_tap, with_network};
@@ -28,6 +31,10 @@ pub fn output_of(command: &mut std::process::Command) -> String {
     let output = command
         .output()
         .unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
+    succeeded(command, output)
+}
+
+fn succeeded(command: &std::process::Command, output: std::process::Output) -> String {
     let [stdout, stderr] =
         [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     assert!(

@@ -9,10 +9,12 @@ use std::sync::OnceLock;
 use tempfile::TempDir;
 
 use crate::fixtures::PROGRAMS_VARIABLE;
-use crate::{busybox_folder, output_of, programs};
+use crate::{busybox_folder, output_of, programs, pulse, succeeded};
 
 /// Set for a test that has been started again on the emulated host.
 const STAGE_VARIABLE: &str = "JUMPJACK_TEST_STAGE";
+/// Set for a test whose first emulated host has hung.
+const SECOND_TRY_VARIABLE: &str = "JUMPJACK_TEST_SECOND_TRY";
 
 /// A test's own folder. The monitor runs in it, so config files name files by their names here.
 pub struct Stage {
@@ -93,6 +95,7 @@ pub fn with_emulated_host(set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)
 
 fn on_host(stays_here: fn() -> bool, set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)) {
     if let Some(folder) = std::env::var_os(STAGE_VARIABLE) {
+        pulse::start(folder.as_ref());
         return body(&Stage::at(folder));
     }
     Stage::here(|stage| {
@@ -126,29 +129,47 @@ pub fn is_native() -> bool {
 }
 
 fn repeat_on_emulated_host(stage: &Stage) {
-    repeat_test(
-        Command::new(&programs().launcher)
-            .args(["emulate", "--"])
-            .arg(std::env::current_exe().expect("the test has a path"))
-            .current_dir(&stage.folder)
-            .env(STAGE_VARIABLE, &stage.folder),
+    let this = std::env::current_exe().expect("the test has a path");
+    let mut command = Command::new(&programs().launcher);
+    (command.args(["emulate", "--"]).arg(&this))
+        .current_dir(&stage.folder)
+        .env(STAGE_VARIABLE, &stage.folder);
+    if let Some(output) = pulse::output_unless_hung(this_test_alone(&mut command), &stage.folder) {
+        return assert_ran(&succeeded(&command, output));
+    }
+    let is_first = std::env::var_os(SECOND_TRY_VARIABLE).is_none();
+    assert!(is_first, "the emulated host hung twice");
+    let test = test_name();
+    let _ = writeln!(
+        std::io::stderr(),
+        "the emulated host hung, so {test} gets a second one"
     );
+    repeat_test(Command::new(this).env(SECOND_TRY_VARIABLE, "yes"));
 }
 
 /// Has `command`, which starts this test program, run the current test alone.
 pub(crate) fn repeat_test(command: &mut Command) {
-    let test = std::thread::current()
+    assert_ran(&output_of(this_test_alone(command)));
+}
+
+fn this_test_alone(command: &mut Command) -> &mut Command {
+    command
+        .args(["--exact", &test_name()])
+        .env(PROGRAMS_VARIABLE, &programs().folder)
+        .env("RUST_BACKTRACE", "0")
+}
+
+fn test_name() -> String {
+    let thread = std::thread::current();
+    let name = thread
         .name()
-        .expect("the runner names a thread after its test")
-        .to_owned();
-    let report = output_of(
-        command
-            .args(["--exact", &test])
-            .env(PROGRAMS_VARIABLE, &programs().folder)
-            .env("RUST_BACKTRACE", "0"),
-    );
+        .expect("the runner names a thread after its test");
+    name.to_owned()
+}
+
+fn assert_ran(report: &str) {
     assert!(
         report.contains("1 passed"),
-        "{test} did not run again:\n{report}"
+        "the test did not run again:\n{report}"
     );
 }
