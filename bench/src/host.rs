@@ -43,6 +43,10 @@ pub fn is_second_half() -> bool {
     env::var_os(STAGE_VARIABLE).is_some()
 }
 
+pub fn is_emulated_half() -> bool {
+    env::var_os(EMULATED_VARIABLE).is_some()
+}
+
 /// Calls `work` with a new stage on a tmpfs, so that no disk and no shared folder is measured.
 pub fn in_memory<T>(work: impl FnOnce(&Stage) -> T) -> T {
     let folder = tempfile::tempdir_in("/dev/shm").expect("/dev/shm is writable");
@@ -57,7 +61,11 @@ pub fn with_guests(
     measure: impl FnOnce(&Stage, Host) -> bool + Send,
 ) -> bool {
     if let Some(files) = env::var_os(STAGE_VARIABLE) {
-        let host = env::var_os(EMULATED_VARIABLE).map_or(Host::Native, |_| Host::Emulated(clock));
+        let host = if is_emulated_half() {
+            Host::Emulated(clock)
+        } else {
+            Host::Native
+        };
         return in_memory(|stage| {
             for file in std::fs::read_dir(files)
                 .expect("the stage is there")
@@ -109,7 +117,7 @@ fn as_root() -> Command {
     command
 }
 
-fn emulated(clock: Clock) -> Command {
+pub fn emulated(clock: Clock) -> Command {
     let flag = (clock == Clock::Instructions).then_some("--count-instructions");
     // With `always`, all of a guest's RAM would get huge pages, advised or not.
     let script = r#"echo madvise >/sys/kernel/mm/transparent_hugepage/enabled && exec "$0" "$@""#;

@@ -1,6 +1,6 @@
-//! What the benchmarks and their program in the guest agree on.
+//! What the benchmarks and their programs in the guest agree on.
 //!
-//! The guest connects over TCP and vsock. On the vsock connection it takes an [`Order`], carries it
+//! To measure throughput, the guest connects over TCP and vsock. On the vsock connection it takes an [`Order`], carries it
 //! out, and answers with the count of bytes moved. Nobody looks at those bytes, since a checksum
 //! would cost more than the devices do; the tests see to it that they arrive whole.
 
@@ -9,6 +9,10 @@ use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 
+/// What a guest prints on its serial port to stop the clock.
+pub const MARK: u8 = 1;
+/// What it prints after its results.
+pub const END_MARK: u8 = 4;
 /// The host's port, for both TCP and vsock.
 pub const PORT: u16 = 5000;
 /// The size of each write to a stream.

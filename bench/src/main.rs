@@ -1,16 +1,20 @@
 //! The benchmarks behind the scripts in `bench`. docs/performance.md gives their method.
 
 mod api;
+mod bare_copy;
+mod boots;
 mod host;
 mod huge_pages;
 mod memory;
 mod monitors;
+mod page_cache;
 mod plain_read;
 mod resident;
 mod rounds;
 mod startup;
 mod stopwatch;
 mod throughput;
+mod watch;
 mod workload;
 
 use std::path::PathBuf;
@@ -29,6 +33,12 @@ enum Benchmark {
     Memory(memory::Options),
     /// Measure block, net and vsock throughput; exits with 1 if any is below the peer's
     Throughput(throughput::Options),
+    /// Boot guests for bench/run
+    Boots(boots::Options),
+    /// Copy a kernel, with a first instruction that stops the clock
+    MarkKernel { kernel: PathBuf, copy: PathBuf },
+    #[command(hide = true)]
+    BareCopy { kernel: PathBuf, plan: PathBuf },
     #[command(hide = true)]
     PlainRead { kernel: PathBuf },
 }
@@ -39,6 +49,15 @@ fn main() -> ExitCode {
         Benchmark::Api(options) => api::run(&options),
         Benchmark::Memory(options) => memory::run(&options),
         Benchmark::Throughput(options) => throughput::run(&options),
+        Benchmark::Boots(options) => boots::run(&options),
+        Benchmark::MarkKernel { kernel, copy } => {
+            std::fs::write(copy, stopwatch::marking_file(&kernel)).expect("the folder is writable");
+            true
+        }
+        Benchmark::BareCopy { kernel, plan } => {
+            bare_copy::run(&kernel, &plan);
+            true
+        }
         Benchmark::PlainRead { kernel } => {
             plain_read::run(&kernel);
             true

@@ -2,7 +2,6 @@
 //! A monitor that loads a kernel in the ordinary way cannot be faster.
 
 use std::fs::File;
-use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -11,7 +10,7 @@ use goblin::elf::program_header::PT_LOAD;
 use goblin::elf::{Elf, ProgramHeader};
 use memmap2::{Advice, MmapMut};
 
-use crate::stopwatch::{MARK, MEMORY_MIB, size};
+use crate::stopwatch::{MEMORY_MIB, print_mark, size};
 
 pub fn run(kernel: &Path) {
     let (file, mut start) = (File::open(kernel).expect("the kernel opens"), [0; 4096]);
@@ -36,9 +35,5 @@ pub fn run(kernel: &Path) {
         file.read_exact_at(bytes, segment.p_offset)
             .expect("it is whole");
     }
-    let mut output = std::io::stdout();
-    output
-        .write_all(&[MARK])
-        .and_then(|()| output.flush())
-        .expect("the stopwatch is listening");
+    print_mark();
 }

@@ -6,16 +6,21 @@ use std::path::{Path, PathBuf};
 
 use goblin::elf::Elf;
 use jumpjack_rando::prepare::unpack;
+use jumpjack_rando::sample::Sample;
 use jumpjack_rando::{BzImage, InputFile, Kernel};
 use jumpjack_tests::{Stage, kernel, programs};
 use serde_json::{Value, json};
 
-use crate::rounds::{Spread, verdict};
-use crate::stopwatch::{Case, MEMORY_MIB, marking, size, time};
+use crate::bare_copy;
+use crate::rounds::verdict;
+use crate::stopwatch::{
+    Case, FIRST_INSTRUCTIONS, MEMORY_MIB, Timing, marking, marking_file, size, time,
+};
 
 const KASLR_TARGET: f64 = 0.30;
 const FGKASLR_TARGET: f64 = 0.50;
 const TARGET_NS_FOR_A_SITE: f64 = 15.0;
+const CROWD: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -37,6 +42,16 @@ struct Row {
     target: Option<f64>,
 }
 
+impl Row {
+    fn new(label: &'static str, case: Case) -> Self {
+        Self {
+            label,
+            case,
+            target: None,
+        }
+    }
+}
+
 struct Bench<'a> {
     stage: &'a Stage,
     options: &'a Options,
@@ -53,9 +68,10 @@ pub fn run(options: &Options) -> bool {
             .map(|peer| peer.canonicalize().unwrap_or_else(|_| peer.clone()));
         let microvm = kernel("microvm");
         crate::prepare_debian(stage);
+        stage.write("empty", Sample::with_code(&FIRST_INSTRUCTIONS).prepared());
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         println!(
-            "Process start to first guest instruction, native, in ms: median (quartiles) of {} runs",
+            "Process start to first guest instruction, native, in ms: median (quartiles) of {} runs, share of the baseline, CPU time",
             options.runs
         );
         println!(
@@ -93,7 +109,7 @@ impl Bench<'_> {
         );
         self.stage.write("vmlinux", marking(vmlinux));
         self.stage
-            .write("prepared", marking(read(&self.stage.path("debian"))));
+            .write("prepared", marking_file(&self.stage.path("debian")));
 
         let prepared = || {
             self.ours(
@@ -103,39 +119,39 @@ impl Bench<'_> {
         };
         let plain = self.ours("relocs", json!({"kernel_image_path": "vmlinux", "relocs_path": "relocs", "randomization": "kaslr"}));
         println!("\nDebian's cloud kernel 6.12");
-        self.report(&[
+        let target = Some(KASLR_TARGET);
+        let rows = vec![
             self.baseline("vmlinux"),
             Row {
-                label: "kaslr, prepared",
-                case: prepared(),
-                target: Some(KASLR_TARGET),
+                target,
+                ..Row::new("kaslr, prepared", prepared())
             },
             Row {
-                label: "kaslr, relocs_path",
-                case: plain,
-                target: Some(KASLR_TARGET),
+                target,
+                ..Row::new("kaslr, relocs_path", plain)
             },
-            Row {
-                label: "kaslr, prepared, one core",
-                case: Case {
+            Row::new(
+                "kaslr, prepared, one core",
+                Case {
                     one_core: true,
                     ..prepared()
                 },
-                target: None,
-            },
-            Row {
-                label: "kaslr, prepared, no huge pages",
-                case: Case {
+            ),
+            Row::new(
+                "kaslr, prepared, no huge pages",
+                Case {
                     huge_pages: false,
                     ..prepared()
                 },
-                target: None,
-            },
-        ]);
+            ),
+        ];
+        let crowded = prepared();
+        self.report_with_floor(rows, "vmlinux");
+        self.crowd("vmlinux", crowded);
     }
 
     fn shuffled(&mut self, path: &Path, target: Option<f64>) {
-        self.stage.write("shuffleable", marking(read(path)));
+        self.stage.write("shuffleable", marking_file(path));
         let sites = Kernel::open(path)
             .unwrap_or_else(|error| panic!("{error}"))
             .shuffled_sites();
@@ -150,38 +166,49 @@ impl Bench<'_> {
             "\n{}, {sites} sites",
             path.file_name().unwrap_or_default().display()
         );
-        let rows = [
+        let rows = vec![
             self.baseline("shuffleable"),
+            Row::new("kaslr", case("kaslr", false)),
             Row {
-                label: "kaslr",
-                case: case("kaslr", false),
-                target: None,
-            },
-            Row {
-                label: "fgkaslr",
-                case: case("fgkaslr", false),
                 target,
+                ..Row::new("fgkaslr", case("fgkaslr", false))
             },
-            Row {
-                label: "kaslr, one core",
-                case: case("kaslr", true),
-                target: None,
-            },
-            Row {
-                label: "fgkaslr, one core",
-                case: case("fgkaslr", true),
-                target: None,
-            },
+            Row::new("kaslr, one core", case("kaslr", true)),
+            Row::new("fgkaslr, one core", case("fgkaslr", true)),
         ];
-        let timings = self.report(&rows);
-        let cost =
-            |kaslr: usize| (timings[kaslr + 1].median - timings[kaslr].median) * 1e6 / sites as f64;
+        let crowded = case("fgkaslr", false);
+        let timings = self.report_with_floor(rows, "shuffleable");
+        let cost = |kaslr: usize| {
+            (timings[kaslr + 1].wall.median - timings[kaslr].wall.median) * 1e6 / sites as f64
+        };
         let verdict = self.judge(cost(1), Some(TARGET_NS_FOR_A_SITE));
         println!(
             "  the shuffle costs {:.1} ns for each site{verdict}; on one core, {:.1} ns",
             cost(1),
             cost(3)
         );
+        self.crowd("shuffleable", crowded);
+    }
+
+    fn crowd(&mut self, kernel: &str, ours: Case) {
+        println!("  {CROWD} at once, until the last has started:");
+        let mut rows = [self.baseline(kernel), Row::new("randomized", ours)];
+        rows.iter_mut().for_each(|row| row.case.at_once = CROWD);
+        self.report(&rows, self.options.runs.get().div_ceil(10));
+    }
+
+    fn report_with_floor(&mut self, mut rows: Vec<Row>, kernel: &str) -> Vec<Timing> {
+        self.stage
+            .write("plan", bare_copy::plan(&read(&self.stage.path(kernel))));
+        let empty = self.ours("empty", json!({"kernel_image_path": "empty"}));
+        rows.extend([
+            Row::new(
+                "floor: a bare copy, no VM",
+                this_program(&["bare-copy", kernel, "plan"]),
+            ),
+            Row::new("floor: an empty VM", empty),
+        ]);
+        self.report(&rows, self.options.runs.get())
     }
 
     fn monitor(&self, program: &Path, name: &str, mut source: Value) -> Case {
@@ -189,12 +216,7 @@ impl Bench<'_> {
         let config = json!({"boot-source": source, "drives": [], "machine-config": {"vcpu_count": 1, "mem_size_mib": MEMORY_MIB}});
         let file = format!("{name}.json");
         self.stage.write(&file, config.to_string());
-        Case {
-            program: program.into(),
-            arguments: ["--no-api", "--config-file", &file].map(Into::into).into(),
-            huge_pages: true,
-            one_core: false,
-        }
+        Case::new(program, &["--no-api", "--config-file", &file])
     }
 
     fn ours(&self, name: &str, source: Value) -> Case {
@@ -202,42 +224,33 @@ impl Bench<'_> {
     }
 
     fn baseline(&self, kernel: &str) -> Row {
-        let (label, case) = match &self.peer {
-            Some(peer) => (
+        match &self.peer {
+            Some(peer) => Row::new(
                 "the peer, not randomized",
                 self.monitor(peer, "peer", json!({"kernel_image_path": kernel})),
             ),
-            None => {
-                let program = std::env::current_exe().expect("this program has a path");
-                (
-                    "a plain read into 4 KiB pages",
-                    Case {
-                        program,
-                        arguments: vec!["plain-read".into(), kernel.into()],
-                        huge_pages: false,
-                        one_core: false,
-                    },
-                )
-            }
-        };
-        Row {
-            label,
-            case,
-            target: None,
+            None => Row::new(
+                "a plain read into 4 KiB pages",
+                Case {
+                    huge_pages: false,
+                    ..this_program(&["plain-read", kernel])
+                },
+            ),
         }
     }
 
     /// Times and prints `rows`, of which the first is the baseline.
-    fn report(&mut self, rows: &[Row]) -> Vec<Spread> {
+    fn report(&mut self, rows: &[Row], runs: usize) -> Vec<Timing> {
         let timings = time(
             &rows.iter().map(|row| &row.case).collect::<Vec<_>>(),
-            self.options.runs.get(),
+            runs,
             self.stage.folder(),
         );
         for (row, timing) in rows.iter().zip(&timings) {
-            let ratio = timing.median / timings[0].median;
+            let ratio = timing.wall.median / timings[0].wall.median;
             let verdict = self.judge(ratio, row.target);
-            println!("  {:<32}{timing:.1}\t{ratio:.2}{verdict}", row.label);
+            let (label, wall, cpu) = (row.label, &timing.wall, timing.cpu.median);
+            println!("  {label:<32}{wall:.1}\t{ratio:.2}\t{cpu:>5.1}{verdict}");
         }
         timings
     }
@@ -249,6 +262,13 @@ impl Bench<'_> {
         self.all_met &= value <= target;
         verdict(target, value <= target)
     }
+}
+
+fn this_program(arguments: &[&str]) -> Case {
+    Case::new(
+        &std::env::current_exe().expect("this program has a path"),
+        arguments,
+    )
 }
 
 fn read(path: &Path) -> Vec<u8> {

@@ -1,27 +1,50 @@
 //! Timing any monitor from its start to its guest's first instruction.
 
 use std::ffi::OsString;
-use std::io::Read;
+use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::process::Command;
+use std::time::{Duration, Instant};
 
 use goblin::elf::Elf;
 use goblin::elf::program_header::PT_LOAD;
+use jumpjack_bench::MARK;
+use jumpjack_rando::{BzImage, Format, InputFile};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::rounds::{Spread, interleave};
+use crate::watch;
 
-pub const MARK: u8 = 1;
 pub const MEMORY_MIB: u64 = 256;
 /// Writes the mark to the serial port and halts, in 32-bit and 64-bit mode alike.
-const FIRST_INSTRUCTIONS: [u8; 8] = [0x66, 0xba, 0xf8, 0x03, 0xb0, MARK, 0xee, 0xf4];
+pub const FIRST_INSTRUCTIONS: [u8; 8] = [0x66, 0xba, 0xf8, 0x03, 0xb0, MARK, 0xee, 0xf4];
 /// The type of Xen's note that gives the PVH entry, which other monitors prefer.
 const PVH_ENTRY: u32 = 18;
+const BZIMAGE_ENTRY_64: usize = 0x200;
 pub const WARM_UPS: usize = 3;
+const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn size(value: u64) -> usize {
     value.try_into().expect("usize is 64 bits wide")
+}
+
+/// Stops the clock from a process that stands in for a monitor.
+pub fn print_mark() {
+    let mut output = std::io::stdout();
+    (output.write_all(&[MARK]).and_then(|()| output.flush())).expect("the stopwatch is listening");
+}
+
+/// As [`marking`], for a vmlinux or a bzImage.
+pub fn marking_file(path: &Path) -> Vec<u8> {
+    let file = InputFile::open(path).unwrap_or_else(|error| panic!("{error}"));
+    let mut kernel = std::fs::read(path).expect("it has just opened");
+    if file.format().is_ok_and(|format| format == Format::Elf) {
+        return marking(kernel);
+    }
+    let image = BzImage::read(&file).unwrap_or_else(|error| panic!("{error}"));
+    kernel[size(image.body()) + BZIMAGE_ENTRY_64..][..FIRST_INSTRUCTIONS.len()]
+        .copy_from_slice(&FIRST_INSTRUCTIONS);
+    kernel
 }
 
 /// A kernel whose every entry point writes the mark.
@@ -64,10 +87,30 @@ pub struct Case {
     pub arguments: Vec<OsString>,
     pub huge_pages: bool,
     pub one_core: bool,
+    /// How many are started together. The clock stops when the last has printed the mark.
+    pub at_once: usize,
 }
 
-/// Milliseconds, for each case.
-pub fn time(cases: &[&Case], runs: usize, folder: &Path) -> Vec<Spread> {
+impl Case {
+    pub fn new(program: &Path, arguments: &[&str]) -> Self {
+        Self {
+            program: program.into(),
+            arguments: arguments.iter().map(Into::into).collect(),
+            huge_pages: true,
+            one_core: false,
+            at_once: 1,
+        }
+    }
+}
+
+/// In milliseconds.
+pub struct Timing {
+    pub wall: Spread,
+    /// For each process.
+    pub cpu: Spread,
+}
+
+pub fn time(cases: &[&Case], runs: usize, folder: &Path) -> Vec<Timing> {
     let all_cores = sched_getaffinity(None).expect("the cores are known");
     let mut one_core = CpuSet::new();
     one_core.set(
@@ -83,36 +126,37 @@ pub fn time(cases: &[&Case], runs: usize, folder: &Path) -> Vec<Spread> {
         once(case, folder)
     });
     sched_setaffinity(None, &all_cores).expect("these cores were ours");
-    times.into_iter().map(Spread::of).collect()
+    let timing = |times: Vec<[Duration; 2]>| {
+        let [wall, cpu] =
+            [0, 1].map(|at| Spread::of(times.iter().map(|it| it[at].as_secs_f64() * 1e3)));
+        Timing { wall, cpu }
+    };
+    times.into_iter().map(timing).collect()
 }
 
-fn once(case: &Case, folder: &Path) -> f64 {
-    let mut command = Command::new(&case.program);
-    command
-        .args(&case.arguments)
-        .current_dir(folder)
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
-    let started = Instant::now();
-    let mut child = command
-        .spawn()
-        .unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
-    let (mut output, mut bytes) = (child.stdout.take().expect("it is piped"), [0; 4096]);
-    let has_run = loop {
-        match output.read(&mut bytes).expect("a pipe reads") {
-            0 => break false,
-            length if bytes[..length].contains(&MARK) => break true,
-            _ => {}
-        }
+/// The time on the wall and on the processors.
+fn once(case: &Case, folder: &Path) -> [Duration; 2] {
+    let start = || {
+        let mut command = Command::new(&case.program);
+        command.args(&case.arguments).current_dir(folder);
+        let watched = watch::until(MARK, &mut command, PATIENCE);
+        (
+            watched.unwrap_or_else(|error| panic!("{command:?}: {error}")),
+            Instant::now(),
+        )
     };
-    let took = started.elapsed();
-    child.kill().expect("it is our child");
-    let log = child.wait_with_output().expect("it is our child").stderr;
-    assert!(
-        has_run,
-        "the guest of {command:?} never ran:\n{}",
-        String::from_utf8_lossy(&log)
-    );
-    took.as_secs_f64() * 1e3
+    if case.at_once == 1 {
+        let (watched, _) = start();
+        return [watched.took, watched.cpu_time];
+    }
+    let started = Instant::now();
+    // None is closed until all have started.
+    let all: Vec<_> = std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..case.at_once).map(|_| scope.spawn(start)).collect();
+        let join = |thread: std::thread::ScopedJoinHandle<_>| thread.join().expect("it has run");
+        threads.into_iter().map(join).collect()
+    });
+    let last = all.iter().map(|(_, at)| *at).max().unwrap_or(started);
+    let cpu: Duration = all.iter().map(|(watched, _)| watched.cpu_time).sum();
+    [last - started, cpu.div_f64(all.len() as f64)]
 }

@@ -89,3 +89,25 @@ get_ready_to_run() {
         "$checkout/kernels/build" host >/dev/null
     fi
 }
+
+# Prints the path of a Python, kept in the cache, that has the packages in the requirements FILEs.
+python_with() (
+    local folder file options=()
+    need python3
+    python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+        fail "$(python3 --version) is too old" "put Python 3.11 or later on the path"
+    folder=$cache/python/$({ cat "$@" && python3 -VV; } | short_hash)
+    lock "$folder"
+    if [ ! -e "$folder/ready" ]; then
+        say "installing Python packages in $folder"
+        for file in "$@"; do options+=(--requirement "$file"); done
+        python3 -m venv --clear "$folder" >&2 || fail "Python cannot make an environment" "run scripts/setup --tests"
+        "$folder/bin/pip" install --quiet --disable-pip-version-check "${options[@]}" >&2 ||
+            fail "cannot install the packages in $*" "check that pip can reach its index"
+        touch "$folder/ready"
+    fi
+    echo "$folder/bin/python"
+)
+
+# The Python of the benchmarks' tests and linters.
+python_for_tests() { python_with "$checkout"/bench/requirements{,-dev}.txt; }

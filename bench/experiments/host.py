@@ -1,0 +1,63 @@
+"""What a run was made on."""
+
+import datetime
+import os
+import platform
+import re
+import subprocess
+from pathlib import Path
+
+from . import BenchError
+from .inputs import CHECKOUT, Files, Programs
+from .options import Options
+from .records import Run
+
+
+def can_boot_linux(programs: Programs) -> bool:
+    if not os.access("/dev/kvm", os.R_OK | os.W_OK):
+        raise BenchError("the native boots need /dev/kvm, which cannot be opened", "run jumpjack doctor")
+    return subprocess.run([programs.launcher, "doctor", "--native"], check=False).returncode == 0
+
+
+def describe(options: Options, programs: Programs, files: Files, is_native: bool) -> Run:
+    hardware = {
+        "processor": _found("/proc/cpuinfo", r"model name\s*: (.*)"),
+        "cores": str(len(os.sched_getaffinity(0))),
+        "memory": _found("/proc/meminfo", r"MemTotal:\s*(.*)"),
+        "huge pages": _found("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]"),
+        "hardware virtualization": "yes" if is_native else "no",
+    }
+    versions = {
+        "host kernel": platform.release(),
+        "jumpjack": _first_line(programs.launcher, "--version"),
+        "commit": _first_line("git", "-C", CHECKOUT, "describe", "--always", "--dirty"),
+        "compiler of the kernels": _first_line("gcc", "--version"),
+    }
+    if not is_native:
+        versions["emulator"] = _first_line("qemu-system-x86_64", "--version")
+    if options.peer:
+        versions["peer"] = _first_line(options.peer, "--version")
+    return Run(
+        started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        hardware=hardware,
+        versions=versions | files.releases,
+        inputs=files.hashes,
+        experiments=[*options.experiments, *["peer"] * bool(options.peer)],
+        kernels=list(options.kernels),
+        guest_clock="native" if is_native else "instructions",
+    )
+
+
+def _found(path: str, pattern: str) -> str:
+    match = re.search(pattern, Path(path).read_text()) if Path(path).exists() else None
+    return match[1] if match else "unknown"
+
+
+def _first_line(*command: str | Path) -> str:
+    try:
+        output = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=20, check=False
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        output = ""
+    return output.strip().partition("\n")[0] or "unknown"

@@ -1,0 +1,107 @@
+"""bench/run as a user meets it, with real guests."""
+
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from experiments.inputs import CHECKOUT
+
+FEW = ["--quick", "--boots", "2", "--warm-ups", "1", "--emulated-boots", "1", "--layouts", "1"]
+STAND_IN = r"""
+#include <stdio.h>
+#include <stdlib.h>
+int main(int count, char **words) {
+    char path[99];
+    sprintf(path, "%soutput.%s.csv", getenv("LEBENCH_DIR"), words[2]);
+    fputs("title\nTest Name:,x,\n  its own   kbest:,0.000000100,\n  its own   average:,0.000000200,\n",
+          fopen(path, "w"));
+}
+"""
+
+
+@pytest.fixture
+def out():
+    # Not among the temporary files, which may be on a tmpfs and so can never be cold.
+    (CHECKOUT / "target").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=CHECKOUT / "target") as folder:
+        yield Path(folder)
+
+
+def run(out, *words, status=0):
+    done = subprocess.run(
+        [CHECKOUT / "bench/run", "--out", out, *words], capture_output=True, text=True, check=False
+    )
+    # The emulator hangs now and then. That fails a run, which must still come to its end.
+    assert done.returncode == (status or int(b"its host hung" in (out / "raw.jsonl").read_bytes())), (
+        done.stderr
+    )
+    return done.stderr
+
+
+def boots(out, scope):
+    entries = map(json.loads, (out / "raw.jsonl").read_text().splitlines())
+    found = [it["boot"] for it in entries if it.get("boot", {}).get("scope") == scope]
+    return [boot for boot in found if "its host hung" not in str(boot["error"])]
+
+
+def test_a_quick_run_boots_every_loader_and_draws_every_figure(out):
+    words = [*FEW, "--peer", Path(os.environ["JUMPJACK_PROGRAMS"]) / "jumpjack-vmm"]
+    run(out, *words)
+    figures = (
+        "e1-compression e2-cache e2-loader e3-loaders e4-randomization e5-operations memory peer startup"
+    )
+    assert sorted(path.stem for path in out.glob("*.svg")) == figures.split()
+    for path in out.glob("*.svg"):
+        assert ElementTree.parse(path).getroot().tag.endswith("svg")
+    assert "not run" not in (report := (out / "report.html").read_text()) and "no data" not in report
+
+    ours = [boot for boot in boots(out, "boot") if not boot["variant"]["is_peer"]]
+    assert len({boot["variant"]["image"] for boot in ours}) == 10
+    for boot in ours:
+        loader = [1, 3, 4, 5, 6, 7, 8, 9, 12, 13, 16, 2] * (boot["variant"]["image"] != "vmlinux")
+        assert [byte for byte, _ in boot["markers"]] == [*loader, 17, 18]
+    assert [len(boot["values"]) for boot in boots(out, "operations")] == [36] * 3
+
+    # As if it had been killed while it wrote the last boot.
+    whole = (out / "raw.jsonl").read_bytes()
+    (out / "raw.jsonl").write_bytes(whole[:-20])
+    run(out, *words)
+    assert (out / "raw.jsonl").read_bytes().startswith(whole[: whole.rindex(b"\n", 0, -1)])
+    assert [len(boots(out, scope)) for scope in ("monitor", "operations")] == [60, 3]
+
+
+def test_a_users_lebench_runs_and_a_failing_peer_is_counted(out):
+    subprocess.run(
+        ["gcc", "-static", "-xc", "-o", out / "lebench", "-"], input=STAND_IN, text=True, check=True
+    )
+    (out / "peer").write_text("#!/bin/sh\nprintf %s '<b>$\\broken$</b>'\n")
+    (out / "peer").chmod(0o755)
+    words = [*FEW, "--experiments", "e5", "--lebench", out / "lebench", "--peer", out / "peer"]
+    assert "boots failed" in run(out, *words, status=1)
+    assert [boot["values"] for boot in boots(out, "operations")] == [{"its own": pytest.approx(0.0002)}] * 3
+    assert sum(boot["error"] is not None for boot in boots(out, "monitor")) == 3
+    report = (out / "report.html").read_text()
+    assert "&lt;b&gt;$\\broken" in report and "<b>" not in report
+
+    assert "change of: experiments" in run(out, *words, "--experiments", "E3,E5", status=2)
+    (out / "peer").write_text("#!/bin/sh\n")
+    assert "before a change of: peer" in run(out, *words, status=2)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--experiments E1,E9", "'e9'"),
+        ("--boots 0", "from 1 up"),
+        ("--peer /none", "'/none' is not a program"),
+        ("--lebench /bin/sh", "gcc -static"),
+        ("--report-only", "no data"),
+    ],
+)
+def test_bad_input_is_named(out, words, cause):
+    assert cause in run(out, *words.split(), status=2)
