@@ -221,8 +221,8 @@ fn huge_pages_are_advised_only_where_a_boot_fills_them_and_are_not_needed() {
                     )
                 })
             };
-            // The kernel less its last huge page, and a 64th of the RAM with one more.
-            assert_eq!(advised_and_huge_kib().0, (10 + 6) << 10);
+            // The kernel's six whole huge pages, and a 64th of the RAM with one more.
+            assert_eq!(advised_and_huge_kib().0, (12 + 6) << 10);
             // SAFETY: this takes no pointers. It turns huge pages off for this process and its children.
             let status = unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1, 0, 0, 0) };
             assert_eq!(status, 0);
