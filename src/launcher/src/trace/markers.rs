@@ -65,10 +65,12 @@ pub fn steps(timeline: &Timeline, named: &[NamedMarker]) -> Vec<Step> {
             steps.push(Step { name, depth, time });
         };
         let byte = marker.byte;
+        // Without the monitor's phases, its time lies before the first marker.
+        let holds_monitor = index == 0 && launch.is_none();
         if let Some(own) = named.iter().rfind(|it| it.byte == byte) {
             add(&own.name, 0, since);
         } else if let Some(&(_, last, depth, name)) = BRACKETS.iter().find(|it| it.0 == byte) {
-            if index == 0 && launch.is_none() {
+            if holds_monitor {
                 add("monitor", 0, since);
             }
             match timeline.markers[index..].iter().find(|it| it.byte == last) {
@@ -76,11 +78,10 @@ pub fn steps(timeline: &Timeline, named: &[NamedMarker]) -> Vec<Step> {
                 None => add(&format!("{name}, unfinished"), depth, marker.at..marker.at),
             }
         } else if let Some(&(_, name)) = ENDINGS.iter().find(|it| it.0 == byte) {
-            let holds_monitor = index == 0 && launch.is_none();
             let prefix = if holds_monitor { "monitor and " } else { "" };
             add(&format!("{prefix}{name}"), 0, since);
         } else if byte == KERNEL_STARTS {
-            if index == 0 && launch.is_none() {
+            if holds_monitor {
                 add("monitor", 0, since);
             }
         } else if BRACKETS.iter().all(|it| it.1 != byte) {
