@@ -42,7 +42,7 @@ target_folder() { (cd "$checkout" && realpath -m "${CARGO_TARGET_DIR:-target}/x8
 # Builds the release programs and prints their folder.
 build_programs() {
     need cargo
-    (cd "$checkout" && cargo build --release --locked -p jumpjack -p jumpjack-vmm >&2) ||
+    (cd "$checkout" && cargo build --release --locked -p jumpjack -p jumpjack-vmm -p jumpjack-jailer >&2) ||
         fail "the programs did not build"
     echo "$(target_folder)/release"
 }

@@ -3,17 +3,31 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use jumpjack_error::{Context, Error, Result};
+use jumpjack_error::{Context, Error, Result, closest};
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::bodies::*;
 use crate::refuse_if;
 use crate::request::{Preparation, Setting};
-use crate::text_file::{MAX_SIZE_KIB, read_json};
+use crate::text_file::{MAX_SIZE_KIB, explain, read_json};
 
 /// Keys of Firecracker's that ask for something this monitor does not have.
 const UNSUPPORTED: [&str; 2] = ["memory-hotplug", "pmem"];
+const KEYS: [&str; 12] = [
+    "boot-source",
+    "machine-config",
+    "cpu-config",
+    "drives",
+    "network-interfaces",
+    "mmds-config",
+    "vsock",
+    "entropy",
+    "balloon",
+    "logger",
+    "metrics",
+    "serial",
+];
 
 #[derive(Deserialize)]
 #[serde(
@@ -21,7 +35,8 @@ const UNSUPPORTED: [&str; 2] = ["memory-hotplug", "pmem"];
     expecting = "an object with boot-source in it"
 )]
 struct Contents {
-    boot_source: BootSourceBody,
+    /// Missed only after the parser is done, when a key that was meant to be it can be named.
+    boot_source: Option<BootSourceBody>,
     machine_config: Option<MachineConfigBody>,
     /// An object, or the path of a file that holds one.
     cpu_config: Option<Value>,
@@ -47,9 +62,12 @@ pub struct ConfigFile {
 impl ConfigFile {
     /// Reads a file or a pipe, in UTF-8 or UTF-16.
     pub fn read(path: &Path) -> Result<Self> {
+        let contents: Contents = read_json("config file", path, MAX_SIZE_KIB)?;
+        (contents.check_boot_source())
+            .context(|| format!("cannot use the config file \"{}\"", path.display()))?;
         Ok(Self {
             path: path.to_owned(),
-            contents: read_json("config file", path, MAX_SIZE_KIB)?,
+            contents,
         })
     }
 
@@ -70,7 +88,7 @@ impl Contents {
         outputs.try_for_each(&mut prepare)?;
         self.check_keys()?;
         let cpu_config = self.cpu_config.map(read_cpu_config).transpose()?;
-        let settings = ([Setting::BootSource(self.boot_source)].into_iter())
+        let settings = (self.boot_source.map(Setting::BootSource).into_iter())
             .chain(self.machine_config.map(Setting::Machine))
             .chain(cpu_config.map(Setting::Cpu))
             .chain(self.drives.into_iter().flatten().map(Setting::Drive))
@@ -89,6 +107,17 @@ impl Contents {
             .try_for_each(prepare)
     }
 
+    fn check_boot_source(&self) -> Result<()> {
+        if self.boot_source.is_some() {
+            return Ok(());
+        }
+        let meant = (self.others.keys()).find(|key| closest(key, KEYS) == Some("boot-source"));
+        Err(Error::new("missing field `boot-source`").help(match meant {
+            Some(key) => format!("it has \"{key}\"; did you mean \"boot-source\"?"),
+            None => "add it, with a kernel_image_path".into(),
+        }))
+    }
+
     fn check_keys(&self) -> Result<()> {
         for (key, value) in &self.others {
             if UNSUPPORTED.contains(&key.as_str()) {
@@ -97,7 +126,11 @@ impl Contents {
                     key,
                 )?;
             } else {
-                log::warn!("the config file's key \"{key}\" is not known, and has no effect");
+                let meant = closest(key, KEYS).map(|meant| format!("; did you mean \"{meant}\"?"));
+                log::warn!(
+                    "the config file's key \"{key}\" is not known, and has no effect{}",
+                    meant.unwrap_or_default()
+                );
             }
         }
         let drives = self
@@ -125,8 +158,7 @@ fn read_cpu_config(value: Value) -> Result<CpuConfigBody> {
     match value {
         Value::String(path) => read_json("cpu-config file", Path::new(&path), MAX_SIZE_KIB),
         object => serde_json::from_value(object)
-            .map_err(Error::new)
-            .context(|| "cpu-config")
-            .help("give an object, or the path of a file with one"),
+            .map_err(explain)
+            .context(|| "cpu-config"),
     }
 }

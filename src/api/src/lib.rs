@@ -6,6 +6,8 @@
 mod bodies;
 mod config_file;
 mod description;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod http;
 mod metrics;
 mod monitor;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_machine::{Console, Exit, Metrics, wait};
+use jumpjack_machine::{Confine, Console, Exit, Metrics, wait};
 use jumpjack_mmds::{Service, Store, StoreError};
 use jumpjack_telemetry::logger::Logger;
 use jumpjack_telemetry::trace::Trace;
@@ -36,6 +36,12 @@ pub struct MonitorOptions {
     pub own_metrics: fn(&mut Metrics),
     /// Called once a guest has started that reads the console's input.
     pub on_console_in_use: fn(),
+    /// See [`MachineConfig::confine`](jumpjack_machine::MachineConfig::confine).
+    pub confine: Option<Confine>,
+    /// Called after each request, any of which may have left a secret on the stack.
+    pub after_request: fn(),
+    /// Lets the program put a request's error down to a restriction of its own.
+    pub explain: fn(Error) -> Error,
 }
 
 impl Default for MonitorOptions {
@@ -47,6 +53,9 @@ impl Default for MonitorOptions {
             start_times: StartTimes::default(),
             own_metrics: |_| {},
             on_console_in_use: || {},
+            confine: None,
+            after_request: || {},
+            explain: |error| error,
         }
     }
 }
@@ -73,10 +82,7 @@ impl Monitor {
         let mut reporter = Reporter::default();
         reporter.note_start(options.start_times);
         Self {
-            phase: Phase::Setup(Box::new(Setup::new(
-                options.boot_timer,
-                options.trace.clone(),
-            ))),
+            phase: Phase::Setup(Box::new(Setup::new(&options))),
             logger,
             reporter,
             store: Arc::new(Mutex::new(Store::new(options.mmds_size_limit))),
@@ -193,6 +199,14 @@ impl Monitor {
     }
 
     fn handle(&mut self, request: Request, name: &str) -> Result<Option<Value>, Fault> {
+        let answer = self.dispatch(request, name);
+        (self.options.after_request)();
+        answer.map_err(|fault| fault.map(self.options.explain))
+    }
+
+    /// Its frame is its own, so that `after_request` can wipe it.
+    #[inline(never)]
+    fn dispatch(&mut self, request: Request, name: &str) -> Result<Option<Value>, Fault> {
         match (request, &mut self.phase) {
             (Request::Anytime(query), _) => return self.answer(query),
             (Request::AfterBoot(command), Phase::Running(running)) => {

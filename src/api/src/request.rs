@@ -93,6 +93,14 @@ impl From<Error> for Fault {
 }
 
 impl Fault {
+    pub fn map(self, change: fn(Error) -> Error) -> Self {
+        match self {
+            Self::Refused(error) => Self::Refused(change(error)),
+            Self::TooLarge(error) => Self::TooLarge(change(error)),
+            Self::Fatal(error) => Self::Fatal(change(error)),
+        }
+    }
+
     pub fn into_error(self) -> Error {
         let (Self::Refused(error) | Self::TooLarge(error) | Self::Fatal(error)) = self;
         error

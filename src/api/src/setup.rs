@@ -7,9 +7,9 @@ use jumpjack_machine::{
     Balloon, BootSource, Console, Machine, MachineConfig, MemorySource, Snapshot, Vsock,
 };
 use jumpjack_mmds::{Service, Store};
-use jumpjack_telemetry::trace::Trace;
 use serde::Deserialize;
 
+use crate::MonitorOptions;
 use crate::bodies::*;
 use crate::description::Description;
 use crate::request::Setting;
@@ -25,10 +25,11 @@ pub(crate) struct Setup {
 }
 
 impl Setup {
-    pub fn new(boot_timer: bool, trace: Trace) -> Self {
+    pub fn new(options: &MonitorOptions) -> Self {
         let mut machine = MachineConfig::default();
-        machine.boot_timer = boot_timer;
-        machine.trace = trace;
+        machine.boot_timer = options.boot_timer;
+        machine.trace = options.trace.clone();
+        machine.confine = options.confine.clone();
         Self {
             description: Description::default(),
             machine,
@@ -212,7 +213,7 @@ impl Setup {
         console: Console,
         store: &Arc<Mutex<Store>>,
     ) -> Result<Running> {
-        let snapshot = Snapshot::read(&body.snapshot_path)?;
+        let snapshot = Snapshot::read(&body.snapshot_path)?.matching(memory);
         let mut saved = Description::deserialize(snapshot.setup())
             .map_err(Error::new)
             .context(|| "the state file's settings are damaged")?;

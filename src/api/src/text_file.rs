@@ -4,12 +4,14 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use jumpjack_error::{Context, Error, Result};
+use jumpjack_error::{Context, Error, Result, suggestion_for};
 use jumpjack_rando::decode_text;
 use serde::de::DeserializeOwned;
 
 /// Far more than any configuration needs.
 pub(crate) const MAX_SIZE_KIB: u64 = 1024;
+/// The parser's own.
+const MAX_DEPTH: usize = 127;
 
 /// Reads a file or a pipe of at most `limit_kib`. `what` names it in errors.
 pub(crate) fn read_json<T: DeserializeOwned>(what: &str, path: &Path, limit_kib: u64) -> Result<T> {
@@ -34,7 +36,18 @@ pub(crate) fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let text = decode_text(bytes).ok_or_else(|| {
         Error::new("it is neither UTF-8 nor UTF-16 text").help("save it as UTF-8")
     })?;
-    serde_json::from_str(&text).map_err(|error| {
-        Error::new(error).help("correct the JSON; docs/openapi.json lists the fields")
-    })
+    serde_json::from_str(&text).map_err(explain)
+}
+
+pub(crate) fn explain(error: serde_json::Error) -> Error {
+    let complaint = error.to_string();
+    if let Some(place) = complaint.strip_prefix("recursion limit exceeded") {
+        return Error::new(format!(
+            "it is nested deeper than the limit of {MAX_DEPTH} levels{place}"
+        ))
+        .help("flatten it");
+    }
+    let help = suggestion_for(&complaint);
+    Error::new(complaint)
+        .help((help.as_deref()).unwrap_or("correct the JSON; docs/openapi.json lists the fields"))
 }

@@ -15,8 +15,13 @@
 //! ```
 #![forbid(unsafe_code)]
 
+pub mod flags;
+mod spelling;
+
 use std::fmt::{self, Display};
 use std::io;
+
+pub use spelling::{closest, suggestion_for};
 
 /// A result whose error is meant for a person.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

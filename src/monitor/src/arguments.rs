@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use jumpjack_api::{MonitorOptions, Server};
 use jumpjack_error::Error;
+use jumpjack_error::flags::{check_id, unknown_flag};
 use jumpjack_telemetry::logger::{LoggerConfig, parse_level};
 use lexopt::{Arg, Parser, ValueExt};
 
@@ -20,7 +21,11 @@ usage: jumpjack-vmm [--api-sock PATH] [--config-file FILE] [OPTIONS]
   --id ID              the microVM's name [default: anonymous-instance]
   --metadata FILE      JSON to put in the metadata service
   --boot-timer         let the guest have its boot time logged
-  --no-seccomp         install no system call filter, which is so anyway
+
+  --allow-path DIR        open nothing but under DIR, with Landlock; may be repeated
+  --seccomp-filter FILE   system call filters from seccompiler-bin, in place of the built-in ones
+  --no-seccomp            install no system call filter
+  --show-seccomp          print the built-in filters, as JSON for seccompiler-bin
 
   --log-path FILE      a file or FIFO for the log [default: standard error]
   --level LEVEL        Off, Error, Warn, Info, Debug or Trace [default: Info]
@@ -32,8 +37,9 @@ usage: jumpjack-vmm [--api-sock PATH] [--config-file FILE] [OPTIONS]
 
   --http-api-max-payload-size BYTES   the largest request body [default: 51200]
   --mmds-size-limit BYTES             the most metadata [default: the same]
-  --start-time-us N, --start-time-cpu-us N, --parent-cpu-time-us N
-                                      a jailer's clocks, for the metrics
+  --start-time-us N                   a jailer's start, for the metrics
+  --start-time-cpu-us N               the CPU time of its process by then
+  --parent-cpu-time-us N              the CPU time of the processes that it forked from
 
   --describe-snapshot FILE   print the format of a snapshot's state file
   --snapshot-version         print the format that this release writes
@@ -43,8 +49,6 @@ usage: jumpjack-vmm [--api-sock PATH] [--config-file FILE] [OPTIONS]
 The guest's serial console is on standard input and output.
 ";
 
-const MAX_ID_LENGTH: usize = 64;
-
 // Firecracker's statuses.
 const BAD_LEVEL: u8 = 152;
 const BAD_ARGUMENTS: u8 = 153;
@@ -52,9 +56,16 @@ const BAD_ARGUMENTS: u8 = 153;
 pub enum Action {
     Help,
     Version,
+    ShowSeccomp,
     SnapshotVersion,
     DescribeSnapshot(PathBuf),
     Run(Box<Settings>),
+}
+
+pub enum Seccomp {
+    BuiltIn,
+    File(PathBuf),
+    Off,
 }
 
 pub struct Settings {
@@ -66,6 +77,8 @@ pub struct Settings {
     pub metrics_path: Option<PathBuf>,
     pub trace_file: Option<PathBuf>,
     pub metadata: Option<PathBuf>,
+    pub seccomp: Seccomp,
+    pub allowed_paths: Vec<PathBuf>,
     pub options: MonitorOptions,
 }
 
@@ -75,9 +88,13 @@ pub struct BadArguments {
 }
 
 fn bad(what: impl std::fmt::Display, help: &str) -> BadArguments {
-    BadArguments {
-        error: Error::new(what).help(help),
-        status: BAD_ARGUMENTS,
+    Error::new(what).help(help).into()
+}
+
+impl From<Error> for BadArguments {
+    fn from(error: Error) -> Self {
+        let status = BAD_ARGUMENTS;
+        Self { error, status }
     }
 }
 
@@ -105,6 +122,8 @@ pub fn parse(words: impl Iterator<Item = OsString>) -> Result<Action, BadArgumen
         metrics_path: None,
         trace_file: None,
         metadata: None,
+        seccomp: Seccomp::BuiltIn,
+        allowed_paths: Vec::new(),
         options: MonitorOptions::default(),
     };
     let (mut parser, mut seen, mut question) = (Parser::from_args(words), Vec::new(), None);
@@ -113,10 +132,11 @@ pub fn parse(words: impl Iterator<Item = OsString>) -> Result<Action, BadArgumen
             return Err(word.unexpected().into());
         };
         let flag = flag.to_owned();
-        if seen.contains(&flag) {
+        if seen.contains(&flag) && flag != "allow-path" {
             return Err(bad(format!("--{flag} is given twice"), "give it once"));
         }
         match flag.as_str() {
+            "show-seccomp" => question = Some(Action::ShowSeccomp),
             "snapshot-version" => question = Some(Action::SnapshotVersion),
             "describe-snapshot" => {
                 question = Some(Action::DescribeSnapshot(value(&flag, &mut parser)?.into()))
@@ -134,6 +154,12 @@ pub fn parse(words: impl Iterator<Item = OsString>) -> Result<Action, BadArgumen
                 "give a config file, or leave --no-api out",
             ));
         }
+    }
+    if has("seccomp-filter") && (has("no-seccomp") || has("seccomp-level")) {
+        return Err(bad(
+            "--seccomp-filter and --no-seccomp rule each other out",
+            "give one of them",
+        ));
     }
     if !has("mmds-size-limit") {
         settings.options.mmds_size_limit = settings.payload_limit;
@@ -168,16 +194,19 @@ fn take_flag(flag: &str, parser: &mut Parser, settings: &mut Settings) -> Result
         "module" => logger.module = Some(value()?.string()?),
         "show-level" => logger.show_level = Some(true),
         "show-log-origin" => logger.show_log_origin = Some(true),
-        "no-api" | "no-seccomp" => {}
+        "no-api" => {}
+        "allow-path" => settings.allowed_paths.push(value()?.into()),
+        "seccomp-filter" => settings.seccomp = Seccomp::File(value()?.into()),
+        "no-seccomp" => settings.seccomp = Seccomp::Off,
         // The old way to say --no-seccomp.
-        "seccomp-level" if value()? == "0" => {}
-        "enable-pci" | "seccomp-filter" | "seccomp-level" => {
+        "seccomp-level" if value()? == "0" => settings.seccomp = Seccomp::Off,
+        "enable-pci" | "seccomp-level" => {
             return Err(bad(
                 format!("--{flag} is not supported"),
                 "leave it out; see --help",
             ));
         }
-        _ => return Err(Arg::Long(flag).unexpected().into()),
+        _ => return Err(unknown_flag(flag, HELP).into()),
     }
     Ok(())
 }
@@ -202,18 +231,4 @@ fn number<T: std::str::FromStr>(flag: &str, value: &OsString) -> Result<T, BadAr
             "give a whole number, with no unit",
         )
     })
-}
-
-fn check_id(id: String) -> Result<String, BadArguments> {
-    if (1..=MAX_ID_LENGTH).contains(&id.len())
-        && id
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
-    {
-        return Ok(id);
-    }
-    Err(bad(
-        format!("\"{id}\" cannot be an --id"),
-        &format!("use from 1 to {MAX_ID_LENGTH} letters, digits and hyphens"),
-    ))
 }

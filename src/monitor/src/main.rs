@@ -1,20 +1,28 @@
 //! `jumpjack-vmm`: the monitor, with Firecracker's flags, config file and API.
 
+mod allowed_paths;
 mod arguments;
+mod seccomp;
 mod signals;
 mod terminal;
+mod wipe;
 
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::os::fd::BorrowedFd;
 use std::process::ExitCode;
+use std::sync::{Arc, Once};
 
-use arguments::{Action, Settings};
+use arguments::{Action, Seccomp, Settings};
 use jumpjack_api::{ConfigFile, INTERFACE_VERSION, Monitor, Server};
 use jumpjack_error::{Error, Result};
-use jumpjack_machine::{Console, Exit, SNAPSHOT_VERSION, snapshot_version};
+use jumpjack_machine::{Console, Exit, SNAPSHOT_VERSION, ThreadKind, snapshot_version};
 use jumpjack_telemetry::logger::{self, Logger};
 use jumpjack_telemetry::trace::Trace;
+use seccomp::Filters;
+
+#[global_allocator]
+static ALLOCATOR: wipe::WipingAllocator = wipe::WipingAllocator;
 
 fn main() -> ExitCode {
     share_one_heap();
@@ -25,6 +33,7 @@ fn main() -> ExitCode {
             "Firecracker v{INTERFACE_VERSION}\njumpjack-vmm {}",
             env!("CARGO_PKG_VERSION")
         )),
+        Ok(Action::ShowSeccomp) => print(seccomp::SOURCE),
         Ok(Action::SnapshotVersion) => print_format(SNAPSHOT_VERSION),
         Ok(Action::DescribeSnapshot(path)) => snapshot_version(&path).and_then(print_format),
         Ok(Action::Run(settings)) => run(*settings),
@@ -63,6 +72,23 @@ fn run(mut settings: Settings) -> Result<()> {
         .map(ConfigFile::read)
         .transpose()?;
 
+    let filters = Arc::new(match &settings.seccomp {
+        Seccomp::BuiltIn => Some(Filters::built_in()),
+        Seccomp::File(path) => Some(Filters::read(path)?),
+        Seccomp::Off => {
+            log::warn!("the monitor has no seccomp filter, because of --no-seccomp");
+            None
+        }
+    });
+    let for_machine = filters.clone();
+    settings.options.confine = Some(Arc::new(move |kind: ThreadKind| {
+        confine(&for_machine, seccomp::name_of(kind))
+    }));
+    settings.options.after_request = wipe::stack_and_registers;
+    if !settings.allowed_paths.is_empty() {
+        settings.options.explain = allowed_paths::explain;
+    }
+
     let mut console = Console::standard_streams()?;
     console
         .input
@@ -79,12 +105,45 @@ fn run(mut settings: Settings) -> Result<()> {
         .map_or(Ok(()), |path| monitor.load_metadata(&path))?;
 
     let fatal_signal = signals::handle()?;
-    let server = settings
-        .api_socket
-        .map(|path| Server::start(&path, settings.payload_limit))
-        .transpose()?;
+    // What the flags name is open by now, so it need not lie under an allowed path.
+    let listener = settings.api_socket.as_deref().map(Server::listen);
+    let listener = listener.transpose()?;
+    if !settings.allowed_paths.is_empty() {
+        load_time_zone();
+        allowed_paths::restrict_to(&settings.allowed_paths).inspect_err(|_| {
+            let _ = settings.api_socket.as_ref().map(std::fs::remove_file);
+        })?;
+    }
+    let start_server = |listener| {
+        let confine = move || confine(&filters, seccomp::API);
+        Server::start_confined(
+            listener,
+            settings.payload_limit,
+            confine,
+            wipe::stack_and_registers,
+        )
+    };
+    let server = listener.map(start_server).transpose()?;
     config_file.map_or(Ok(()), |file| monitor.boot(file))?;
     serve(&mut monitor, server.as_ref(), fatal_signal)
+}
+
+/// Every thread that outlives the loading of the kernel calls this before the guest runs.
+fn confine(filters: &Option<Filters>, thread: &str) -> Result<()> {
+    load_time_zone();
+    wipe::registers();
+    if !signals::is_main_thread() {
+        signals::leave_to_main_thread();
+    }
+    filters
+        .iter()
+        .try_for_each(|filters| filters.install(thread))
+}
+
+/// A confined thread cannot open its file.
+fn load_time_zone() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(logger::load_time_zone);
 }
 
 fn serve(monitor: &mut Monitor, server: Option<&Server>, fatal_signal: BorrowedFd) -> Result<()> {

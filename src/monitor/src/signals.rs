@@ -1,16 +1,17 @@
 //! Signals and panics, which end the monitor once the metrics are written.
 
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_machine::{Metrics, Wakeup};
 use jumpjack_telemetry::Counter;
 use libc::{
-    SIGBUS, SIGHUP, SIGILL, SIGPIPE, SIGSEGV, SIGSYS, SIGXCPU, SIGXFSZ, c_int, c_void, siginfo_t,
+    SIGABRT, SIGBUS, SIGHUP, SIGILL, SIGINT, SIGPIPE, SIGQUIT, SIGSEGV, SIGSYS, SIGTERM, SIGXCPU,
+    SIGXFSZ, c_int, c_void, siginfo_t,
 };
 
 use crate::terminal;
@@ -38,7 +39,7 @@ const FATAL: [Signal; 7] = [
         SIGSYS,
         "SIGSYS",
         148,
-        "check the seccomp filter that it runs under",
+        "a filter of your own must allow that call; under the built-in ones, report it as a bug or an attack",
     ),
     signal(
         SIGBUS,
@@ -62,12 +63,16 @@ const FATAL: [Signal; 7] = [
     ),
     signal(SIGILL, "SIGILL", 157, A_BUG),
 ];
+/// These end the monitor as they would any process, once the terminal is restored.
+const PLAIN: [c_int; 4] = [SIGINT, SIGQUIT, SIGTERM, SIGABRT];
 /// How long a thread that has faulted gives the main one to report it.
 const GRACE: Duration = Duration::from_secs(1);
 
 static WAKEUP: OnceLock<Wakeup> = OnceLock::new();
 /// The first that came, as an index into `FATAL`.
 static CAUSE: AtomicUsize = AtomicUsize::new(usize::MAX);
+/// The system call that a filter has refused.
+static FORBIDDEN_CALL: AtomicI32 = AtomicI32::new(-1);
 static BROKEN_PIPES: Counter = Counter::new();
 static PANICS: Counter = Counter::new();
 
@@ -76,15 +81,16 @@ pub fn handle() -> Result<BorrowedFd<'static>> {
     let wakeup = Wakeup::new()?;
     let wakeup = WAKEUP.get_or_init(|| wakeup);
     for number in FATAL.iter().map(|signal| signal.number).chain([SIGPIPE]) {
-        // SAFETY: all zeros is a valid `sigaction`, and the handler does only what a handler may.
-        let result = unsafe {
-            let mut action: libc::sigaction = std::mem::zeroed();
-            action.sa_sigaction = (on_signal as *const ()).addr();
-            action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_RESTART;
-            libc::sigaction(number, &raw const action, std::ptr::null_mut())
-        };
-        if result != 0 {
-            return Err(io::Error::last_os_error()).context(|| "cannot handle signals");
+        set_handler(number, on_signal, libc::SA_ONSTACK | libc::SA_RESTART)?;
+    }
+    // Linux drops these signals for the first process of a namespace, unless it handles them.
+    if std::process::id() == 1 || rustix::termios::isatty(io::stdin()) {
+        for number in PLAIN {
+            set_handler(
+                number,
+                on_plain_signal,
+                libc::SA_RESETHAND | libc::SA_NODEFER,
+            )?;
         }
     }
     let print_panic = std::panic::take_hook();
@@ -97,8 +103,49 @@ pub fn handle() -> Result<BorrowedFd<'static>> {
     Ok(wakeup.as_fd())
 }
 
+type Handler = extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
+
+fn set_handler(number: c_int, handler: Handler, flags: c_int) -> Result<()> {
+    // SAFETY: all zeros is a valid `sigaction`, and our handlers do only what a handler may.
+    let result = unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        action.sa_sigaction = (handler as *const ()).addr();
+        action.sa_flags = libc::SA_SIGINFO | flags;
+        libc::sigaction(number, &raw const action, std::ptr::null_mut())
+    };
+    if result != 0 {
+        return Err(io::Error::last_os_error()).context(|| "cannot handle signals");
+    }
+    Ok(())
+}
+
+/// Keeps the signals that need the terminal restored away from the calling thread.
+pub fn leave_to_main_thread() {
+    // SAFETY: all zeros is an empty set, and it outlives the calls.
+    unsafe {
+        let mut set: libc::sigset_t = std::mem::zeroed();
+        for number in PLAIN.into_iter().chain([SIGHUP]) {
+            libc::sigaddset(&raw mut set, number);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const set, std::ptr::null_mut());
+    }
+}
+
+pub fn is_main_thread() -> bool {
+    rustix::thread::gettid() == rustix::process::getpid()
+}
+
+extern "C" fn on_plain_signal(number: c_int, _: *mut siginfo_t, _: *mut c_void) {
+    terminal::restore();
+    // SAFETY: a handler may call both. The second is reached only by the first process of a namespace.
+    unsafe {
+        libc::raise(number);
+        libc::_exit(128 + number);
+    }
+}
+
 fn let_main_thread_report() {
-    if rustix::thread::gettid() != rustix::process::getpid() {
+    if !is_main_thread() {
         std::thread::sleep(GRACE);
     }
 }
@@ -110,9 +157,14 @@ extern "C" fn on_signal(number: c_int, info: *mut siginfo_t, _: *mut c_void) {
     let is_first = CAUSE
         .compare_exchange(usize::MAX, index, Ordering::SeqCst, Ordering::SeqCst)
         .is_ok();
+    // SAFETY: with SA_SIGINFO, the kernel passes a valid structure of 128 bytes. For SIGSYS, its
+    // seventh word is `si_syscall`, which the libc crate does not name.
+    let (code, call) = unsafe { ((*info).si_code, info.cast::<c_int>().add(6).read()) };
+    let is_from_kernel = code > 0;
+    if is_from_kernel && number == SIGSYS {
+        FORBIDDEN_CALL.store(call, Ordering::SeqCst);
+    }
     WAKEUP.get().inspect(|wakeup| wakeup.wake());
-    // SAFETY: with SA_SIGINFO, the kernel passes a valid structure.
-    let is_from_kernel = unsafe { (*info).si_code } > 0;
     let is_fault = is_from_kernel && matches!(number, SIGSYS | SIGBUS | SIGSEGV | SIGILL);
     // A second hang-up is for a main thread that is stuck.
     if !is_fault && (is_first || number != SIGHUP) {
@@ -122,10 +174,24 @@ extern "C" fn on_signal(number: c_int, info: *mut siginfo_t, _: *mut c_void) {
         let_main_thread_report();
     }
     terminal::restore();
-    for part in ["error: the monitor got ", FATAL[index].name, "\n"] {
-        let _ = rustix::io::write(rustix::stdio::stderr(), part.as_bytes());
+    // The heap may be locked, or damaged.
+    let mut line = io::Cursor::new([0; 256]);
+    let signal = &FATAL[index];
+    let _ = writeln!(line, "error: {signal}\nhelp: {}", signal.help);
+    let length = usize::try_from(line.position()).unwrap_or_default();
+    let _ = rustix::io::write(rustix::stdio::stderr(), &line.get_ref()[..length]);
+    // SAFETY: a handler may call this.
+    unsafe { libc::_exit(signal.status.into()) };
+}
+
+impl std::fmt::Display for Signal {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "the monitor got {}", self.name)?;
+        match FORBIDDEN_CALL.load(Ordering::SeqCst) {
+            ..0 => Ok(()),
+            call => write!(formatter, ": seccomp forbids system call {call}"),
+        }
     }
-    signal_hook::low_level::exit(FATAL[index].status.into());
 }
 
 /// The signal that made the descriptor readable, and the status to end with. A panic aborts.
@@ -136,10 +202,7 @@ pub fn cause() -> (Error, u8) {
         );
         std::process::abort();
     };
-    (
-        Error::new(format!("the monitor got {}", signal.name)).help(signal.help),
-        signal.status,
-    )
+    (Error::new(signal).help(signal.help), signal.status)
 }
 
 pub fn report(metrics: &mut Metrics) {

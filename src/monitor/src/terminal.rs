@@ -6,8 +6,8 @@ use std::sync::OnceLock;
 use jumpjack_error::{Context, Result};
 use rustix::stdio::stdin;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr};
-use signal_hook::consts::{SIGABRT, SIGINT, SIGQUIT, SIGTERM};
-use signal_hook::low_level::{emulate_default_handler, register};
+
+use crate::signals::is_main_thread;
 
 static ORIGINAL: OnceLock<Termios> = OnceLock::new();
 
@@ -26,24 +26,14 @@ pub fn make_raw() -> Result<()> {
     // Log lines still need their carriage returns.
     raw.output_modes = original.output_modes;
     ORIGINAL.get_or_init(|| original);
-
-    for signal in [SIGINT, SIGQUIT, SIGTERM, SIGABRT] {
-        let restore_and_end = move || {
-            restore();
-            let _ = emulate_default_handler(signal);
-        };
-        // SAFETY: the handler reads a value that is set already, and makes only system calls that
-        // are safe in a signal handler.
-        unsafe { register(signal, restore_and_end) }.context(|| "cannot handle signals")?;
-    }
     tcsetattr(stdin(), OptionalActions::Now, &raw)
         .map_err(io::Error::from)
         .context(|| "cannot set up the terminal")
 }
 
-/// A signal handler may call this.
+/// A signal handler may call this. The other threads' filters keep them from the terminal.
 pub fn restore() {
-    if let Some(original) = ORIGINAL.get() {
+    if let Some(original) = ORIGINAL.get().filter(|_| is_main_thread()) {
         // It fails only where the terminal is gone.
         let _ = tcsetattr(stdin(), OptionalActions::Now, original);
     }

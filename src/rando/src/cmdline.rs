@@ -23,6 +23,12 @@ impl CommandLine {
         self.parameters().any(|parameter| parameter == (flag, None))
     }
 
+    /// The value that the kernel takes for `name`, which is the last that it is given.
+    pub fn value(&self, name: &str) -> Option<&str> {
+        let named = self.parameters().filter(|(other, _)| *other == name);
+        named.last()?.1
+    }
+
     /// Whether the kernel's part ends inside double quotes, which would swallow any added word.
     pub fn has_open_quote(&self) -> bool {
         self.0[..self.end_of_kernel_part()].matches('"').count() % 2 == 1

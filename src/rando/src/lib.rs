@@ -34,6 +34,7 @@
 //! - Under [`Mode::Fgkaslr`], hide `/proc/kallsyms`, whose order gives the layout away:
 //!   see [`CommandLine::hide_symbols`].
 //! - Keep seeds and addresses out of logs. Their `Debug` forms show nothing.
+//! - After loading, drop the seed and the layout, and wipe the memory and the stack that held them.
 #![forbid(unsafe_code)]
 
 mod address;
@@ -44,6 +45,8 @@ mod cmdline;
 mod error;
 mod file;
 mod free_ram;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod image;
 mod kernel;
 mod layout;

@@ -17,11 +17,19 @@ pub fn spawn_beside<'scope, T: Send + 'scope>(
     let thread = thread::Builder::new().spawn_scoped(scope, move || {
         // Where it cannot leave, it is only slower.
         let _ = leave_core(parents_core);
-        work()
+        let result = in_own_frame(work);
+        // The C library keeps the top of an ended thread's stack, and a loader's holds addresses.
+        zeroize::zeroize_stack::<{ 16 << 10 }>();
+        result
     })?;
     // If it is queued behind us, this lets it leave.
     thread::yield_now();
     Ok(thread)
+}
+
+#[inline(never)]
+fn in_own_frame<T>(work: impl FnOnce() -> T) -> T {
+    work()
 }
 
 /// Moves this thread off `core`, without tying it to any.

@@ -156,6 +156,11 @@ impl Log for Logger {
     fn flush(&self) {}
 }
 
+/// Reads the time zone's file, which the first line of the log would otherwise open.
+pub fn load_time_zone() {
+    local_time();
+}
+
 fn local_time() -> String {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let seconds = now.as_secs().cast_signed();

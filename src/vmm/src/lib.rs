@@ -15,6 +15,8 @@ mod config;
 mod cpu;
 mod devices;
 mod exit;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod gate;
 mod kvm;
 mod limiter;
@@ -42,7 +44,7 @@ pub use devices::wakeup::{Wakeup, wait};
 pub use exit::Exit;
 use jumpjack_error::{Context, Result};
 pub use limiter::{RateLimit, TokenBucket};
-pub use machine::Machine;
+pub use machine::{Confine, Machine, ThreadKind};
 pub use memory_map::MemoryMap;
 pub use metrics::Metrics;
 use rustix::rand::{GetRandomFlags, getrandom};

@@ -8,7 +8,7 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::message::{Head, Manner, Response};
 
-pub(super) struct Connection {
+pub(crate) struct Connection {
     stream: UnixStream,
     payload_limit: usize,
     input: Vec<u8>,
@@ -49,6 +49,8 @@ impl Connection {
     }
 
     /// Does what can be done now, with `ask` answering each request. Returns false once it is over.
+    // Its frame is its own, so that the caller can wipe it.
+    #[inline(never)]
     pub fn advance(&mut self, ask: impl Fn(&str, &str, &[u8]) -> Response) -> bool {
         match self.exchange(ask) {
             Ok(()) => true,

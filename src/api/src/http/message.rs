@@ -22,7 +22,7 @@ pub(super) struct Head {
 
 /// How the client wants to be answered.
 #[derive(Clone, Copy)]
-pub(super) struct Manner {
+pub(crate) struct Manner {
     minor_version: u8,
     pub is_last: bool,
 }
@@ -97,7 +97,7 @@ fn without_host(target: &str) -> &str {
     })
 }
 
-pub(super) struct Response {
+pub(crate) struct Response {
     status: &'static str,
     body: Option<String>,
     is_deprecated: bool,

@@ -1,7 +1,7 @@
 //! The API's server. It has a thread of its own, which touches sockets and parses, and nothing else.
 
-mod connection;
-mod message;
+pub(crate) mod connection;
+pub(crate) mod message;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -42,8 +42,22 @@ impl Server {
 
     /// Listens on a new socket at `path`. Its file stays when the server ends, as clients expect.
     pub fn start(path: &Path, payload_limit: usize) -> Result<Self> {
-        let listener = listen(path)
-            .context(|| format!("cannot listen for the API on \"{}\"", path.display()))?;
+        Self::start_confined(Self::listen(path)?, payload_limit, || Ok(()), || {})
+    }
+
+    /// The first half of [`Server::start`].
+    pub fn listen(path: &Path) -> Result<UnixListener> {
+        listen(path).context(|| format!("cannot listen for the API on \"{}\"", path.display()))
+    }
+
+    /// The second half. The server's thread has called `confine` when this returns, and calls
+    /// `after_input` whenever a client's bytes have been on its stack.
+    pub fn start_confined(
+        listener: UnixListener,
+        payload_limit: usize,
+        confine: impl FnOnce() -> Result<()> + Send + 'static,
+        after_input: fn(),
+    ) -> Result<Self> {
         let signals = Arc::new(Signals {
             has_call: Wakeup::new()?,
             must_stop: Wakeup::new()?,
@@ -56,14 +70,22 @@ impl Server {
             signals: signals.clone(),
             to_monitor,
             from_monitor,
+            after_input,
         };
-        let thread = thread::Builder::new()
-            .name("fc_api".into())
-            .spawn(move || worker.serve());
+        let (report, reported) = mpsc::sync_channel(1);
+        let live = move || {
+            let confined = confine();
+            if report.send(confined.clone()).is_ok() && confined.is_ok() {
+                worker.serve();
+            }
+        };
+        let thread = (thread::Builder::new().name("fc_api".into()).spawn(live))
+            .context(|| "cannot start the API's thread")?;
+        reported.recv().map_err(Error::new)??;
         Ok(Self {
             channels: Some((calls, responses)),
             signals,
-            thread: Some(thread.context(|| "cannot start the API's thread")?),
+            thread: Some(thread),
         })
     }
 
@@ -111,6 +133,7 @@ struct Worker {
     signals: Arc<Signals>,
     to_monitor: mpsc::SyncSender<Call>,
     from_monitor: mpsc::Receiver<Response>,
+    after_input: fn(),
 }
 
 impl Worker {
@@ -137,6 +160,9 @@ impl Worker {
                 is_ready.next() != Some(&true)
                     || connection.advance(|method, path, body| self.ask(method, path, body))
             });
+            if ready[2..].contains(&true) {
+                (self.after_input)();
+            }
             if ready[1] {
                 self.accept(&mut connections);
             }

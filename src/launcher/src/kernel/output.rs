@@ -1,11 +1,13 @@
 //! Writing results: to a file, whole or not at all, or to standard output.
 
-use std::fs::Permissions;
+use std::fs::{File, Permissions};
 use std::io::{self, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use jumpjack_error::{Context, Error, Result};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat};
 
 /// Readable by all, as far as the umask allows.
 pub const PUBLIC: u32 = 0o666;
@@ -23,18 +25,44 @@ pub fn write_whole(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
             .filter(|folder| !folder.as_os_str().is_empty())
             .unwrap_or(Path::new("."));
         folder.metadata()?;
-        let mut file = tempfile::Builder::new()
+        let mut names = tempfile::Builder::new();
+        names
             .prefix(".jumpjack-")
-            .permissions(Permissions::from_mode(mode))
-            .tempfile_in(folder)?;
-        file.as_file_mut().write_all(bytes)?;
-        file.as_file().sync_all()?;
-        file.persist(path).map_err(|failure| failure.error)?;
+            .permissions(Permissions::from_mode(mode));
+        let fill = |mut file: &File| file.write_all(bytes).and_then(|()| file.sync_all());
+        // A file without a name leaves nothing behind when the process is killed.
+        let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+        let nameless = rustix::fs::open(folder, flags, Mode::from_raw_mode(mode)).map(File::from);
+        let named = match nameless.ok().filter(|file| by_descriptor(file).exists()) {
+            Some(file) => {
+                fill(&file)?;
+                let link = |name: &Path| {
+                    Ok(linkat(
+                        CWD,
+                        by_descriptor(&file),
+                        CWD,
+                        name,
+                        AtFlags::SYMLINK_FOLLOW,
+                    )?)
+                };
+                names.make_in(folder, link)?.into_temp_path()
+            }
+            None => {
+                let file = names.tempfile_in(folder)?;
+                fill(file.as_file())?;
+                file.into_temp_path()
+            }
+        };
+        named.persist(path).map_err(|failure| failure.error)?;
         Ok(())
     };
     write()
         .context(|| format!("cannot write \"{}\"", path.display()))
         .help("name a file in a folder that you can write to, and that has room")
+}
+
+fn by_descriptor(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 /// Keeps a result from replacing what it is made from.

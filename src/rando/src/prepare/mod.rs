@@ -14,9 +14,9 @@
 //! ```
 
 mod census;
-mod elf_writer;
+pub(crate) mod elf_writer;
 mod facts;
-mod functions;
+pub(crate) mod functions;
 mod symbols;
 mod unpack;
 mod vmlinux;

@@ -3,6 +3,7 @@
 mod acpi;
 mod bzimage;
 mod command_line;
+mod diagnosis;
 mod long_mode;
 mod mp_table;
 mod params;
@@ -10,6 +11,7 @@ mod randomization;
 mod report;
 mod vmlinux;
 
+pub(crate) use diagnosis::BootNeeds;
 use jumpjack_error::{Error, Result};
 use jumpjack_rando::{
     Entropy, Format, FreeRam, GuestRam, InputFile, Kernel, Layout, MIB, Mode, PhysAddr, PhysRange,
@@ -37,6 +39,7 @@ pub(crate) struct Platform {
 pub(crate) struct Loaded {
     pub entry: PhysAddr,
     pub mode: Mode,
+    pub needs: BootNeeds,
     /// Unless the kernel's own loader chooses it.
     layout: Option<(Layout, Entropy)>,
     header: setup_header,

@@ -8,7 +8,7 @@ use jumpjack_telemetry::trace::Trace;
 use linux_loader::bootparam::setup_header;
 
 use super::randomization::{Request, Shortfall};
-use super::{Loaded, command_line, does_not_fit, load_initrd};
+use super::{BootNeeds, Loaded, command_line, does_not_fit, load_initrd};
 use crate::memory::FreshMemory;
 use crate::memory_map::DEVICE_HOLE;
 use crate::{BootSource, MemoryMap, to_u32};
@@ -97,6 +97,7 @@ pub(super) fn load(
     Ok(Loaded {
         entry,
         mode,
+        needs: BootNeeds::of(line),
         header,
         kernel: layout.range(),
         layout: Some((layout, Entropy::of(&kernel, &free))),

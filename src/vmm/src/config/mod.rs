@@ -10,7 +10,7 @@ pub use devices::{Balloon, Drive, Entropy, Interface, MacAddress, Root, Vsock};
 use jumpjack_error::{Error, Result};
 use jumpjack_telemetry::trace::Trace;
 
-use crate::{CpuTemplate, MemoryMap};
+use crate::{Confine, CpuTemplate, MemoryMap};
 
 const MAX_VCPUS: u8 = 32;
 const DEFAULT_MEMORY_MIB: u64 = 128;
@@ -43,6 +43,9 @@ pub struct MachineConfig {
     pub boot_timer: bool,
     /// Takes timestamps of the phases of the start, and of the guest's markers.
     pub trace: Trace,
+    /// Called once on each of the machine's threads, and last on the one that starts it. The guest
+    /// runs only once every call has succeeded.
+    pub confine: Option<Confine>,
 }
 
 impl Default for MachineConfig {
@@ -64,6 +67,7 @@ impl Default for MachineConfig {
             balloon: None,
             boot_timer: false,
             trace: Trace::default(),
+            confine: None,
         }
     }
 }

@@ -17,6 +17,7 @@ use super::serial::{self, SerialPort};
 use super::slots::Placed;
 use super::virtio::mmio::{SavedTransport, Transport};
 use super::{BootTimer, VirtioDevices};
+use crate::boot::BootNeeds;
 use crate::exit::Ending;
 use crate::memory::Memory;
 use crate::memory_map::{PAGE, VIRTIO_DEVICES};
@@ -37,11 +38,11 @@ pub(crate) struct Bus {
 /// Every device's part of a snapshot.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct BusState {
-    serial: serial::State,
+    pub serial: serial::State,
     keyboard: i8042::State,
     power: PowerControl,
     generation: generation::State,
-    virtio: Vec<SavedTransport>,
+    pub virtio: Vec<SavedTransport>,
 }
 
 impl Bus {
@@ -100,6 +101,11 @@ impl Bus {
                     .restore(saved)
                     .context(|| format!("cannot restore {}", device.name()))
             })
+    }
+
+    /// For a guest that boots, as one from a snapshot has done already.
+    pub fn explain_panics(&mut self, memory: &Arc<Memory>, needs: BootNeeds) {
+        lock(&self.panic_notifier).boot = Some((memory.clone(), needs));
     }
 
     pub fn save(&self) -> BusState {

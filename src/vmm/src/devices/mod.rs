@@ -8,7 +8,7 @@ mod bus;
 pub(crate) mod console;
 pub(crate) mod generation;
 pub(crate) mod i8042;
-mod interrupt;
+pub(crate) mod interrupt;
 pub(crate) mod power;
 pub(crate) mod pvpanic;
 pub(crate) mod serial;

@@ -1,6 +1,10 @@
 //! The pvpanic port, on which a guest's kernel reports its own panic.
 
+use std::sync::Arc;
+
 use super::LogBudget;
+use crate::boot::BootNeeds;
+use crate::memory::Memory;
 
 pub(crate) const PORT: u16 = 0x505;
 const PANICKED: u8 = 1;
@@ -11,6 +15,8 @@ pub(crate) const EVENTS: u8 = PANICKED | CRASH_KERNEL_LOADED;
 #[derive(Default)]
 pub(crate) struct PanicNotifier {
     log: LogBudget,
+    /// Taken at the first panic, so that a guest cannot have its RAM searched again and again.
+    pub boot: Option<(Arc<Memory>, BootNeeds)>,
 }
 
 impl PanicNotifier {
@@ -22,7 +28,13 @@ impl PanicNotifier {
             } else {
                 ""
             };
-            log::error!("the guest kernel panicked{next}");
+            let cause = (self.boot.take())
+                .and_then(|(memory, needs)| needs.diagnose(&memory))
+                .map(|cause| format!(": {}", cause.in_one_line()));
+            log::error!(
+                "the guest kernel panicked{next}{}",
+                cause.unwrap_or_default()
+            );
         }
     }
 }

@@ -15,7 +15,7 @@ use super::virtio::net::Net;
 use super::virtio::vsock::VsockDevice;
 use super::wakeup::Wakeup;
 use crate::memory_map::{PAGE, VIRTIO_DEVICES};
-use crate::{Drive, MachineConfig, Root};
+use crate::{Drive, MachineConfig, Root, ThreadKind};
 
 const FIRST_IRQ: u8 = 5;
 /// As in Firecracker, which leaves the last two lines to ACPI devices.
@@ -40,6 +40,7 @@ pub(super) struct Placed {
     pub doorbell: Arc<Wakeup>,
     pub causes: Causes,
     pub device: Box<dyn Device>,
+    thread: ThreadKind,
 }
 
 /// The devices of a machine that has not started, in the order that the guest finds them.
@@ -64,33 +65,26 @@ impl VirtioDevices {
             .first()
             .and_then(|drive| Some((drive.root.clone()?, drive.backend.is_read_only())));
 
-        let mut devices: Vec<Box<dyn Device>> = Vec::new();
+        let mut devices: Vec<(ThreadKind, Box<dyn Device>)> = Vec::new();
         if let Some(balloon) = config.balloon {
-            devices.push(Box::new(BalloonDevice::new(
-                balloon,
-                config.memory,
-                config.huge_pages,
-            )?));
+            let balloon = BalloonDevice::new(balloon, config.memory, config.huge_pages)?;
+            devices.push((ThreadKind::Balloon, Box::new(balloon)));
         }
-        devices.extend(
-            drives
-                .into_iter()
-                .map(|drive| Box::new(Block::new(drive)) as _),
-        );
-        devices.extend(
-            config
-                .interfaces
-                .iter()
-                .map(|interface| Box::new(Net::new(interface.clone())) as _),
-        );
+        for drive in drives {
+            devices.push((ThreadKind::Block, Box::new(Block::new(drive))));
+        }
+        for interface in &config.interfaces {
+            devices.push((ThreadKind::Net, Box::new(Net::new(interface.clone()))));
+        }
         if let Some(vsock) = &config.vsock {
-            devices.push(Box::new(VsockDevice::new(vsock.clone())?));
+            devices.push((
+                ThreadKind::Vsock,
+                Box::new(VsockDevice::new(vsock.clone())?),
+            ));
         }
-        devices.extend(
-            config
-                .entropy
-                .map(|entropy| Box::new(EntropyDevice::new(entropy)) as _),
-        );
+        if let Some(entropy) = config.entropy {
+            devices.push((ThreadKind::Entropy, Box::new(EntropyDevice::new(entropy))));
+        }
         if devices.len() > MAX_DEVICES {
             let count = devices.len();
             return Err(Error::new(format!(
@@ -98,7 +92,7 @@ impl VirtioDevices {
             ))
             .help("give it fewer drives or interfaces"));
         }
-        let place = |(device, number): (_, u8)| {
+        let place = |((thread, device), number): (_, u8)| {
             let slot = VirtioSlot {
                 address: VIRTIO_DEVICES + u64::from(number) * PAGE,
                 irq: FIRST_IRQ + number,
@@ -108,6 +102,7 @@ impl VirtioDevices {
                 doorbell: Arc::new(Wakeup::new()?),
                 causes: Causes::new()?,
                 device,
+                thread,
             })
         };
         Ok(Self {
@@ -122,6 +117,11 @@ impl VirtioDevices {
 
     pub fn slots(&self) -> Vec<VirtioSlot> {
         self.placed.iter().map(|placed| placed.slot).collect()
+    }
+
+    /// The name and the kind of each one's thread.
+    pub fn threads(&self) -> impl Iterator<Item = (String, ThreadKind)> {
+        (self.placed.iter()).map(|placed| (placed.device.description().name(), placed.thread))
     }
 
     pub fn doorbells(&self) -> Vec<Doorbell> {

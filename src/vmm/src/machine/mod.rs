@@ -1,24 +1,26 @@
-//! A running machine, and its threads.
+//! A running machine.
 
 mod control;
 mod save;
 mod start;
+mod threads;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
 
-use jumpjack_error::{Context, Result};
+use jumpjack_error::Result;
 use kvm_ioctls::{Kvm, VmFd};
 use rustix::event::PollFlags;
+use threads::Threads;
+pub use threads::{Confine, ThreadKind};
 
 use crate::cpu::{self, Vcpu};
 use crate::devices::Bus;
 use crate::exit::Ending;
-use crate::gate::{Gate, HURRY_AGAIN};
+use crate::gate::Gate;
 use crate::memory::Memory;
 use crate::snapshot::Bases;
-use crate::{Console, Exit, Metrics, Randomization, wait};
+use crate::{Exit, Metrics, Randomization, wait};
 
 /// A microVM that has started. Dropping it stops the guest.
 pub struct Machine {
@@ -38,82 +40,6 @@ struct Parts {
     ending: Arc<Ending>,
     /// Last, so that it outlives all that KVM could write to it through.
     memory: Arc<Memory>,
-}
-
-type Work = Box<dyn FnOnce(&Parts) -> Result<()> + Send>;
-
-struct Threads {
-    parts: Arc<Parts>,
-    vcpus: Vec<JoinHandle<()>>,
-    devices: Vec<JoinHandle<()>>,
-    console: Option<JoinHandle<()>>,
-}
-
-impl Threads {
-    fn start(parts: Parts, console: Console) -> Result<Self> {
-        let parts = Arc::new(parts);
-        let spawn = |name: String, work: Work| {
-            let parts = parts.clone();
-            thread::Builder::new()
-                .name(name)
-                .spawn(move || parts.ending.end_if_failed(work(&parts)))
-                .context(|| "cannot start a thread")
-                .help("raise this process's limit on threads")
-        };
-        let mut threads = Self {
-            parts: parts.clone(),
-            vcpus: Vec::new(),
-            devices: Vec::new(),
-            console: None,
-        };
-        cpu::allow_interruption()?;
-        // The guest needs nothing else for its first milliseconds, and a doorbell keeps ringing.
-        for number in 0..parts.vcpus.len() {
-            let run = move |parts: &Parts| {
-                Vcpu::run(
-                    &parts.vcpus[number],
-                    &parts.bus,
-                    (&parts.gate, &parts.ending),
-                    &parts.vcpu_counters,
-                )
-            };
-            threads
-                .vcpus
-                .push(spawn(format!("fc_vcpu {number}"), Box::new(run))?);
-        }
-        for (number, device) in parts.bus.virtio().iter().enumerate() {
-            let serve =
-                move |parts: &Parts| parts.bus.virtio()[number].serve(&parts.gate, &parts.ending);
-            threads.devices.push(spawn(device.name(), Box::new(serve))?);
-        }
-        if let Some(input) = console.input {
-            let feed =
-                move |parts: &Parts| parts.bus.serial().feed(&input, &parts.gate, &parts.ending);
-            threads.console = Some(spawn("console".into(), Box::new(feed))?);
-        }
-        Ok(threads)
-    }
-
-    fn stop(&mut self) {
-        self.parts.ending.stop();
-        self.parts.gate.abandon();
-        // The console's thread is stuck in a read if another process took the input that woke it.
-        self.vcpus.extend(self.console.take());
-        while !self.vcpus.iter().all(JoinHandle::is_finished) {
-            cpu::interrupt(&self.vcpus);
-            thread::sleep(HURRY_AGAIN);
-        }
-        for thread in self.vcpus.drain(..).chain(self.devices.drain(..)) {
-            // A thread that panicked has said so already.
-            let _ = thread.join();
-        }
-    }
-}
-
-impl Drop for Threads {
-    fn drop(&mut self) {
-        self.stop();
-    }
 }
 
 impl Machine {

@@ -1,6 +1,6 @@
 //! Taking a snapshot.
 
-use std::io::Write;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use jumpjack_error::{Context, Error, Result};
@@ -40,7 +40,7 @@ impl Machine {
                 .with_device(|drive: &mut Block| drive.flush_if_durable())
                 .context(|| format!("cannot flush {}", drive.name()))?;
         }
-        let snapshot = Snapshot {
+        let mut snapshot = Snapshot {
             setup,
             stamp: Stamp::new()?,
             randomization: self.randomization.clone(),
@@ -51,9 +51,10 @@ impl Machine {
                 .collect::<Result<_>>()?,
             vm: VmState::save(&parts.vm)?,
             devices: parts.bus.save(),
+            former: None,
         };
         let state = snapshot.encode()?;
-        state_file.write(|mut file| file.write_all(&state))?;
+        state_file.write(|file| file.write_all_at(&state, 0))?;
         let changed = parts.memory.changed_pages(&parts.vm)?;
         let memory_file = save_memory(
             (&parts.memory, changed),
@@ -61,9 +62,35 @@ impl Machine {
             &mut self.bases,
             memory_path,
         )?;
-        Replacement::commit(memory_file.into_iter().chain([state_file]).collect())?;
+        // Two files cannot be renamed in one step. So the state file goes first, and serves both the
+        // old memory file and the new until that is in place too.
+        if memory_file.is_some() {
+            snapshot.former = Snapshot::standing(state_path, memory_path).map(Box::new);
+        }
+        if snapshot.former.is_some() {
+            let both = snapshot.encode()?;
+            state_file.write(|file| file.write_all_at(&both, 0))?;
+        }
+        let mut files: Vec<_> = memory_file.into_iter().chain([state_file]).collect();
+        if snapshot.former.is_some() {
+            files.reverse();
+        }
+        Replacement::commit(files)?;
         changed.clear();
         self.bases = Bases::after(snapshot.stamp);
+        if snapshot.former.is_some()
+            && let Err(error) = replace(state_path, &state)
+        {
+            log::warn!(
+                "the snapshot is whole, but its state file still holds the former one too: {error}"
+            );
+        }
         Ok(())
     }
+}
+
+fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
+    let new = Replacement::begin(path)?;
+    new.write(|file| file.write_all_at(bytes, 0))?;
+    Replacement::commit(vec![new])
 }

@@ -10,7 +10,8 @@ use jumpjack_telemetry::trace::Trace;
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{Kvm, VmFd};
 
-use super::{Machine, Parts, Threads};
+use super::threads::Roster;
+use super::{Machine, Parts};
 use crate::boot::{self, Platform};
 use crate::cpu::{CpuModel, Vcpu};
 use crate::devices::{BootTimer, Bus, BusState, Doorbell, VirtioDevices};
@@ -18,7 +19,7 @@ use crate::exit::Ending;
 use crate::gate::Gate;
 use crate::memory::{FreshMemory, Memory};
 use crate::snapshot::{Bases, map_memory};
-use crate::{BootSource, Console, MachineConfig, MemorySource, Randomization, Snapshot, kvm};
+use crate::{BootSource, Console, MachineConfig, MemorySource, Randomization, Snapshot, kvm, lock};
 
 /// A VM whose vCPUs have not run.
 struct NewVm {
@@ -49,10 +50,16 @@ impl Machine {
         let mut memory = FreshMemory::new(config)?;
         let (slots, doorbells) = (memory.slots(), virtio.doorbells());
 
+        let roster = Mutex::new(Some(Roster::new(config, &virtio, &console)));
+
         // KVM's set-up mostly waits, so it hides behind the loading of the kernel.
         let (loaded, load_time, created) = thread::scope(|scope| {
-            let create =
-                || trace.time("KVM set-up", || NewVm::for_boot(config, &slots, &doorbells));
+            let create = || -> Result<_> {
+                let new =
+                    trace.time("KVM set-up", || NewVm::for_boot(config, &slots, &doorbells))?;
+                let roster = lock(&roster).take().expect("this runs once");
+                Ok((new, roster.spawn()?))
+            };
             let creating = spawn_beside(scope, create);
             let started = Instant::now();
             let loaded = boot::load(source, &platform, &mut memory, trace);
@@ -67,7 +74,7 @@ impl Machine {
                 creating.map_or_else(|_| create(), join),
             )
         });
-        let (loaded, (new, has_rdrand)) = (loaded?, created?);
+        let (loaded, ((new, has_rdrand), waiting)) = (loaded?, created?);
         if loaded.mode > Mode::None && !has_rdrand {
             log::warn!(
                 "the guest has no RDRAND, so its direct map, vmalloc area and modules are only weakly randomized"
@@ -76,10 +83,14 @@ impl Machine {
         let parts = trace.time("devices", || {
             new.vcpus[0].enter_kernel(loaded.entry)?;
             let devices = (virtio, boot_timer, trace.clone());
-            new.with_devices(memory.share()?, &console, devices, None)
+            let mut parts = new.with_devices(memory.share()?, &console, devices, None)?;
+            parts
+                .bus
+                .explain_panics(&parts.memory, loaded.needs.clone());
+            Ok::<_, Error>(parts)
         })?;
         // The guest does not wait for its fingerprint.
-        let threads = trace.time("launch", || Threads::start(parts, console))?;
+        let threads = trace.time("launch", || waiting.start(parts))?;
         Ok(Self {
             threads,
             randomization: Randomization::of(&loaded, load_time),
@@ -103,6 +114,7 @@ impl Machine {
         }
         let boot_timer = config.boot_timer.then(BootTimer::start);
         let virtio = VirtioDevices::new(config)?;
+        let waiting = Roster::new(config, &virtio, &console).spawn()?;
         let memory = map_memory(config, memory, snapshot.stamp)?;
         let kvm = kvm::open()?;
         let vm = kvm::create(&kvm, &memory.slots(), &virtio.doorbells())?;
@@ -125,7 +137,7 @@ impl Machine {
         )?;
         parts.gate.close(|| {});
         Ok(Self {
-            threads: Threads::start(parts, console)?,
+            threads: waiting.start(parts)?,
             randomization: snapshot.randomization.clone(),
             bases: Bases::after(snapshot.stamp),
         })

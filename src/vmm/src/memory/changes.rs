@@ -21,7 +21,7 @@ impl Memory {
     /// The pages that may differ from the last snapshot, or from the start if there was none.
     pub fn changed_pages(&self, vm: &VmFd) -> Result<&PageSet> {
         if !self.is_tracked {
-            self.add_resident_pages(&self.changed);
+            self.add_touched_pages(&self.changed);
             return Ok(&self.changed);
         }
         for ((region, offset), slot) in self.placement.regions.iter().zip(0..) {
@@ -42,11 +42,26 @@ impl Memory {
     pub fn used_pages(&self) -> PageSet {
         let pages = PageSet::empty(self.size());
         if self.began_empty {
-            self.add_resident_pages(&pages);
+            self.add_touched_pages(&pages);
         } else {
             pages.insert(0..self.size());
         }
         pages
+    }
+
+    /// The pages that take the host's memory now.
+    pub fn resident_pages(&self) -> PageSet {
+        let pages = PageSet::empty(self.size());
+        self.add_resident_pages(&pages);
+        pages
+    }
+
+    fn add_touched_pages(&self, pages: &PageSet) {
+        self.add_resident_pages(pages);
+        // A page in swap is not resident, and would be lost.
+        if rustix::system::sysinfo().totalswap > 0 {
+            pages.insert(0..self.size());
+        }
     }
 
     fn add_resident_pages(&self, pages: &PageSet) {
@@ -68,10 +83,6 @@ impl Memory {
                     .rfold(0, |word, flag| word << 1 | u64::from(flag & 1))
             };
             pages.merge(offset, flags[..length / page].chunks(64).map(word));
-        }
-        // A page in swap is not resident, and would be lost.
-        if rustix::system::sysinfo().totalswap > 0 {
-            pages.insert(0..self.size());
         }
     }
 }

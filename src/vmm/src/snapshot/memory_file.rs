@@ -10,6 +10,8 @@ use std::sync::Arc;
 
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_rando::{InputFile, PhysAddr};
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::replacement::cannot_write;
@@ -30,6 +32,14 @@ impl Stamp {
 
     pub fn new() -> Result<Self> {
         random_bytes().map(Self)
+    }
+
+    /// That of a memory file.
+    pub fn of(path: &Path) -> Option<Self> {
+        let mut stamp = Self::BLANK;
+        let file = InputFile::open(path).ok()?;
+        file.read_at(&mut stamp.0, SNAPSHOT_STAMP.0).ok()?;
+        Some(stamp)
     }
 
     /// What a file has while this snapshot is being merged into it.
@@ -71,6 +81,9 @@ pub(crate) fn save_memory(
             .help("make it readable and writable, or name a new file")?;
         match found {
             Some((base, its_stamp)) if bases.0.contains(&its_stamp) => {
+                make_room(changed, &base)
+                    .context(|| cannot_write(path))
+                    .help("it is unchanged; make room on its disk, and take the diff again")?;
                 bases.0.extend([stamp.unfinished(), stamp]);
                 merge(memory, changed, stamp, &base)
                     .context(|| cannot_write(path))
@@ -119,6 +132,22 @@ fn open_base(path: &Path, size: usize) -> io::Result<Option<(File, Stamp)>> {
         }
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
         _ => Ok(None),
+    }
+}
+
+/// Lets a full disk show before the older snapshot is given up.
+fn make_room(changed: &PageSet, file: &File) -> io::Result<()> {
+    let reserved = changed.runs().try_for_each(|run| {
+        fallocate(
+            file,
+            FallocateFlags::KEEP_SIZE,
+            run.start as u64,
+            run.len() as u64,
+        )
+    });
+    match reserved {
+        Err(Errno::OPNOTSUPP) => Ok(()),
+        result => Ok(result?),
     }
 }
 

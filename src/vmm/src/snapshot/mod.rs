@@ -46,6 +46,9 @@ pub struct Snapshot {
     pub(crate) vm: VmState,
     pub(crate) vcpus: Vec<VcpuState>,
     pub(crate) devices: BusState,
+    /// The snapshot that this one replaces, for as long as the memory file may still be its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) former: Option<Box<Snapshot>>,
 }
 
 impl Snapshot {
@@ -53,6 +56,25 @@ impl Snapshot {
     pub fn read(path: &Path) -> Result<Self> {
         state_file::read(path)
             .context(|| format!("cannot use the state file \"{}\"", path.display()))
+    }
+
+    /// A monitor that is killed as it replaces a snapshot can leave a state file that holds both
+    /// the old state and the new. This takes the one that goes with `memory`.
+    #[must_use]
+    pub fn matching(mut self, memory: &MemorySource) -> Self {
+        match (self.former.take(), memory) {
+            (Some(former), MemorySource::File(path)) if Stamp::of(path) == Some(former.stamp) => {
+                *former
+            }
+            _ => self,
+        }
+    }
+
+    /// The whole snapshot that these two files hold now, if they hold one.
+    pub(crate) fn standing(state_path: &Path, memory_path: &Path) -> Option<Self> {
+        let stamp = Stamp::of(memory_path)?;
+        let found = state_file::read(state_path).ok()?;
+        Some(found.matching(&MemorySource::File(memory_path.into()))).filter(|it| it.stamp == stamp)
     }
 
     /// What was given to [`Machine::save`](crate::Machine::save), from which the caller sets up an

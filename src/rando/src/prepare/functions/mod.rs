@@ -1,6 +1,8 @@
 //! Planning the shuffle of a kernel's functions from its build folder. Whatever is not understood
 //! is refused by name; nothing is guessed.
 
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 mod link_map;
 mod objects;
 mod sites;

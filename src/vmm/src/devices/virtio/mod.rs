@@ -7,10 +7,12 @@ pub(crate) mod balloon;
 pub(crate) mod block;
 pub(crate) mod buffers;
 pub(crate) mod entropy;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 pub(crate) mod mmio;
 pub(crate) mod net;
 mod ring;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 mod test_driver;
 pub(crate) mod vsock;
 
@@ -90,4 +92,14 @@ pub(crate) struct Description {
     host_events: Option<Arc<dyn AsFd + Send + Sync>>,
     /// Works without the device's lock, which a slow disk can hold for long.
     take_counts: Box<dyn Fn() -> Counts + Send + Sync>,
+}
+
+impl Description {
+    /// For logs and for its thread.
+    pub fn name(&self) -> String {
+        match &self.id {
+            Some(id) => format!("{} {}", self.group, id.escape_default()),
+            None => self.group.into(),
+        }
+    }
 }

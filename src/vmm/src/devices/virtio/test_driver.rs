@@ -1,5 +1,9 @@
 //! A virtio driver for tests. It talks to a device through its registers and guest memory alone,
 //! and can break any rule.
+#![cfg_attr(
+    not(test),
+    expect(dead_code, reason = "the fuzz targets use only a part")
+)]
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -47,6 +51,10 @@ fn rings(queue: usize) -> [u64; 3] {
 impl Driver {
     /// Brings `device` up with all of its own features but those `declined`.
     pub fn new(device: impl Device + 'static, declined: u32) -> Self {
+        Self::of(Box::new(device), declined)
+    }
+
+    pub fn of(device: Box<dyn Device>, declined: u32) -> Self {
         let config = MachineConfig {
             memory: MemoryMap::new(RAM >> 20).unwrap(),
             track_dirty_pages: true,
@@ -60,7 +68,7 @@ impl Driver {
         });
         let queues = vec![QueueState::default(); device.description().queues];
         let transport = Transport::new(
-            Box::new(device),
+            device,
             memory.clone(),
             (Arc::new(Wakeup::new().unwrap()), Causes::new().unwrap()),
             line,
@@ -79,10 +87,14 @@ impl Driver {
 
     /// Puts `device` in the place of the one that is there, through the bytes of a snapshot.
     pub fn restore_into(&mut self, device: impl Device + 'static) -> jumpjack_error::Result<()> {
+        self.restore_into_box(Box::new(device))
+    }
+
+    pub fn restore_into_box(&mut self, device: Box<dyn Device>) -> jumpjack_error::Result<()> {
         let saved = serde_json::to_string(&self.transport.save()).unwrap();
         let doorbell = Arc::new(Wakeup::new().unwrap());
         self.transport = Transport::new(
-            Box::new(device),
+            device,
             self.memory.clone(),
             (doorbell, Causes::new()?),
             Line::new(|_| {}),
@@ -102,7 +114,7 @@ impl Driver {
         self.set(VIRTIO_MMIO_DRIVER_FEATURES, 1);
         self.set(VIRTIO_MMIO_STATUS, VIRTIO_CONFIG_S_FEATURES_OK);
         self.queues.fill(QueueState::default());
-        for queue in 0..self.queues.len() {
+        for queue in 0..self.queue_count() {
             self.set(VIRTIO_MMIO_QUEUE_SEL, queue.try_into().unwrap());
             for (register, address) in [
                 VIRTIO_MMIO_QUEUE_DESC_LOW,
@@ -117,6 +129,10 @@ impl Driver {
             }
             self.set(VIRTIO_MMIO_QUEUE_READY, 1);
         }
+    }
+
+    pub fn queue_count(&self) -> usize {
+        self.queues.len()
     }
 
     pub fn start(&self) {

@@ -114,12 +114,8 @@ impl Transport {
         lock(&self.locked)
     }
 
-    /// For logs and for its thread.
     pub fn name(&self) -> String {
-        match &self.description.id {
-            Some(id) => format!("{} {}", self.description.group, id.escape_default()),
-            None => self.description.group.into(),
-        }
+        self.description.name()
     }
 
     pub fn group(&self) -> &str {

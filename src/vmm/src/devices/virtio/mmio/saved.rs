@@ -11,7 +11,7 @@ use crate::devices::virtio::ring::QUEUE_SIZE;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SavedTransport {
-    kind: u32,
+    pub kind: u32,
     registers: State,
     interrupt_status: u32,
     queues: Vec<SavedQueue>,

@@ -79,8 +79,8 @@ impl Tap {
     }
 
     /// A datagram socket keeps frames apart as a TAP does, and needs no privileges.
-    #[cfg(test)]
-    pub(super) fn pair() -> (Self, std::os::unix::net::UnixDatagram) {
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub(crate) fn pair() -> (Self, std::os::unix::net::UnixDatagram) {
         let (ours, theirs) = std::os::unix::net::UnixDatagram::pair().unwrap();
         for end in [&ours, &theirs] {
             end.set_nonblocking(true).unwrap();

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use jumpjack_error::{Context, Result};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
 
-use crate::listen;
+use crate::socket::{MAX_PATH, listen};
 
 const MAX_GREETING: usize = 32;
 
@@ -26,9 +26,17 @@ fn inode(path: &Path) -> Option<u64> {
 
 impl Endpoint {
     pub fn bind(path: PathBuf) -> Result<Self> {
+        let listener = listen(&path)
+            .context(|| format!("cannot listen for vsock on \"{}\"", path.display()))?;
+        let length = path.as_os_str().len();
+        if length + "_4294967295".len() > MAX_PATH {
+            log::warn!(
+                "the guest cannot call every port: \"{}\" has {length} bytes, and with _PORT a socket's path may have {MAX_PATH} bytes",
+                path.display()
+            );
+        }
         Ok(Self {
-            listener: listen(&path)
-                .context(|| format!("cannot listen for vsock on \"{}\"", path.display()))?,
+            listener,
             inode: inode(&path),
             path,
         })

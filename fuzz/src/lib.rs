@@ -1,0 +1,68 @@
+//! The fuzz targets and their seeds. `fuzz/run` gives them to libFuzzer, and the tests to proptest.
+#![forbid(unsafe_code)]
+
+mod seeds;
+
+use jumpjack_api::fuzzing as api;
+use jumpjack_machine::fuzzing::{self as machine, Kind};
+use jumpjack_rando::fuzzing as rando;
+
+/// One parser or device.
+#[derive(Clone, Copy)]
+pub struct Target {
+    /// As `fuzz/run` takes it.
+    pub name: &'static str,
+    /// Panics on a finding. Says whether the input got past the first checks.
+    pub run: fn(&[u8]) -> bool,
+    /// Inputs to begin with.
+    pub seeds: fn() -> Vec<Vec<u8>>,
+}
+
+const fn target(name: &'static str, run: fn(&[u8]) -> bool, seeds: fn() -> Vec<Vec<u8>>) -> Target {
+    Target { name, run, seeds }
+}
+
+/// All of them.
+pub const TARGETS: [Target; 13] = [
+    target(
+        "elf",
+        |bytes| rando::elf(bytes) & machine::boot(bytes),
+        rando::elf_seeds,
+    ),
+    target(
+        "bzimage",
+        |bytes| rando::bzimage(bytes) & machine::boot(bytes),
+        rando::bzimage_seeds,
+    ),
+    target("relocs", rando::table, rando::table_seeds),
+    target("prepared", rando::prepared_section, rando::section_seeds),
+    target("link-map", rando::link_map, rando::link_map_seeds),
+    target("config", api::config_file, seeds::config_files),
+    target("api", api::connection, seeds::requests),
+    target("snapshot", machine::state_file, seeds::state_files),
+    target(
+        "block",
+        |bytes| machine::device(Kind::Block, bytes),
+        seeds::moves,
+    ),
+    target(
+        "net",
+        |bytes| machine::device(Kind::Net, bytes),
+        seeds::moves,
+    ),
+    target(
+        "vsock",
+        |bytes| machine::device(Kind::Vsock, bytes),
+        seeds::moves,
+    ),
+    target(
+        "entropy",
+        |bytes| machine::device(Kind::Entropy, bytes),
+        seeds::moves,
+    ),
+    target(
+        "balloon",
+        |bytes| machine::device(Kind::Balloon, bytes),
+        seeds::moves,
+    ),
+];

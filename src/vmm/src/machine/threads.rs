@@ -1,0 +1,164 @@
+//! A machine's threads. Each is started early and confined, and then waits until all the others are.
+
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+
+use jumpjack_error::{Context, Error, Result};
+
+use super::Parts;
+use crate::cpu::{self, Vcpu};
+use crate::devices::VirtioDevices;
+use crate::gate::HURRY_AGAIN;
+use crate::{Console, MachineConfig};
+
+/// What a thread of a machine does, which decides the system calls that it needs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ThreadKind {
+    /// It has started the machine, and goes on to pause, change, save and stop it.
+    Owner,
+    /// It runs a vCPU, and the registers of every device.
+    Vcpu,
+    /// It feeds the console's input to the guest.
+    Console,
+    /// It serves a drive.
+    Block,
+    /// It serves a network interface, and the metadata service on it.
+    Net,
+    /// It serves the socket device.
+    Vsock,
+    /// It serves the entropy device.
+    Entropy,
+    /// It serves the balloon.
+    Balloon,
+}
+
+/// Takes rights away from the thread that calls it. See [`MachineConfig::confine`].
+pub type Confine = Arc<dyn Fn(ThreadKind) -> Result<()> + Send + Sync>;
+
+type Work = Box<dyn FnOnce(&Parts) -> Result<()> + Send>;
+
+/// The threads that a machine will need, vCPUs first.
+pub(super) struct Roster {
+    jobs: Vec<(String, ThreadKind, Work)>,
+    confine: Option<Confine>,
+}
+
+impl Roster {
+    pub fn new(config: &MachineConfig, virtio: &VirtioDevices, console: &Console) -> Self {
+        let mut jobs: Vec<(_, _, Work)> = Vec::new();
+        for number in 0..usize::from(config.topology.vcpus) {
+            let run = move |parts: &Parts| {
+                Vcpu::run(
+                    &parts.vcpus[number],
+                    &parts.bus,
+                    (&parts.gate, &parts.ending),
+                    &parts.vcpu_counters,
+                )
+            };
+            jobs.push((format!("fc_vcpu {number}"), ThreadKind::Vcpu, Box::new(run)));
+        }
+        for (number, (name, kind)) in virtio.threads().enumerate() {
+            let serve =
+                move |parts: &Parts| parts.bus.virtio()[number].serve(&parts.gate, &parts.ending);
+            jobs.push((name, kind, Box::new(serve)));
+        }
+        if let Some(input) = console.input.clone() {
+            let feed =
+                move |parts: &Parts| parts.bus.serial().feed(&input, &parts.gate, &parts.ending);
+            jobs.push(("console".into(), ThreadKind::Console, Box::new(feed)));
+        }
+        let confine = config.confine.clone();
+        Self { jobs, confine }
+    }
+
+    pub fn spawn(self) -> Result<Waiting> {
+        cpu::allow_interruption()?;
+        let (report, reports) = mpsc::sync_channel(self.jobs.len());
+        let spawn = |(name, kind, work): (String, ThreadKind, Work)| {
+            let (start, started) = mpsc::sync_channel::<Arc<Parts>>(1);
+            let (confine, report) = (self.confine.clone(), report.clone());
+            let live = move || {
+                let _ = report.send(confine.map_or(Ok(()), |confine| confine(kind)));
+                drop(report);
+                // Nothing comes if the machine could not be put together.
+                if let Ok(parts) = started.recv() {
+                    parts.ending.end_if_failed(work(&parts));
+                }
+            };
+            let handle = (thread::Builder::new().name(name).spawn(live))
+                .context(|| "cannot start a thread")
+                .help("raise this process's limit on threads")?;
+            Ok((kind, handle, start))
+        };
+        Ok(Waiting {
+            threads: self.jobs.into_iter().map(spawn).collect::<Result<_>>()?,
+            reports,
+            confine: self.confine,
+        })
+    }
+}
+
+/// Threads that have no machine yet. They end if this is dropped.
+pub(super) struct Waiting {
+    threads: Vec<(ThreadKind, JoinHandle<()>, mpsc::SyncSender<Arc<Parts>>)>,
+    reports: mpsc::Receiver<Result<()>>,
+    confine: Option<Confine>,
+}
+
+impl Waiting {
+    /// The caller is confined last, since it could not try again afterwards.
+    pub fn start(self, parts: Parts) -> Result<Threads> {
+        for _ in &self.threads {
+            self.reports.recv().map_err(Error::new)??;
+        }
+        if let Some(confine) = self.confine {
+            confine(ThreadKind::Owner)?;
+        }
+        let mut threads = Threads {
+            parts: Arc::new(parts),
+            vcpus: Vec::new(),
+            devices: Vec::new(),
+            console: None,
+        };
+        for (kind, handle, start) in self.threads {
+            let _ = start.send(threads.parts.clone());
+            match kind {
+                ThreadKind::Vcpu => threads.vcpus.push(handle),
+                ThreadKind::Console => threads.console = Some(handle),
+                _ => threads.devices.push(handle),
+            }
+        }
+        Ok(threads)
+    }
+}
+
+pub(super) struct Threads {
+    pub parts: Arc<Parts>,
+    pub vcpus: Vec<JoinHandle<()>>,
+    devices: Vec<JoinHandle<()>>,
+    console: Option<JoinHandle<()>>,
+}
+
+impl Threads {
+    pub fn stop(&mut self) {
+        self.parts.ending.stop();
+        self.parts.gate.abandon();
+        // The console's thread is stuck in a read if another process took the input that woke it.
+        self.vcpus.extend(self.console.take());
+        while !self.vcpus.iter().all(JoinHandle::is_finished) {
+            cpu::interrupt(&self.vcpus);
+            thread::sleep(HURRY_AGAIN);
+        }
+        for thread in self.vcpus.drain(..).chain(self.devices.drain(..)) {
+            // A thread that panicked has said so already.
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
