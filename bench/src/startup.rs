@@ -220,7 +220,10 @@ impl Bench<'_> {
     }
 
     fn ours(&self, name: &str, source: Value) -> Case {
-        self.monitor(&programs().monitor, name, source)
+        let mut case = self.monitor(&programs().monitor, name, source);
+        // With all the confinement that it has: seccomp is on by default.
+        case.arguments.extend(["--allow-path", "."].map(Into::into));
+        case
     }
 
     fn baseline(&self, kernel: &str) -> Row {

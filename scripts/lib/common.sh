@@ -111,3 +111,20 @@ python_with() (
 
 # The Python of the benchmarks' tests and linters.
 python_for_tests() { python_with "$checkout"/bench/requirements{,-dev}.txt; }
+
+# Prints the path of cargo-deny: the one on the path, else one that is installed in the cache.
+cargo_deny() (
+    local version=0.19.0 folder
+    command -v cargo-deny && return
+    folder=$cache/tools/cargo-deny-$version
+    lock "$folder"
+    if [ ! -x "$folder/bin/cargo-deny" ]; then
+        say "installing cargo-deny in $folder"
+        rm -rf "$folder"
+        # Building it takes minutes, so a ready one comes first.
+        { command -v micromamba && micromamba create --yes --quiet --prefix "$folder" --channel conda-forge "cargo-deny=$version"; } >&2 ||
+            (cd / && cargo install --locked --debug --root "$folder" "cargo-deny@$version" >&2) ||
+            fail "cannot install cargo-deny" "install it yourself, and put it on the path"
+    fi
+    echo "$folder/bin/cargo-deny"
+)

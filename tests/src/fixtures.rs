@@ -17,6 +17,8 @@ pub struct Programs {
     pub launcher: PathBuf,
     /// `jumpjack-vmm`.
     pub monitor: PathBuf,
+    /// `jumpjack-jailer`.
+    pub jailer: PathBuf,
 }
 
 /// The top of the source tree.
@@ -34,6 +36,7 @@ pub fn programs() -> &'static Programs {
         Programs {
             launcher: folder.join("jumpjack"),
             monitor: folder.join("jumpjack-vmm"),
+            jailer: folder.join("jumpjack-jailer"),
             folder,
         }
     })

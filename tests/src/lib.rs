@@ -11,7 +11,9 @@ pub mod payload;
 mod pulse;
 mod running;
 mod shell;
+pub mod small;
 mod stage;
+pub mod tiny_guest;
 mod vm;
 
 pub use api::{Answer, Api};
@@ -48,4 +50,22 @@ fn succeeded(command: &std::process::Command, output: std::process::Output) -> S
 /// The seed that is `byte` over and over, as a config file gives it.
 pub fn seed(byte: u8) -> String {
     format!("{byte:02x}").repeat(32)
+}
+
+/// The names in a folder, sorted.
+pub fn names_in(folder: impl AsRef<std::path::Path>) -> Vec<String> {
+    let entries = std::fs::read_dir(folder).expect("it is a folder").flatten();
+    let mut names: Vec<_> = entries
+        .map(|it| it.file_name().display().to_string())
+        .collect();
+    names.sort();
+    names
+}
+
+/// A field in `/proc/ID/status` of a process or a thread.
+pub fn status_field(id: u32, field: &str) -> String {
+    let status = std::fs::read_to_string(format!("/proc/{id}/status")).expect("it runs");
+    let value = (status.lines()).find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+    let value = value.unwrap_or_else(|| panic!("no {field} in {status}"));
+    value.trim().to_owned()
 }

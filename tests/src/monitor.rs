@@ -1,13 +1,15 @@
 //! A monitor with an API socket. A stage can have several.
 
+use std::fs;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Api, Outcome, Running, Stage, programs};
+use crate::{Api, Outcome, Running, Stage, names_in, programs, status_field};
 
 /// A monitor that is killed if the test ends first.
 pub struct Monitor<'a> {
@@ -50,6 +52,47 @@ impl<'a> Monitor<'a> {
     /// Its process id.
     pub fn pid(&self) -> u32 {
         self.running.child.id()
+    }
+
+    /// Makes [`Monitor::metric`] work. Call it before the boot.
+    pub fn keep_metrics(&self) {
+        let metrics = json!({"metrics_path": self.socket_path("metrics")});
+        self.api.put("/metrics", metrics).done();
+    }
+
+    /// A counter's total, such as that of `/block/read_bytes`.
+    #[track_caller]
+    pub fn metric(&self, pointer: &str) -> usize {
+        self.api.action("FlushMetrics").done();
+        let text = fs::read_to_string(self.socket_path("metrics")).expect("it was put");
+        let count = |line| {
+            let metrics: Value = serde_json::from_str(line).expect("a line is JSON");
+            let count = metrics.pointer(pointer).and_then(Value::as_u64);
+            count.unwrap_or_else(|| panic!("no counter {pointer} in {line}"))
+        };
+        usize::try_from(text.lines().map(count).sum::<u64>()).expect("64 bits")
+    }
+
+    /// A size in its `/proc/PID/status`, such as `VmRSS`.
+    pub fn status_mib(&self, field: &str) -> u64 {
+        let size = status_field(self.pid(), field);
+        let kib: u64 = size.trim_end_matches(" kB").parse().expect("a size");
+        kib >> 10
+    }
+
+    /// How many descriptors it has open.
+    pub fn descriptors(&self) -> usize {
+        names_in(format!("/proc/{}/fd", self.pid())).len()
+    }
+
+    /// The id and the name of each of its threads, without those that KVM adds.
+    pub fn threads(&self) -> Vec<(u32, String)> {
+        let ids = names_in(format!("/proc/{}/task", self.pid()));
+        let named = ids.iter().filter_map(|id| {
+            let name = fs::read_to_string(format!("/proc/{id}/comm")).ok()?;
+            Some((id.parse().ok()?, name.trim().to_owned()))
+        });
+        named.filter(|it| !it.1.starts_with("kvm-")).collect()
     }
 
     /// Its console and log so far, and its status if it has ended.

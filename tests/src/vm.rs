@@ -1,6 +1,5 @@
 //! A guest that takes commands, under a monitor with an API and metrics.
 
-use std::fs;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -73,8 +72,7 @@ impl<'a> Vm<'a> {
     }
 
     fn around(monitor: Monitor<'a>, stage: &'a Stage) -> Self {
-        let metrics = json!({"metrics_path": monitor.socket_path("metrics")});
-        monitor.api.put("/metrics", metrics).done();
+        monitor.keep_metrics();
         Self {
             api: monitor.api.clone(),
             shell: Shell::at(monitor.socket_path("vsock")),
@@ -105,27 +103,9 @@ impl<'a> Vm<'a> {
         Self::restore(stage, &self.into_snapshot())
     }
 
-    /// A counter's total in this monitor, such as that of `/block/read_bytes`.
+    /// See [`Monitor::metric`].
     #[track_caller]
     pub fn metric(&self, pointer: &str) -> usize {
-        self.api.action("FlushMetrics").done();
-        let text = fs::read_to_string(self.monitor.socket_path("metrics")).expect("it was put");
-        let count = |line| {
-            let metrics: Value = serde_json::from_str(line).expect("a line is JSON");
-            let count = metrics.pointer(pointer).and_then(Value::as_u64);
-            count.unwrap_or_else(|| panic!("no counter {pointer} in {line}"))
-        };
-        usize::try_from(text.lines().map(count).sum::<u64>()).expect("64 bits")
-    }
-
-    /// A size in the monitor's `/proc/PID/status`, such as `VmRSS`.
-    pub fn status_mib(&self, field: &str) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.monitor.pid()));
-        let status = status.expect("the monitor runs");
-        let kib = status.lines().find_map(|line| {
-            let value = line.strip_prefix(field)?.strip_prefix(':')?;
-            value.trim_end_matches("kB").trim().parse::<u64>().ok()
-        });
-        kib.unwrap_or_else(|| panic!("no {field} in {status}")) >> 10
+        self.monitor.metric(pointer)
     }
 }

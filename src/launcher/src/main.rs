@@ -6,6 +6,7 @@ mod emulate;
 mod initramfs;
 mod kernel;
 mod kvm;
+mod manuals;
 mod memory_size;
 mod modules;
 mod places;
@@ -17,7 +18,7 @@ mod trace;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// The status of our own failures where the others belong to a command, as with `env` or `docker`.
 const LAUNCHER_FAILED: u8 = 125;
@@ -43,6 +44,8 @@ enum Action {
     Kernel(kernel::Command),
     /// Explain what this host has, and how to fix what it lacks
     Doctor(doctor::Options),
+    /// Write the man pages and the shell completions
+    Manuals(manuals::Options),
     /// The second half of `run`, which it starts on the emulated host
     #[command(hide = true)]
     Boot(run::Boot),
@@ -56,6 +59,7 @@ fn main() -> ExitCode {
         Action::Boot(boot) => (boot.run(None, false), LAUNCHER_FAILED),
         Action::Kernel(command) => (command.run().map(|()| 0), 1),
         Action::Doctor(options) => (options.run(), 1),
+        Action::Manuals(options) => (options.run(Arguments::command()).map(|()| 0), 1),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         terminal::say(error.report());

@@ -82,16 +82,22 @@ fn own_folder() -> Option<PathBuf> {
     Some(env::current_exe().ok()?.parent()?.to_owned())
 }
 
-/// The monitor beside the launcher, else on the path.
+pub const MONITOR: &str = "jumpjack-vmm";
+pub const JAILER: &str = "jumpjack-jailer";
+
 pub fn monitor() -> Result<PathBuf> {
-    let name = "jumpjack-vmm";
+    sibling(MONITOR)
+}
+
+/// Another of our programs: beside the launcher, else on the path.
+pub fn sibling(name: &str) -> Result<PathBuf> {
     own_folder()
         .map(|folder| folder.join(name))
         .filter(|path| is_program(path))
         .or_else(|| on_path(name))
         .ok_or_else(|| {
             Error::new(format!("{name} is neither beside jumpjack nor on the path"))
-                .help("install the two together, with scripts/install PREFIX")
+                .help(format!("install the two together, with scripts/install PREFIX or by naming {name} to cargo install too"))
         })
 }
 

@@ -96,7 +96,8 @@ impl Filters {
 
     /// Puts the calling thread under the filter for its kind, for good.
     pub fn install(&self, thread: &str) -> Result<()> {
-        let program = self.find(thread).or_else(|| self.find(REQUIRED[0]));
+        let thread = self.find(thread).map_or(REQUIRED[0], |_| thread);
+        let program = self.find(thread);
         let pid = std::process::id();
         let unpack = |word: &u64| {
             let [low, high, jt, jf, constant @ ..] = word.to_le_bytes();

@@ -1,5 +1,10 @@
 //! Little-endian fields at any alignment, and conversions that cannot lose anything here.
 
+use zerocopy::FromZeros;
+
+use crate::MIB;
+use crate::error::{ErrorKind, Result};
+
 const _: () = assert!(usize::BITS == 64 && cfg!(target_endian = "little"));
 
 pub(crate) fn u16_at(bytes: &[u8], at: usize) -> Option<u16> {
@@ -41,4 +46,12 @@ pub(crate) const fn low_word(value: u64) -> u32 {
 /// A position in a kernel image or a count of things in it. Images are smaller than 1 GiB.
 pub(crate) const fn word(value: usize) -> u32 {
     low_word(value as u64)
+}
+
+/// For a length that a file dictates: a lack of memory is an error, not the end of the process.
+pub(crate) fn zeroed(length: u64) -> Result<Vec<u8>> {
+    u8::new_vec_zeroed(index(length)).map_err(|_| {
+        let needs_mib = length.div_ceil(MIB);
+        ErrorKind::OutOfMemory { needs_mib }.into()
+    })
 }

@@ -24,6 +24,8 @@ pub enum ErrorKind {
     NotAFile(&'static str),
     #[error("{what} is larger than the limit of {limit_mib} MiB")]
     TooLarge { what: &'static str, limit_mib: u64 },
+    #[error("reading it takes {needs_mib} MiB of memory, which this process cannot get")]
+    OutOfMemory { needs_mib: u64 },
     #[error("it is {0}, not a Linux kernel")]
     NotAKernel(&'static str),
     #[error("it is built for {0}, not x86-64")]
@@ -82,6 +84,9 @@ impl Error {
         match self.kind {
             Kind::Io(_) | Kind::NotAFile(_) => "check the path and its permissions",
             Kind::TooLarge { .. } => "check that this is the right file",
+            Kind::OutOfMemory { .. } => {
+                "check that this is the right file, or raise the limit on memory"
+            }
             Kind::NotAKernel(_) | Kind::ForeignArchitecture(_) | Kind::OldBootProtocol(_) => {
                 "give an x86-64 vmlinux or bzImage; kernels/build makes one"
             }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Mode, OFlags};
 
 use crate::MIB;
-use crate::bytes::index;
+use crate::bytes::{index, zeroed};
 use crate::error::{Error, ErrorKind, Result};
 
 /// An open regular file that remembers its name for error messages.
@@ -185,7 +185,7 @@ pub(crate) trait Source {
 
     fn read(&self, offset: u64, length: u64) -> Result<Vec<u8>> {
         self.require(offset, length)?;
-        let mut bytes = vec![0; index(length)];
+        let mut bytes = zeroed(length)?;
         self.fill(&mut bytes, offset)?;
         Ok(bytes)
     }

@@ -27,6 +27,7 @@ import (
 
 const (
 	shellPort = 1
+	jailUser  = 1234
 	patience  = 10 * time.Minute
 )
 
@@ -66,6 +67,11 @@ func (c *client) take(ctx context.Context, step, argument string) (string, error
 	switch step {
 	case "boot":
 		return "", c.start(ctx, c.newGuest())
+	case "boot-jailed":
+		return "", c.start(ctx, c.jailedGuest(argument))
+	case "pid":
+		pid, err := c.machine.PID()
+		return fmt.Sprint(pid), err
 	case "restore":
 		return "", c.start(ctx, c.common(), sdk.WithSnapshot(c.path("memory"), c.path("state"), resume))
 	case "metadata":
@@ -128,6 +134,28 @@ func (c *client) newGuest() sdk.Config {
 	}}
 	config.MmdsAddress = c.mmds
 	config.VsockDevices = []sdk.VsockDevice{{ID: "vsock", Path: c.path("vsock"), CID: 3}}
+	return config
+}
+
+// The SDK links the files into the jail, so they are in the folder too. Other paths are the jail's.
+func (c *client) jailedGuest(jailer string) sdk.Config {
+	config := c.newGuest()
+	config.SocketPath, config.LogPath, config.MetricsPath = "api", "", ""
+	config.KernelImagePath, config.InitrdPath = c.path("kernel"), c.path("initrd")
+	config.Drives[0].PathOnHost = sdk.String(c.path("disk"))
+	config.VsockDevices[0].Path = "vsock"
+	config.Seccomp.Enabled = true
+	config.JailerCfg = &sdk.JailerConfig{
+		ID:             "tenant",
+		UID:            sdk.Int(jailUser),
+		GID:            sdk.Int(jailUser),
+		NumaNode:       sdk.Int(0),
+		ExecFile:       "firecracker",
+		JailerBinary:   jailer,
+		ChrootBaseDir:  c.folder,
+		ChrootStrategy: sdk.NewNaiveChrootStrategy(config.KernelImagePath),
+		CgroupVersion:  "2",
+	}
 	return config
 }
 

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use jumpjack_tests::{
     Guest, HOST_ADDRESS, MMDS_ADDRESS, PATIENCE, Running, Shell, Stage, checkout, kernel, make_tap,
-    output_of, programs, with_kvm, with_network,
+    output_of, programs, with_emulated_host, with_kvm, with_network,
 };
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::Value;
@@ -53,18 +53,26 @@ pub fn build_fctools(stage: &Stage) {
 
 /// Calls `body` with the client that `build` puts on the stage, in a network of its own.
 pub fn with_client(build: fn(&Stage), body: impl FnOnce(&mut Client)) {
-    let set_up = |stage: &Stage| {
-        build(stage);
-        stage.link("kernel", kernel("microvm"));
-        stage.link("probe", env!("CARGO_BIN_EXE_probe"));
-        stage.link("firecracker", &programs().monitor);
-        stage.blank_disk("disk", 1);
-    };
-    with_kvm(set_up, |stage| {
-        with_network(|| {
-            make_tap("tap0", HOST_ADDRESS);
-            body(&mut Client::start(stage));
-        });
+    with_kvm(|stage| set_up(stage, build), |stage| drive(stage, body));
+}
+
+/// As [`with_client`], where the test is root and may change the host.
+pub fn with_client_as_root(build: fn(&Stage), body: impl FnOnce(&mut Client)) {
+    with_emulated_host(|stage| set_up(stage, build), |stage| drive(stage, body));
+}
+
+fn set_up(stage: &Stage, build: fn(&Stage)) {
+    build(stage);
+    stage.link("kernel", kernel("microvm"));
+    stage.link("probe", env!("CARGO_BIN_EXE_probe"));
+    stage.link("firecracker", &programs().monitor);
+    stage.blank_disk("disk", 1);
+}
+
+fn drive(stage: &Stage, body: impl FnOnce(&mut Client)) {
+    with_network(|| {
+        make_tap("tap0", HOST_ADDRESS);
+        body(&mut Client::start(stage));
     });
 }
 

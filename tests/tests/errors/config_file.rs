@@ -135,3 +135,30 @@ fn a_bad_seed_is_not_repeated_and_a_name_cannot_forge_a_line() {
         );
     });
 }
+
+#[test]
+fn a_misspelt_key_field_or_value_gets_a_suggestion() {
+    on_stage(|stage| {
+        let config = guest(stage).config.to_string();
+        for (right, wrong) in [
+            ("boot-source", "boot_source"),
+            ("mem_size_mib", "mem_size_mb"),
+            ("kernel_image_path", "kernelImagePath"),
+        ] {
+            let outcome = run_with(stage, config.replace(right, wrong));
+            assert_refused(&outcome, 1, &[wrong, &format!("did you mean \"{right}\"?")]);
+        }
+        let outcome = guest(stage).machine("huge_pages", "transparant").run();
+        assert_refused(&outcome, 1, &["did you mean \"Transparent\"?"]);
+
+        // Firecracker ignores an unknown key at the top, so it gets a warning only.
+        let outcome = guest(stage)
+            .with("network_interfaces", json!([]))
+            .boot("initrd_path", "none")
+            .run();
+        assert!(
+            outcome.log.contains("did you mean \"network-interfaces\"?"),
+            "{outcome}"
+        );
+    });
+}

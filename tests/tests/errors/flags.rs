@@ -1,5 +1,7 @@
 //! The command line.
 
+use std::os::unix::net::UnixListener;
+
 use jumpjack_tests::Running;
 
 use crate::{assert_refused, guest, on_stage};
@@ -14,7 +16,11 @@ fn a_bad_flag_gets_firecrackers_status() {
             ("--id a_b", 153, "\"a_b\""),
             ("--no-api", 153, "twice"),
             ("--enable-pci", 153, "not supported"),
-            ("--seccomp-filter f", 153, "not supported"),
+            ("--seccomp-filter f", 1, "\"f\""),
+            ("--seccomp-filter kernel", 1, "not a compiled filter"),
+            ("--seccomp-filter f --no-seccomp", 153, "--no-seccomp"),
+            ("--allow-path nowhere", 1, "\"nowhere\""),
+            ("--api-socket s", 153, "--api-sock"),
             ("--log-path --show-level", 153, "no value"),
             ("--mmds-size-limit 1k", 153, "\"1k\""),
             ("--http-api-max-payload-size -1", 153, "\"-1\""),
@@ -38,8 +44,12 @@ fn a_bad_flag_gets_firecrackers_status() {
 #[test]
 fn an_api_socket_that_cannot_be_made() {
     on_stage(|stage| {
+        drop(UnixListener::bind(stage.path("stale")).unwrap());
+        let _listener = UnixListener::bind(stage.path("busy")).unwrap();
         for (path, cause) in [
-            ("kernel", "the file exists"),
+            ("kernel", "the file exists, and is not a socket"),
+            ("stale", "stale socket"),
+            ("busy", "in use"),
             ("no/api", "No such file"),
             (&"a".repeat(108), "108 bytes"),
         ] {

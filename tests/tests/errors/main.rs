@@ -4,6 +4,7 @@ mod config_file;
 mod files;
 mod flags;
 mod kernel_build;
+mod limits;
 
 use jumpjack_rando::sample::Sample;
 use jumpjack_tests::{Guest, Outcome, Stage};

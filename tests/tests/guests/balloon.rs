@@ -41,12 +41,12 @@ fn inflating_lowers_resident_memory_and_deflating_gives_the_guest_working_pages(
         let vm = boot(guest, "stats_polling_interval_s", 1);
         use_memory(&vm);
         vm.shell.run("rm /mnt/file");
-        let before = vm.status_mib("VmRSS");
+        let before = vm.monitor.status_mib("VmRSS");
         assert!(before > USED_MIB, "{before} MiB");
 
         // So large that most of it must be pages that were used.
         resize_balloon(&vm, 180);
-        let after = vm.status_mib("VmRSS");
+        let after = vm.monitor.status_mib("VmRSS");
         assert!(
             after + USED_MIB / 2 < before,
             "from {before} to {after} MiB"
@@ -91,11 +91,11 @@ fn free_page_reporting_lowers_resident_memory_unasked() {
     with_guest(|_, guest| {
         let vm = boot(guest, "free_page_reporting", true);
         use_memory(&vm);
-        let before = vm.status_mib("VmRSS");
+        let before = vm.monitor.status_mib("VmRSS");
         assert!(before > USED_MIB, "{before} MiB");
         vm.shell.run("rm /mnt/file");
         eventually("the pages are given back", || {
-            (vm.status_mib("VmRSS") + USED_MIB / 2 < before).then_some(())
+            (vm.monitor.status_mib("VmRSS") + USED_MIB / 2 < before).then_some(())
         });
     });
 }

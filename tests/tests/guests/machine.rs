@@ -230,3 +230,39 @@ fn huge_pages_are_advised_only_where_a_boot_fills_them_and_are_not_needed() {
         },
     );
 }
+
+#[test]
+fn a_root_that_does_not_mount_and_a_missing_init_are_named_in_the_log() {
+    let set_up = |stage: &Stage| {
+        microvm(stage);
+        stage.link("root", busybox());
+        stage.blank_disk("blank", 8);
+        stage.blank_disk("empty", 8);
+        let mut format = std::process::Command::new("/sbin/mke2fs");
+        jumpjack_tests::output_of(format.args(["-q", "-t", "ext4"]).arg(stage.path("empty")));
+    };
+    with_kvm(set_up, |stage| {
+        for (root, arguments, cause) in [
+            (Some("blank"), "", "cannot mount its root \"/dev/vda\""),
+            (None, "", "no root to mount"),
+            (
+                Some("root"),
+                "init=/bin/shh",
+                "cannot run its init \"/bin/shh\"",
+            ),
+            (Some("empty"), "", "no \"/sbin/init\""),
+        ] {
+            // With no console, as by default.
+            let arguments = format!("reboot=k panic=-1 noxsave 8250.nr_uarts=0 {arguments}");
+            let mut guest = Guest::new(stage, "kernel").boot("boot_args", arguments);
+            if let Some(root) = root {
+                guest = guest.drive(root, json!({"is_root_device": true, "is_read_only": true}));
+            }
+            let outcome = guest.run();
+            assert!(
+                outcome.console.is_empty() && outcome.log.contains(cause),
+                "{outcome}"
+            );
+        }
+    });
+}

@@ -100,7 +100,8 @@ fn huge_pages_are_refused_until_reserved_and_then_hold_a_guest_and_its_clone() {
         }
         let parent = Vm::boot(with_payload_drive(stage, guest(), "disk", LENGTH));
         parent.shell.run("cat /dev/vda >/kept");
-        let [huge, small] = ["HugetlbPages", "RssAnon"].map(|field| parent.status_mib(field));
+        let [huge, small] =
+            ["HugetlbPages", "RssAnon"].map(|field| parent.monitor.status_mib(field));
         assert!(
             huge > 16 && small < 16,
             "{huge} MiB huge, {small} MiB small"
@@ -112,6 +113,6 @@ fn huge_pages_are_refused_until_reserved_and_then_hold_a_guest_and_its_clone() {
             payload::checksum(LENGTH)
         );
         assert_eq!(served.page_size(), 2 << 20);
-        assert!(clone.status_mib("HugetlbPages") > 0);
+        assert!(clone.monitor.status_mib("HugetlbPages") > 0);
     });
 }

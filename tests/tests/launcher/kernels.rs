@@ -28,9 +28,12 @@ fn debians_6_12_runs_with_its_modules_and_is_prepared_once() {
             .script("touch /writable && uname -r")
             .launch()
     };
-    let outcome = launch().finish().expect_code(0);
-    assert!(outcome.stdout.starts_with("6.12."), "{}", outcome.stdout);
-    assert_eq!(outcome.stderr, "");
+    // Both find the cache empty.
+    for launch in [launch(), launch()] {
+        let outcome = launch.finish().expect_code(0);
+        assert!(outcome.stdout.starts_with("6.12."), "{}", outcome.stdout);
+        assert_eq!(outcome.stderr, "");
+    }
 
     let prepared = cache.files();
     assert!(!prepared.is_empty());

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::unpack::{MAX_UNPACKED_MIB, unpack};
-use crate::bytes::index;
+use crate::bytes::{index, zeroed};
 use crate::bzimage::BzImage;
 use crate::error::{Result, damaged};
 use crate::file::{Format, InputFile, Source};
@@ -49,7 +49,7 @@ impl Vmlinux {
             return Err(damaged("what it unpacks to is not a vmlinux"));
         }
         let image = Image::read(file.as_slice())?;
-        let mut loaded = vec![0; image.size];
+        let mut loaded = zeroed(image.size as u64)?;
         copy_extents(file.as_slice(), &image.segments, &mut loaded, 0)?;
         Ok(Self {
             file,

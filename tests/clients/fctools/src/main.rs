@@ -3,6 +3,7 @@
 //!     fctools-client FOLDER BOOT_ARGS MMDS_ADDRESS
 //!
 //! It reads steps from the socket `FOLDER/steps`, one a line, and answers each with a line.
+#![forbid(unsafe_code)]
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::Ipv4Addr;

@@ -3,9 +3,12 @@
 use std::io::Write;
 
 use jumpjack_rando::sample::Sample;
-use jumpjack_tests::Monitor;
 
+use crate::Monitor;
+
+/// Resets the machine.
 pub const REBOOT: u8 = b'r';
+/// Faults with no handler.
 pub const TRIPLE_FAULT: u8 = b'f';
 /// Prints two counters, `a1`, `b2` and so on: one from a register, and one from memory.
 const COUNT: u8 = b'c';
@@ -107,10 +110,12 @@ unsafe extern "C" {
     safe static TINY_GUEST: [u8; CODE_BYTES];
 }
 
+/// It, as a prepared kernel.
 pub fn kernel() -> Vec<u8> {
     Sample::with_code(&TINY_GUEST).prepared()
 }
 
+/// Sends a key to its console.
 pub fn press(monitor: &mut Monitor, key: u8) {
     let keyboard = monitor.running.child.stdin.as_mut().expect("it is a pipe");
     keyboard.write_all(&[key]).expect("the monitor reads it");
@@ -126,6 +131,7 @@ pub fn order(monitor: &mut Monitor, key: u8) -> String {
     outcome.console[before..].to_owned()
 }
 
+/// Has it count once.
 pub fn count(monitor: &mut Monitor) -> String {
     order(monitor, COUNT)
 }

@@ -1,0 +1,36 @@
+# shellcheck shell=bash disable=SC2154 # $cache and $programs come from common.sh
+# The legal notices of a package, whose programs and images hold other people's work.
+
+copyright() {
+    local linux busybox
+    linux=$("$programs/jumpjack" kernel inspect "$cache/microvm" | grep -m1 -oE '[0-9]+\.[0-9]+\.[0-9]+')
+    busybox=$("$(dirname "$(realpath "$cache/busybox.ext4")")/root/bin/busybox" | sed -n 1p)
+    cat <<END
+Copyright: the jumpjack authors. Licensed under the Apache License, Version 2.0: see LICENSE,
+or on Debian /usr/share/common-licenses/Apache-2.0.
+
+The programs are linked statically with the Rust crates in THIRD-PARTY, with Rust's standard
+library (MIT or Apache-2.0), and with $(getconf GNU_LIBC_VERSION) (LGPL-2.1-or-later).
+
+The images in share/jumpjack are separate works under the GNU GPL, version 2 (on Debian,
+/usr/share/common-licenses/GPL-2). Whoever passes them on must also offer their source.
+
+  microvm       Linux $linux, unmodified, built by kernels/build with microvm.config
+  host          if present: likewise, with kernels/configs/host.config added
+  busybox.ext4  $busybox
+END
+}
+
+# Each crate that is built into a program, with the licence files that it came with.
+crate_licences() {
+    local target=x86_64-unknown-linux-gnu folders name version licence folder
+    folders=$(cargo metadata --locked --format-version 1 --filter-platform $target | grep -oP '"manifest_path":"\K[^"]+(?=/Cargo.toml")')
+    cargo tree --locked --target $target --edges normal,no-proc-macro --prefix none --no-dedupe --format '{p} {l}' \
+        -p jumpjack -p jumpjack-vmm -p jumpjack-jailer | grep -v -e '^jumpjack' -e '^$' | LC_ALL=C sort -u |
+        while read -r name version licence; do
+            printf '\n======== %s %s: %s\n\n' "$name" "$version" "$licence"
+            folder=$(awk -F/ -v last="$name-${version#v}" '$NF == last' <<<"$folders")
+            find "$folder" -maxdepth 1 -type f \( -iname 'licen[cs]e*' -o -iname 'copying*' -o -iname 'notice*' \) -print0 |
+                LC_ALL=C sort -z | xargs -0 -r cat
+        done
+}

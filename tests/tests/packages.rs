@@ -1,0 +1,195 @@
+//! The tarball, the Debian package and `cargo install`, far from the checkout and without root.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use jumpjack_tests::{busybox_folder, checkout, kernel, output_of};
+use tempfile::TempDir;
+
+const NOBODY: u32 = 65534;
+const PROGRAMS: [&str; 3] = ["jumpjack", "jumpjack-vmm", "jumpjack-jailer"];
+const LAYOUT: &str =
+    "grep -m 1 ' _text$' /proc/kallsyms; grep -m 20 ' T __x64_sys_' /proc/kallsyms";
+
+/// A home with nothing in it.
+struct User(TempDir);
+
+impl User {
+    fn new() -> Self {
+        let home = TempDir::with_prefix("a newcomer").unwrap();
+        fs::set_permissions(&home, fs::Permissions::from_mode(0o755)).unwrap();
+        for name in [".cache", "work"] {
+            fs::create_dir(home.path().join(name)).unwrap();
+            chown(home.path().join(name), Self::id(), Self::id()).unwrap();
+        }
+        Self(home)
+    }
+
+    fn id() -> Option<u32> {
+        rustix::process::geteuid().is_root().then_some(NOBODY)
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn command(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = Command::new(program.as_ref());
+        command
+            .current_dir(self.path("work"))
+            .env("HOME", self.path(""));
+        command
+            .env("PATH", "/usr/bin:/bin")
+            .env_remove("XDG_CACHE_HOME");
+        if let Some(id) = Self::id() {
+            command.uid(id).gid(id);
+        }
+        command
+    }
+
+    #[track_caller]
+    fn assert_randomizes(&self, prefix: &Path, options: &[PathBuf]) {
+        let boot = || {
+            let mut command = self.command(prefix.join("bin/jumpjack"));
+            output_of(
+                command
+                    .arg("run")
+                    .args(options)
+                    .args(["--", "sh", "-c", LAYOUT]),
+            )
+        };
+        let [first, second] = [boot(), boot()];
+        let order =
+            |layout: &str| -> Vec<_> { layout.lines().map(|line| line[19..].to_owned()).collect() };
+        assert!(
+            first.starts_with("ffffffff") && order(&first).len() == 21,
+            "{first}"
+        );
+        assert_ne!(order(&first), order(&second));
+    }
+
+    /// Every flag of `--help` is in the man page and in each shell's completions.
+    fn assert_documented(&self, prefix: &Path, zsh_folder: &str) {
+        let share = prefix.join("share");
+        let topics = [
+            ("jumpjack", Some("run")),
+            ("jumpjack-vmm", None),
+            ("jumpjack-jailer", None),
+        ];
+        for (program, action) in topics {
+            let help = output_of(
+                self.command(prefix.join("bin").join(program))
+                    .args(action)
+                    .arg("--help"),
+            );
+            let page = [program]
+                .into_iter()
+                .chain(action)
+                .collect::<Vec<_>>()
+                .join("-");
+            let page =
+                output_of(Command::new("zcat").arg(share.join(format!("man/man1/{page}.1.gz"))));
+            let completions = [
+                format!("bash-completion/completions/{program}"),
+                format!("zsh/{zsh_folder}/_{program}"),
+                format!("fish/vendor_completions.d/{program}.fish"),
+            ];
+            let texts = completions.map(|file| fs::read_to_string(share.join(file)).unwrap());
+            let flags = help
+                .lines()
+                .filter_map(|line| line.trim().strip_prefix("--")?.split(' ').next());
+            let flags: Vec<_> = flags.collect();
+            assert!(flags.len() > 10, "{help}");
+            for text in texts.into_iter().chain([page.replace("\\-", "-")]) {
+                assert!(
+                    flags.iter().all(|flag| text.contains(flag)),
+                    "{flags:?}: {text}"
+                );
+            }
+        }
+        let complete = ". \"$1\"; COMP_WORDS=(jumpjack-vmm --allow); COMP_CWORD=1; \
+                        $(complete -p jumpjack-vmm | grep -o '_jump[a-z_-]*') jumpjack-vmm --allow ''; echo $COMPREPLY";
+        let script = share.join("bash-completion/completions/jumpjack-vmm");
+        assert_eq!(
+            output_of(
+                self.command("bash")
+                    .args(["-c", complete, "bash"])
+                    .arg(script)
+            ),
+            "--allow-path\n"
+        );
+
+        let notice = |name| fs::read_to_string(share.join("doc/jumpjack").join(name)).unwrap();
+        assert!(
+            notice("copyright").contains("Linux 6.12.")
+                && notice("THIRD-PARTY").contains("kvm-ioctls")
+        );
+    }
+}
+
+/// One user tries all three, so that the emulated host's kernel is fetched once.
+#[test]
+fn each_way_of_installing_boots_randomized_guests() {
+    let user = User::new();
+    let made =
+        output_of(Command::new(checkout().join("scripts/package")).arg(user.path("downloads")));
+    let [tarball, deb] = made.lines().collect::<Vec<_>>()[..] else {
+        panic!("{made}")
+    };
+
+    output_of(user.command("tar").args(["-xf", tarball]));
+    let name = Path::new(tarball.trim_end_matches(".tar.gz"))
+        .file_name()
+        .unwrap();
+    output_of(user.command("dpkg-deb").args(["--extract", deb, "deb"]));
+    assert_eq!(
+        output_of(user.command("dpkg-deb").args(["--field", deb, "Package"])),
+        "jumpjack\n"
+    );
+    let unpacked = [
+        (user.path("work").join(name), "site-functions"),
+        (user.path("work/deb/usr"), "vendor-completions"),
+    ];
+    for (prefix, zsh_folder) in unpacked {
+        user.assert_documented(&prefix, zsh_folder);
+        user.assert_randomizes(&prefix, &[]);
+    }
+
+    // This builds the last commit, without the checkout's settings and so with dynamic linking.
+    let mut install = Command::new(env!("CARGO"));
+    install.args([
+        "install",
+        "--locked",
+        "--git",
+        &format!("file://{}", checkout().display()),
+    ]);
+    install.args(PROGRAMS).arg("--root").arg(user.path("cargo"));
+    output_of(
+        install
+            .arg("--target-dir")
+            .arg(checkout().join("target/installed"))
+            .current_dir(user.path("")),
+    );
+    fs::copy(kernel("microvm"), user.path("kernel")).unwrap();
+    output_of(
+        Command::new("cp")
+            .arg("-R")
+            .arg(busybox_folder())
+            .arg(user.path("root")),
+    );
+    output_of(
+        Command::new("chmod")
+            .args(["-R", "go+rX"])
+            .args(["cargo", "kernel", "root"].map(|name| user.path(name))),
+    );
+    let options = [
+        "--kernel".into(),
+        user.path("kernel"),
+        "--rootfs".into(),
+        user.path("root"),
+    ];
+    user.assert_randomizes(&user.path("cargo"), &options);
+}
