@@ -54,16 +54,17 @@ fn a_snapshot_that_does_not_fit_leaves_the_older_one_and_can_be_taken_again() {
             let refusals = (0..).step_by(2).take_while(|&room| {
                 fill(stage, room);
                 let answer = snapshot(&monitor.api, kind, "small");
+                // On a tmpfs, even reading a hole of the memory file takes room.
+                fs::remove_file(stage.path("small/filler")).unwrap();
                 if answer.status != 204 {
                     assert!(answer.fault().contains(NO_SPACE), "{answer:?}");
-                    assert_eq!(names_in(stage.path("small")), ["filler", "memory", "state"]);
+                    assert_eq!(names_in(stage.path("small")), ["memory", "state"]);
                     assert_eq!(next_count(stage, "small").unwrap(), "a1", "{kind} {room}");
                 }
                 answer.status != 204
             });
             assert!(refusals.count() > 1);
             assert_eq!(next_count(stage, "small").unwrap(), "b2");
-            fs::remove_file(stage.path("small/filler")).unwrap();
         }
     });
 }
