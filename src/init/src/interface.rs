@@ -172,6 +172,17 @@ pub fn attach_tap(tun: &File, name: &str) -> io::Result<()> {
     ioctl(tun, libc::TUNSETIFF, request).map(drop)
 }
 
+/// Lets only this user and group, or root, attach to a TAP that nothing has open.
+pub fn give_tap(name: &str, user: u32, group: u32) -> io::Result<()> {
+    let tun = File::options().read(true).write(true).open(TUN_DEVICE)?;
+    attach_tap(&tun, name)?;
+    for (request, id) in [(libc::TUNSETOWNER, user), (libc::TUNSETGROUP, group)] {
+        // SAFETY: these requests take a number, and no pointer.
+        check(unsafe { libc::ioctl(tun.as_raw_fd(), request, libc::c_ulong::from(id)) })?;
+    }
+    Ok(())
+}
+
 /// Makes a TAP that stays when nothing has it open.
 pub fn create_tap(name: &str) -> io::Result<Interface> {
     let tun = File::options().read(true).write(true).open(TUN_DEVICE)?;

@@ -3,6 +3,7 @@
 mod child;
 mod doctor;
 mod emulate;
+mod image;
 mod initramfs;
 mod kernel;
 mod kvm;
@@ -77,4 +78,8 @@ fn parse_arguments() -> Arguments {
         }
         error.exit()
     })
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

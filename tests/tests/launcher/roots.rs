@@ -94,7 +94,7 @@ fn a_folder_is_writable_inside_unchanged_outside_and_cached_until_it_changes() {
     let images = cache.files();
     let count = images
         .iter()
-        .filter(|file| file.starts_with("folder-images/"))
+        .filter(|file| file.starts_with("images/") && file.contains(".ext4 "))
         .count();
     assert_eq!(count, 1, "{images:?}");
 

@@ -1,10 +1,11 @@
 //! The first process of a microVM or of the emulated host: sets the machine up, runs one command
-//! for the launcher, and reports how it ended.
+//! for the launcher, and reports how it ended. Or it serves a function.
 
 mod command;
 mod connection;
 mod disk_root;
 mod drives;
+mod function;
 mod host_root;
 mod modules;
 mod mounts;
@@ -62,6 +63,9 @@ fn mark(job: &Job, byte: u8) {
 
 /// An error that this returns could not be told to the launcher, and is left on the console.
 fn run() -> Result<()> {
+    if fs::exists(jumpjack_init::function::MARK_FILE)? {
+        return function::run();
+    }
     let job = Job::decode(&fs::read(JOB_FILE).context(|| "cannot read the job")?)?;
     mark(&job, INIT_STARTS);
     mounts::mount_kernel_folders("/".as_ref())?;

@@ -2,7 +2,7 @@
 
 mod for_run;
 mod inspect;
-mod output;
+pub mod output;
 mod prepare;
 mod symbols;
 

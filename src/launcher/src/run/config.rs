@@ -57,7 +57,7 @@ fn drives(attached: &Attachments, is_emulated: bool) -> Result<Vec<Value>> {
     // Not the root device: init mounts it, once it has loaded the drivers.
     let mut drives = vec![json!({
         "drive_id": "root",
-        "path_on_host": text(&attached.root)?,
+        "path_on_host": text(&attached.root.disk)?,
         "is_root_device": false,
         "is_read_only": true,
     })];

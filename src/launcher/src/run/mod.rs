@@ -5,7 +5,6 @@ mod config;
 mod drivers;
 mod drives;
 mod network;
-mod root_image;
 mod seed;
 mod tap;
 
@@ -17,6 +16,7 @@ use jumpjack_error::{Context, Error, Result};
 use jumpjack_init::job::{self, Job};
 
 use crate::emulate::{Disk, Emulation, SAFE_CPUS, Tap};
+use crate::image::Image;
 use crate::memory_size::MemorySize;
 use crate::modules::Module;
 use crate::scratch::Scratch;
@@ -40,7 +40,7 @@ pub struct Options {
     /// The kernel's modules, if its drivers are not built in [default: /lib/modules/RELEASE]
     #[arg(long, value_name = "FOLDER")]
     modules: Option<PathBuf>,
-    /// The root file system, which is never changed [default: the BusyBox root]
+    /// A folder, a tar, a container image or an ext4 file; it is never changed [default: the BusyBox root]
     #[arg(long, value_name = "FOLDER|IMAGE")]
     rootfs: Option<PathBuf>,
     /// A disk image, as /dev/vdb, /dev/vdc and so on; write a comma in a path as two
@@ -101,7 +101,7 @@ impl Randomization {
 
 /// What the guest is given of the host's.
 struct Attachments {
-    root: PathBuf,
+    root: Image,
     drives: Vec<Drive>,
     uplink: Option<Uplink>,
 }
@@ -112,7 +112,7 @@ impl Options {
         let (kernel, modules) = self.kernel_and_modules()?;
         let root = self.root()?;
         let attached = Attachments {
-            drives: drives::open_all(&self.drive, &root)?,
+            drives: drives::open_all(&self.drive, &root.disk)?,
             uplink: self.network.open()?,
             root,
         };
@@ -161,12 +161,12 @@ impl Options {
         Ok((kernel.path.canonicalize()?, modules))
     }
 
-    fn root(&self) -> Result<PathBuf> {
+    fn root(&self) -> Result<Image> {
         let named = self
             .rootfs
             .clone()
             .map_or_else(|| places::GUEST_ROOT.find(), Ok)?;
-        root_image::image_for(&named).context(|| format!("cannot use {named:?} as the root"))
+        Image::of(&named).context(|| format!("cannot use {named:?} as the root"))
     }
 
     /// Unless the user asks for it, the seed is left to the monitor and exists nowhere else.
@@ -185,6 +185,12 @@ impl Options {
             ("PATH".into(), GUEST_PATH.into()),
             ("HOME".into(), "/root".into()),
         ];
+        environment.extend(
+            attached
+                .root
+                .environment()
+                .map(|(name, value)| (name.into(), value.into())),
+        );
         environment.extend(env::var_os("TERM").map(|kind| ("TERM".into(), kind)));
         // The root is the first disk.
         let drives = attached
@@ -219,7 +225,7 @@ impl Options {
         let launcher = env::current_exe().context(|| "cannot find the jumpjack program")?;
         let needed_files = vec![
             kernel,
-            attached.root,
+            attached.root.disk.clone(),
             launcher.clone(),
             boot.monitor.clone(),
         ];
@@ -253,8 +259,4 @@ impl Options {
         }
         Ok(status)
     }
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

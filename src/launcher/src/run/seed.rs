@@ -16,7 +16,7 @@ impl Seed {
         getrandom(&mut bytes, GetRandomFlags::empty())
             .map_err(std::io::Error::from)
             .context(|| "cannot get random bytes for a seed")?;
-        Ok(Self(super::hex(&bytes)))
+        Ok(Self(crate::hex(&bytes)))
     }
 
     pub fn digits(&self) -> &str {

@@ -1,0 +1,135 @@
+//! The files of a container image, and the digests that they must match.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use jumpjack_error::{Context, Error, Result};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use sha2::{Digest as _, Sha256};
+
+use crate::draft::Draft;
+use crate::{MAKE_IT_AGAIN, damaged, quoted};
+
+/// As registries limit a manifest.
+const MAX_JSON_MIB: u64 = 4;
+
+pub enum Blobs<'a> {
+    Folder(&'a Path),
+    Archive(&'a Draft),
+}
+
+impl Blobs<'_> {
+    /// In a folder, `name` is one of ours or comes from a [`Digest`].
+    pub fn open(&self, name: &str) -> Result<Box<dyn Read + '_>> {
+        let missing = || damaged(format!("it has no file {}", quoted(name.as_bytes())));
+        match self {
+            Self::Archive(draft) => {
+                let node = draft
+                    .tree
+                    .find(name.as_bytes())?
+                    .map(|node| &draft.tree.nodes[node]);
+                let file = node
+                    .filter(|node| node.is(libc::S_IFREG))
+                    .ok_or_else(missing)?;
+                Ok(Box::new(draft.reader(file.data)))
+            }
+            Self::Folder(folder) => {
+                let path = folder.join(name).canonicalize().map_err(|_| missing())?;
+                if !path.starts_with(folder.canonicalize()?) || !path.is_file() {
+                    return Err(damaged(format!(
+                        "\"{name}\" is not a regular file inside it"
+                    )));
+                }
+                let file = File::options()
+                    .read(true)
+                    .custom_flags(libc::O_NONBLOCK)
+                    .open(path);
+                Ok(Box::new(
+                    file.context(|| format!("cannot read \"{name}\""))?,
+                ))
+            }
+        }
+    }
+
+    pub fn json<T: DeserializeOwned>(&self, name: &str, digest: Option<&Digest>) -> Result<T> {
+        let mut bytes = Vec::new();
+        self.open(name)?
+            .take((MAX_JSON_MIB << 20) + 1)
+            .read_to_end(&mut bytes)?;
+        let parse = || {
+            if bytes.len() as u64 > MAX_JSON_MIB << 20 {
+                return Err(Error::new(format!(
+                    "it is larger than the limit of {MAX_JSON_MIB} MiB"
+                )));
+            }
+            digest.map_or(Ok(()), |digest| digest.check(&mut &bytes[..], |_| Ok(())))?;
+            serde_json::from_slice(&bytes).map_err(Error::new)
+        };
+        parse()
+            .context(|| quoted(name.as_bytes()))
+            .help(MAKE_IT_AGAIN)
+    }
+}
+
+/// A SHA-256, in hex digits.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Digest(String);
+
+impl TryFrom<String> for Digest {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let is_hex = |digits: &&str| {
+            digits.len() == 64
+                && digits
+                    .bytes()
+                    .all(|it| matches!(it, b'0'..=b'9' | b'a'..=b'f'))
+        };
+        let digits = text.strip_prefix("sha256:").filter(is_hex);
+        digits
+            .map(|it| Self(it.into()))
+            .ok_or_else(|| format!("{} is not a SHA-256 digest", quoted(text.as_bytes())))
+    }
+}
+
+impl Digest {
+    pub fn path(&self) -> String {
+        format!("blobs/sha256/{}", self.0)
+    }
+
+    /// Lets `work` read `source`, and then checks all of it.
+    pub fn check(
+        &self,
+        source: &mut dyn Read,
+        work: impl FnOnce(&mut dyn Read) -> Result<()>,
+    ) -> Result<()> {
+        let mut hashing = Hashing(source, Sha256::new());
+        work(&mut hashing)?;
+        io::copy(&mut hashing, &mut io::sink())?;
+        let found: String = hashing
+            .1
+            .finalize()
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
+        if found != self.0 {
+            return Err(damaged(format!(
+                "it does not match its digest sha256:{}",
+                self.0
+            )));
+        }
+        Ok(())
+    }
+}
+
+struct Hashing<'a>(&'a mut dyn Read, Sha256);
+
+impl Read for Hashing<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        (self.0.read(buffer)).inspect(|&count| self.1.update(&buffer[..count]))
+    }
+}

@@ -1,0 +1,244 @@
+//! Choosing one container image from a layout or an archive, and listing its layers.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+
+use jumpjack_error::{Error, Result};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::blobs::{Blobs, Digest};
+use crate::{compression, damaged, too_large};
+
+pub const LAYOUT_MARK: &str = "oci-layout";
+const INDEX: &str = "index.json";
+const DOCKER_MANIFEST: &str = "manifest.json";
+const NAME_ANNOTATIONS: [&str; 2] = [
+    "org.opencontainers.image.ref.name",
+    "io.containerd.image.name",
+];
+/// Docker stops at 127.
+const MAX_LAYERS: usize = 256;
+const MAX_NESTED_INDEXES: usize = 4;
+
+/// What a container image says of how to start it. A plain root says nothing.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+#[non_exhaustive]
+pub struct Settings {
+    /// The start of the command.
+    #[serde(deserialize_with = "or_default")]
+    pub entrypoint: Vec<String>,
+    /// The rest of it.
+    #[serde(deserialize_with = "or_default")]
+    pub cmd: Vec<String>,
+    /// Each is `NAME=VALUE`.
+    #[serde(deserialize_with = "or_default")]
+    pub env: Vec<String>,
+    /// Empty if it names none.
+    #[serde(deserialize_with = "or_default")]
+    pub working_dir: String,
+}
+
+/// Go writes null for an empty list.
+fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    from: D,
+) -> Result<T, D::Error> {
+    Option::deserialize(from).map(Option::unwrap_or_default)
+}
+
+pub struct Container {
+    pub layers: Vec<Layer>,
+    pub settings: Settings,
+}
+
+pub enum Layer {
+    /// The digest is that of the file as it is stored.
+    Oci(Digest),
+    /// The digest is that of the tar in it.
+    Docker(String, Digest),
+}
+
+impl Layer {
+    pub fn read(
+        &self,
+        blobs: &Blobs,
+        work: impl FnOnce(&mut dyn Read) -> Result<()>,
+    ) -> Result<()> {
+        match self {
+            Self::Oci(digest) => digest.check(&mut blobs.open(&digest.path())?, |stored| {
+                work(&mut compression::unpacked(stored)?)
+            }),
+            Self::Docker(name, digest) => {
+                digest.check(&mut compression::unpacked(blobs.open(name)?)?, work)
+            }
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Saved {
+    config: String,
+    #[serde(default, deserialize_with = "or_default")]
+    repo_tags: Vec<String>,
+    layers: Vec<String>,
+}
+
+/// An index has the first field, and a manifest the others.
+#[derive(Deserialize)]
+struct Listing {
+    #[serde(default, deserialize_with = "or_default")]
+    manifests: Vec<Descriptor>,
+    config: Option<Descriptor>,
+    #[serde(default, deserialize_with = "or_default")]
+    layers: Vec<Descriptor>,
+}
+
+#[derive(Deserialize)]
+struct Descriptor {
+    digest: Digest,
+    platform: Option<Platform>,
+    #[serde(default, deserialize_with = "or_default")]
+    annotations: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(default)]
+struct Platform {
+    os: String,
+    architecture: String,
+}
+
+#[derive(Deserialize)]
+struct Configuration {
+    #[serde(flatten)]
+    platform: Platform,
+    #[serde(default, deserialize_with = "or_default")]
+    config: Settings,
+    #[serde(default)]
+    rootfs: RootFs,
+}
+
+#[derive(Deserialize, Default)]
+struct RootFs {
+    #[serde(default, deserialize_with = "or_default")]
+    diff_ids: Vec<Digest>,
+}
+
+impl Platform {
+    fn check(&self) -> Result<()> {
+        let Self { os, architecture } = self;
+        if matches!((&**os, &**architecture), ("linux" | "", "amd64" | "")) {
+            return Ok(());
+        }
+        Err(Error::new(format!(
+            "it is built for {os}/{architecture}, not linux/amd64"
+        ))
+        .help("build or pull it with --platform linux/amd64"))
+    }
+}
+
+/// A root may have a `manifest.json` of some other kind.
+fn saved(blobs: &Blobs) -> Option<Vec<Saved>> {
+    let is_archive = matches!(blobs, Blobs::Archive(_));
+    is_archive
+        .then(|| blobs.json::<Vec<Saved>>(DOCKER_MANIFEST, None).ok())?
+        .filter(|list| !list.is_empty())
+}
+
+pub fn is_among(blobs: &Blobs) -> bool {
+    saved(blobs).is_some() || blobs.open(LAYOUT_MARK).is_ok()
+}
+
+/// Where an archive is of both kinds, only Docker's manifest leaves out the platforms that were not saved.
+pub fn read(blobs: &Blobs, tag: Option<&str>) -> Result<Container> {
+    let (configuration, layers): (Configuration, Vec<_>) = match saved(blobs) {
+        Some(list) => {
+            let image = choose(list, tag, |image| image.repo_tags.clone())?;
+            let configuration: Configuration = blobs.json(&image.config, None)?;
+            let digests = configuration.rootfs.diff_ids.clone();
+            if digests.len() != image.layers.len() {
+                return Err(damaged(
+                    "its manifest and its configuration list different layers",
+                ));
+            }
+            let layers = image.layers.into_iter().zip(digests);
+            (
+                configuration,
+                layers
+                    .map(|(name, digest)| Layer::Docker(name, digest))
+                    .collect(),
+            )
+        }
+        None => {
+            let (config, layers) = manifest_in_layout(blobs, tag)?;
+            let layers = layers.into_iter().map(|layer| Layer::Oci(layer.digest));
+            (blobs.json(&config.path(), Some(&config))?, layers.collect())
+        }
+    };
+    configuration.platform.check()?;
+    if layers.len() > MAX_LAYERS {
+        return Err(too_large(format!(
+            "it has {} layers, and the limit is {MAX_LAYERS}",
+            layers.len()
+        )));
+    }
+    Ok(Container {
+        layers,
+        settings: configuration.config,
+    })
+}
+
+fn manifest_in_layout(blobs: &Blobs, mut tag: Option<&str>) -> Result<(Digest, Vec<Descriptor>)> {
+    let mut listing: Listing = blobs.json(INDEX, None)?;
+    for depth in 0..MAX_NESTED_INDEXES {
+        let fit = |it: &Descriptor| it.platform.as_ref().map_or(Ok(()), Platform::check);
+        let (ours, others): (Vec<_>, Vec<_>) = listing
+            .manifests
+            .into_iter()
+            .partition(|it| fit(it).is_ok());
+        if ours.is_empty() {
+            others.iter().try_for_each(fit)?;
+        }
+        let names = |it: &Descriptor| {
+            NAME_ANNOTATIONS
+                .iter()
+                .filter_map(|key| it.annotations.get(*key).cloned())
+                .collect()
+        };
+        // Below the top they are variants of one image, and the first is the plainest.
+        let candidates = ours
+            .into_iter()
+            .take(if depth == 0 { usize::MAX } else { 1 });
+        let digest = choose(candidates.collect(), tag.take(), names)?.digest;
+        listing = blobs.json(&digest.path(), Some(&digest))?;
+        if let Some(config) = listing.config {
+            return Ok((config.digest, listing.layers));
+        }
+    }
+    Err(damaged("its indexes lead to no manifest"))
+}
+
+/// The one with `tag`. Without a tag: the only one, else the one that is `latest`.
+fn choose<T>(
+    mut images: Vec<T>,
+    tag: Option<&str>,
+    names: impl Fn(&T) -> Vec<String>,
+) -> Result<T> {
+    if tag.is_none() && images.len() <= 1 {
+        return images.pop().ok_or_else(|| damaged("it holds no image"));
+    }
+    let wanted = tag.unwrap_or("latest");
+    let is_wanted = |name: &String| {
+        name.strip_suffix(wanted)
+            .is_some_and(|rest| rest.is_empty() || rest.ends_with([':', '/']))
+    };
+    let known: Vec<_> = images.iter().flat_map(&names).take(20).collect();
+    images.retain(|image| names(image).iter().any(is_wanted));
+    let cause = match (images.len(), tag) {
+        (1, _) => return Ok(images.remove(0)),
+        (0, Some(tag)) => format!("it has no image with the tag \"{tag}\""),
+        _ => "it holds several images".into(),
+    };
+    Err(Error::new(cause).help(format!("write PATH:TAG, with one of {known:?}")))
+}

@@ -1,0 +1,28 @@
+//! Keeping the kernel's layout from the function, whichever way the kernel was configured.
+
+use std::fs;
+use std::io::ErrorKind;
+
+use jumpjack_error::{Context, Result};
+
+/// A kernel that lacks one of these also lacks what it guards.
+const SETTINGS: [(&str, &str); 7] = [
+    ("kernel/kptr_restrict", "2"),
+    ("kernel/dmesg_restrict", "1"),
+    ("kernel/perf_event_paranoid", "3"),
+    ("kernel/unprivileged_bpf_disabled", "1"),
+    ("kernel/io_uring_disabled", "2"),
+    // In a namespace of its own, a user reaches much that is meant for root.
+    ("user/max_user_namespaces", "0"),
+    // A wrong guess at an address ends the sandbox.
+    ("kernel/panic_on_oops", "1"),
+];
+
+pub fn keep_the_layout() -> Result<()> {
+    SETTINGS.iter().try_for_each(|(name, value)| {
+        match fs::write(format!("/proc/sys/{name}"), value) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            result => result.context(|| format!("cannot set {name} to {value}")),
+        }
+    })
+}

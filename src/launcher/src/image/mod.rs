@@ -1,0 +1,224 @@
+//! Turns what `--rootfs` or `--function` names into an ext4 image, once.
+//!
+//! The cache has a folder for each image, named after its source's content. A note for each state of
+//! each source says which that is, so an unchanged source is not read again.
+
+mod folder;
+mod pruning;
+mod survey;
+
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use jumpjack_error::{Context, Error, Result};
+use jumpjack_image::{Settings, Source};
+
+use crate::kernel::output::{PRIVATE, write_whole};
+use crate::places;
+use crate::scratch::Scratch;
+use survey::{Survey, content_key, key_of};
+
+const KINDS: &str = "give a root folder, a tar, an OCI image layout, an archive from `docker save`, or an ext4 file";
+const EXT_MAGIC: (usize, &[u8]) = (1080, &[0x53, 0xef]);
+/// Count this up when a source would be converted differently.
+const CONVERSION: u32 = 1;
+const SOURCES: &str = "sources";
+const DISK: &str = "disk.ext4";
+const SETTINGS: &str = "settings.json";
+
+/// An ext4 image, which stays in the cache for as long as this lives.
+pub struct Image {
+    /// Absolute.
+    pub disk: PathBuf,
+    pub settings: Settings,
+    _lock: Option<File>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Root,
+    Layout,
+    Archive,
+}
+
+impl Image {
+    pub fn of(named: &Path) -> Result<Self> {
+        let (path, tag) = without_tag(named);
+        let path = path.canonicalize().help(KINDS)?;
+        let kind = kind_of(&path).help(KINDS)?;
+        if let (Some(tag), None | Some(Kind::Root)) = (tag, kind) {
+            return Err(Error::new(format!(
+                "{path:?} is no container image, and has no tag \"{tag}\""
+            ))
+            .help("check the path, or leave the tag out"));
+        }
+        match kind {
+            Some(kind) => Conversion {
+                source: &path,
+                kind,
+                tag,
+            }
+            .cached(),
+            None => Ok(Self {
+                disk: path,
+                settings: Settings::default(),
+                _lock: None,
+            }),
+        }
+    }
+
+    fn in_cache(folder: &Path) -> Result<Self> {
+        let disk = folder.join(DISK);
+        let lock = File::open(&disk)?;
+        lock.lock_shared()?;
+        // This fails if it was pruned before the lock was had.
+        let settings =
+            serde_json::from_slice(&fs::read(folder.join(SETTINGS))?).map_err(Error::new)?;
+        Ok(Self {
+            disk,
+            settings,
+            _lock: Some(lock),
+        })
+    }
+
+    /// The image's own variables.
+    pub fn environment(&self) -> impl Iterator<Item = (&str, &str)> {
+        let usable = self.settings.env.iter().filter(|it| !it.contains('\0'));
+        usable.filter_map(|variable| variable.split_once('='))
+    }
+}
+
+/// `PATH:TAG`, unless a file has that whole name.
+fn without_tag(named: &Path) -> (&Path, Option<&str>) {
+    let bytes = named.as_os_str().as_bytes();
+    let cuts = (1..bytes.len())
+        .rev()
+        .filter(|&at| bytes[at] == b':' && !named.exists());
+    let mut splits = cuts.map(|at| {
+        (
+            Path::new(OsStr::from_bytes(&bytes[..at])),
+            str::from_utf8(&bytes[at + 1..]).ok(),
+        )
+    });
+    splits
+        .find(|(path, _)| path.exists())
+        .unwrap_or((named, None))
+}
+
+/// Nothing, for what is ext4 already.
+fn kind_of(path: &Path) -> Result<Option<Kind>> {
+    let kind = path.metadata()?.file_type();
+    if kind.is_dir() {
+        return Ok(Some(if jumpjack_image::is_layout(path) {
+            Kind::Layout
+        } else {
+            Kind::Root
+        }));
+    }
+    let mut start = Vec::new();
+    // Opening a FIFO would wait for a writer.
+    if kind.is_file() || kind.is_block_device() {
+        File::open(path)?.take(2048).read_to_end(&mut start)?;
+    }
+    if kind.is_file() && jumpjack_image::is_archive(&start) {
+        Ok(Some(Kind::Archive))
+    } else if start
+        .get(EXT_MAGIC.0..)
+        .is_some_and(|rest| rest.starts_with(EXT_MAGIC.1))
+    {
+        Ok(None)
+    } else if start.starts_with(b"PK\x03\x04") {
+        Err(Error::new("it is a zip file").help(
+            "unzip it into var/task of a root folder that has a runtime, and give that folder",
+        ))
+    } else {
+        Err(Error::new("it is no tar, and holds no ext4 file system"))
+    }
+}
+
+struct Conversion<'a> {
+    source: &'a Path,
+    kind: Kind,
+    tag: Option<&'a str>,
+}
+
+impl Conversion<'_> {
+    fn cached(&self) -> Result<Image> {
+        let cache = places::cache_folder("images")?;
+        if cache.starts_with(self.source) {
+            return Err(
+                Error::new(format!("its image would be made inside it, in {cache:?}"))
+                    .help("point XDG_CACHE_HOME at a folder outside it"),
+            );
+        }
+        // A disk is readable by all, for the sake of a jail's user, and may hold secrets.
+        if cache.metadata()?.permissions().mode() & 0o077 != 0 {
+            fs::set_permissions(&cache, Permissions::from_mode(0o700))?;
+        }
+        let survey = Survey::of(self.source)?;
+        let family = self.key(&format!("{:?}", self.source));
+        let note = cache.join(SOURCES).join(format!("{family}-{}", survey.key));
+        let known = fs::read_to_string(&note).ok();
+        if let Some(image) = known.and_then(|key| Image::in_cache(&cache.join(key)).ok()) {
+            // The time only guides pruning.
+            let _ = File::open(&note).and_then(|note| note.set_modified(SystemTime::now()));
+            return Ok(image);
+        }
+        pruning::prune(&cache, &family);
+        let mut key = self.key(&content_key(self.source, self.kind == Kind::Root)?);
+        let image = Image::in_cache(&cache.join(&key)).or_else(|_| {
+            let scratch = Scratch::under(&cache)?;
+            let made = self.convert(&survey, &scratch)?;
+            // What changed while it was read must not pass for the content that was summed.
+            if Survey::of(self.source)?.key != survey.key {
+                key = self.key(&format!("{:?}", scratch.path()));
+            }
+            install(&made, &cache.join(&key))
+        })?;
+        fs::create_dir_all(cache.join(SOURCES))?;
+        write_whole(&note, key.as_bytes(), PRIVATE)?;
+        Ok(image)
+    }
+
+    fn key(&self, of: &str) -> String {
+        key_of(format!("{CONVERSION} {:?} {:?} {of}", self.kind, self.tag))
+    }
+
+    /// Gives a folder that is ready for the cache.
+    fn convert(&self, survey: &Survey, scratch: &Scratch) -> Result<PathBuf> {
+        let folder = scratch.path().join("image");
+        let disk = folder.join(DISK);
+        fs::create_dir(&folder)?;
+        let settings = match self.kind {
+            Kind::Root => folder::build(self.source, survey, &disk).map(|()| Settings::default()),
+            Kind::Layout => jumpjack_image::convert(Source::Layout(self.source), self.tag, &disk),
+            Kind::Archive => jumpjack_image::convert(
+                Source::Archive(&mut File::open(self.source)?),
+                self.tag,
+                &disk,
+            ),
+        }?;
+        fs::set_permissions(&disk, Permissions::from_mode(0o444))?;
+        write_whole(
+            &folder.join(SETTINGS),
+            &serde_json::to_vec(&settings).map_err(Error::new)?,
+            PRIVATE,
+        )?;
+        Ok(folder)
+    }
+}
+
+/// Two launchers may do this at once, and their images are alike.
+fn install(made: &Path, place: &Path) -> Result<Image> {
+    if fs::rename(made, place).is_err() && Image::in_cache(place).is_err() {
+        // It is the remains of one that was partly removed.
+        fs::remove_dir_all(place)?;
+        fs::rename(made, place)?;
+    }
+    Image::in_cache(place)
+}

@@ -1,0 +1,151 @@
+//! A call, and the ways that it can end.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde_json::json;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::time::Instant;
+
+pub struct Call {
+    pub id: String,
+    pub event: Bytes,
+    /// For the runtime. Each ends in CRLF.
+    pub headers: String,
+    pub arrived: Instant,
+    /// Nothing, for an asynchronous call.
+    pub reply: Option<oneshot::Sender<Answer>>,
+    /// Set once a sandbox has ended before it took this call.
+    pub was_returned: bool,
+    /// Its event's share of the memory for all events.
+    pub _room: Option<OwnedSemaphorePermit>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Success,
+    /// The runtime has reported an error.
+    Error,
+    Timeout,
+    Crash,
+    OutOfMemory,
+    /// The server is at fault, and not the function.
+    Failed,
+}
+
+impl Outcome {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Success => "success",
+            Self::Error => "error",
+            Self::Timeout => "timeout",
+            Self::Crash => "crash",
+            Self::OutOfMemory => "out_of_memory",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Answer {
+    pub outcome: Outcome,
+    pub payload: Bytes,
+    /// The end of the call's log.
+    pub tail: Vec<u8>,
+}
+
+/// Why a sandbox cannot go on.
+#[derive(Clone)]
+pub enum Fault {
+    /// The runtime's own account of why it cannot start.
+    Reported(Bytes),
+    Overran(Duration),
+    /// How, in Lambda's words.
+    Exited(String),
+    OutOfMemory,
+    /// The machine has gone, or has broken the protocol.
+    Lost(String),
+    /// It came before any of the function's code ran.
+    Setup(jumpjack_error::Error),
+}
+
+impl Fault {
+    pub fn outcome(&self) -> Outcome {
+        match self {
+            Self::Reported(_) => Outcome::Error,
+            Self::Overran(_) => Outcome::Timeout,
+            Self::Exited(_) | Self::Lost(_) => Outcome::Crash,
+            Self::OutOfMemory => Outcome::OutOfMemory,
+            Self::Setup(_) => Outcome::Failed,
+        }
+    }
+
+    /// For the log.
+    pub fn cause(&self) -> String {
+        match self {
+            Self::Reported(payload) => {
+                String::from_utf8_lossy(&payload[..payload.len().min(2048)]).into_owned()
+            }
+            Self::Overran(limit) => {
+                format!("Task timed out after {:.2} seconds", limit.as_secs_f64())
+            }
+            Self::Exited(how) => how.clone(),
+            Self::OutOfMemory => "Runtime exited with error: signal: killed".into(),
+            Self::Lost(how) => format!("The sandbox {how}"),
+            Self::Setup(error) => error.in_one_line(),
+        }
+    }
+
+    /// What Lambda tells the caller. A client learns nothing of the host.
+    pub fn answer(&self, request: &str, tail: Vec<u8>) -> Answer {
+        let of_type = |kind| {
+            let message = format!("RequestId: {request} Error: {}", self.cause());
+            json!({"errorType": kind, "errorMessage": message})
+                .to_string()
+                .into()
+        };
+        let payload = match self {
+            Self::Reported(payload) => payload.clone(),
+            Self::Overran(_) => of_type("Sandbox.Timedout"),
+            Self::Exited(_) => of_type("Runtime.ExitError"),
+            Self::OutOfMemory => of_type("Runtime.OutOfMemory"),
+            Self::Lost(_) => of_type("Sandbox.Failure"),
+            Self::Setup(_) => Bytes::new(),
+        };
+        Answer {
+            outcome: self.outcome(),
+            payload,
+            tail,
+        }
+    }
+}
+
+impl Call {
+    pub fn is_abandoned(&self) -> bool {
+        self.reply.as_ref().is_some_and(oneshot::Sender::is_closed)
+    }
+
+    /// Taking the call by value is what keeps it from being answered twice. `details` go to the log.
+    pub fn finish(
+        self,
+        answer: Answer,
+        function: &crate::pool::Served,
+        mut details: serde_json::Value,
+    ) {
+        let (outcome, took) = (answer.outcome, self.arrived.elapsed());
+        function.metrics.count_call(outcome.name());
+        function.metrics.call_seconds.observe(took.as_secs_f64());
+        details["request"] = self.id.into();
+        details["outcome"] = outcome.name().into();
+        details["total_ms"] = crate::log::millis(took);
+        match self.reply {
+            Some(reply) => drop(reply.send(answer)),
+            // Nobody else will hear of it.
+            None if outcome != Outcome::Success => {
+                details["error"] = Fault::Reported(answer.payload).cause().into()
+            }
+            None => {}
+        }
+        function.log(crate::log::Level::Info, "call", details);
+    }
+}

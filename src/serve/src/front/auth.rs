@@ -1,0 +1,226 @@
+//! Who may call: AWS's Signature Version 4, which SDKs send, or a bearer token.
+
+use std::time::{Duration, SystemTime};
+
+use hmac::{Hmac, KeyInit, Mac};
+use hyper::http::request::Parts;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
+use sha2::{Digest, Sha256};
+
+use super::header;
+use super::refusal::Refusal;
+use crate::Credentials;
+
+const ALGORITHM: &str = "AWS4-HMAC-SHA256";
+const MAX_SKEW: Duration = Duration::from_secs(15 * 60);
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'_')
+    .remove(b'.')
+    .remove(b'~');
+
+/// What is left to check once the body has come.
+pub enum Proof {
+    Complete,
+    Signature {
+        key: Vec<u8>,
+        /// The text that is signed, up to the request's digest, and the request, up to the body's.
+        start: String,
+        request: String,
+        claimed: String,
+    },
+}
+
+fn invalid(message: &str) -> Refusal {
+    Refusal::forbidden("InvalidSignatureException", message)
+}
+
+fn unknown() -> Refusal {
+    Refusal::forbidden(
+        "UnrecognizedClientException",
+        "The access key or token is not one of this server's",
+    )
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn mac(key: &[u8], text: &str) -> Hmac<Sha256> {
+    Hmac::new_from_slice(key)
+        .expect("any length will do")
+        .chain_update(text)
+}
+
+/// It takes the same time wherever they differ.
+fn is_same(one: &str, other: &str) -> bool {
+    mac(&[], one)
+        .verify(&mac(&[], other).finalize().into_bytes())
+        .is_ok()
+}
+
+pub fn check_head(
+    credentials: &Credentials,
+    head: &Parts,
+    now: SystemTime,
+) -> Result<Proof, Refusal> {
+    if credentials.is_empty() {
+        // Any web page can have its visitor's browser post to a port of the loopback.
+        return match header(head, "origin") {
+            Some(_) => Err(Refusal::forbidden(
+                "AccessDeniedException",
+                "Browsers are served only where authentication is configured",
+            )),
+            None => Ok(Proof::Complete),
+        };
+    }
+    match header(head, "authorization").and_then(|it| it.split_once(' ')) {
+        Some((ALGORITHM, fields)) => signature(credentials, head, fields, now),
+        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => {
+            let is_known = credentials
+                .tokens
+                .iter()
+                .any(|known| is_same(known, token.trim()));
+            is_known.then_some(Proof::Complete).ok_or_else(unknown)
+        }
+        _ => Err(Refusal::forbidden(
+            "MissingAuthenticationTokenException",
+            "Sign the request with Signature Version 4, or give a bearer token",
+        )),
+    }
+}
+
+fn signature(
+    credentials: &Credentials,
+    head: &Parts,
+    fields: &str,
+    now: SystemTime,
+) -> Result<Proof, Refusal> {
+    let incomplete = || {
+        invalid("A signature needs Credential, SignedHeaders with host, Signature and X-Amz-Date")
+    };
+    let field = |name: &str| {
+        fields
+            .split(',')
+            .find_map(|it| it.trim().strip_prefix(name))
+            .ok_or_else(incomplete)
+    };
+    let (id, scope) = field("Credential=")?
+        .split_once('/')
+        .ok_or_else(incomplete)?;
+    let (signed, time) = (
+        field("SignedHeaders=")?,
+        header(head, "x-amz-date").ok_or_else(incomplete)?,
+    );
+    let secret = credentials.keys.get(id).ok_or_else(unknown)?;
+    if !signed.split(';').any(|name| name == "host") {
+        return Err(incomplete());
+    }
+    if !matches!(scope.split('/').collect::<Vec<_>>()[..], [day, _region, "lambda", "aws4_request"] if time.get(..8) == Some(day))
+    {
+        return Err(invalid(
+            "The credential's scope must be DAY/REGION/lambda/aws4_request",
+        ));
+    }
+    let skew = parse_time(time)
+        .ok_or_else(incomplete)?
+        .duration_since(now)
+        .unwrap_or_else(|past| past.duration());
+    if skew > MAX_SKEW {
+        return Err(invalid(
+            "Signature expired: its time is more than 15 minutes from the server's",
+        ));
+    }
+    let derive = |key: Vec<u8>, part| mac(&key, part).finalize().into_bytes().to_vec();
+    Ok(Proof::Signature {
+        key: scope
+            .split('/')
+            .fold(format!("AWS4{secret}").into_bytes(), derive),
+        start: format!("{ALGORITHM}\n{time}\n{scope}\n"),
+        request: canonical(head, signed),
+        claimed: field("Signature=")?.into(),
+    })
+}
+
+/// From `20260131T093000Z`.
+fn parse_time(text: &str) -> Option<SystemTime> {
+    let [year, month, day_and_hour, minute, rest] =
+        [0..4, 4..6, 6..11, 11..13, 13..16].map(|part| text.get(part));
+    humantime::parse_rfc3339(&format!(
+        "{}-{}-{}:{}:{}",
+        year?, month?, day_and_hour?, minute?, rest?
+    ))
+    .ok()
+}
+
+fn canonical(head: &Parts, signed: &str) -> String {
+    let encode = |bytes: &[u8]| percent_encode(bytes, RESERVED).to_string();
+    // The path is encoded a second time, and the query only once.
+    let path: Vec<_> = head
+        .uri
+        .path()
+        .split('/')
+        .map(|part| encode(part.as_bytes()))
+        .collect();
+    let pairs = head
+        .uri
+        .query()
+        .unwrap_or_default()
+        .split('&')
+        .filter(|pair| !pair.is_empty());
+    let pairs = pairs.map(|pair| <[_; 2]>::from(pair.split_once('=').unwrap_or((pair, ""))));
+    let mut query: Vec<_> = pairs
+        .map(|pair| pair.map(|it| encode(&percent_decode_str(it).collect::<Vec<_>>())))
+        .collect();
+    query.sort();
+    let query: Vec<_> = query.iter().map(|pair| pair.join("=")).collect();
+    let line = |name: &str| {
+        let trimmed = |value: &hyper::header::HeaderValue| {
+            String::from_utf8_lossy(value.as_bytes())
+                .split_ascii_whitespace()
+                .collect::<Vec<_>>()
+                .join(" ")
+        };
+        format!(
+            "{name}:{}\n",
+            head.headers
+                .get_all(name)
+                .iter()
+                .map(trimmed)
+                .collect::<Vec<_>>()
+                .join(",")
+        )
+    };
+    // Each name counts once, however often it is listed.
+    let headers: String = signed
+        .split(';')
+        .collect::<std::collections::BTreeSet<_>>()
+        .into_iter()
+        .map(line)
+        .collect();
+    format!(
+        "{}\n{}\n{}\n{headers}\n{signed}\n",
+        head.method,
+        path.join("/"),
+        query.join("&")
+    )
+}
+
+impl Proof {
+    pub fn check_body(self, body: &[u8]) -> Result<(), Refusal> {
+        let Self::Signature {
+            key,
+            start,
+            request,
+            claimed,
+        } = self
+        else {
+            return Ok(());
+        };
+        let text = start + &hex(&Sha256::digest(request + &hex(&Sha256::digest(body))));
+        let is_right = is_same(&hex(&mac(&key, &text).finalize().into_bytes()), &claimed);
+        is_right
+            .then_some(())
+            .ok_or_else(|| invalid("The signature does not match; check the secret access key"))
+    }
+}

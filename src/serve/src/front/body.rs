@@ -1,0 +1,80 @@
+//! Reading an event, within its own limit and that for all events together.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use hyper::StatusCode;
+use hyper::body::Incoming;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::refusal::Refusal;
+
+/// For the events that are being read, queued or run.
+pub const ROOM_BYTES: usize = 512 << 20;
+const PATIENCE: Duration = Duration::from_secs(120);
+/// Many clients hear no refusal until they have sent it all. So this much is read, and dropped.
+const MAX_DISCARDED: usize = 128 << 20;
+
+pub async fn read(
+    body: &mut Incoming,
+    limit: usize,
+    room: &Arc<Semaphore>,
+) -> Result<(Bytes, Option<OwnedSemaphorePermit>), Refusal> {
+    let (mut bytes, mut held) = (Vec::new(), None::<OwnedSemaphorePermit>);
+    let read = async {
+        while let Some(frame) = body.frame().await {
+            let frame = frame.map_err(|error| {
+                Refusal::bad_content(format!("Could not read the request body: {error}"))
+            })?;
+            let data = frame.into_data().unwrap_or_default();
+            if bytes.len() + data.len() > limit {
+                let message = format!(
+                    "Request must be smaller than {limit} bytes for the InvokeFunction operation"
+                );
+                return Err(Refusal::new(
+                    StatusCode::PAYLOAD_TOO_LARGE,
+                    "RequestTooLargeException",
+                    message,
+                ));
+            }
+            let more = room
+                .clone()
+                .try_acquire_many_owned(data.len().try_into().unwrap_or(u32::MAX));
+            let more = more.map_err(|_| {
+                Refusal::throttled(
+                    "Rate Exceeded: the server holds as many bytes of events as it can",
+                )
+            })?;
+            match &mut held {
+                Some(held) => held.merge(more),
+                None => held = Some(more),
+            }
+            bytes.extend_from_slice(&data);
+        }
+        Ok(())
+    };
+    let too_slow = |_| {
+        Refusal::new(
+            StatusCode::REQUEST_TIMEOUT,
+            "RequestTimeoutException",
+            "The request body did not arrive in time",
+        )
+    };
+    tokio::time::timeout(PATIENCE, read)
+        .await
+        .map_err(too_slow)??;
+    bytes.shrink_to_fit();
+    Ok((bytes.into(), held))
+}
+
+pub async fn discard(mut body: Incoming) {
+    let mut left = MAX_DISCARDED;
+    let discard = async {
+        while let (1.., Some(Ok(frame))) = (left, body.frame().await) {
+            left = left.saturating_sub(frame.data_ref().map_or(0, Bytes::len));
+        }
+    };
+    let _ = tokio::time::timeout(PATIENCE, discard).await;
+}

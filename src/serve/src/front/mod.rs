@@ -1,0 +1,202 @@
+//! The HTTP side: connections and routes.
+
+mod auth;
+mod body;
+mod invoke;
+mod refusal;
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::body::Incoming;
+use hyper::header::HeaderValue;
+use hyper::http::request::Parts;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Request, StatusCode};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
+use refusal::Refusal;
+use serde_json::json;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
+use tokio::task::JoinHandle;
+
+use crate::Server;
+use crate::pool::Pool;
+
+/// More wait in the listener's backlog.
+const MAX_CONNECTIONS: usize = 2048;
+const MAX_BUFFER: usize = 64 << 10;
+/// For the next request's headers, on a new connection or an idle one.
+const IDLE_PATIENCE: Duration = Duration::from_secs(120);
+
+type Response = hyper::Response<Full<Bytes>>;
+
+#[derive(Clone, Copy)]
+pub enum Health {
+    Starting,
+    Ready,
+    Draining,
+}
+
+pub struct Front {
+    server: Arc<Server>,
+    pools: HashMap<String, Pool>,
+    health: watch::Sender<Health>,
+    room: Arc<Semaphore>,
+}
+
+/// The headers' values are our own.
+fn respond(
+    status: StatusCode,
+    headers: impl IntoIterator<Item = (&'static str, String)>,
+    body: impl Into<Bytes>,
+) -> Response {
+    let mut response = Response::new(Full::new(body.into()));
+    *response.status_mut() = status;
+    for (name, value) in [("content-type", "application/json".into())]
+        .into_iter()
+        .chain(headers)
+    {
+        response
+            .headers_mut()
+            .insert(name, value.try_into().expect("it is ASCII"));
+    }
+    response
+}
+
+fn header<'a>(head: &'a Parts, name: &str) -> Option<&'a str> {
+    head.headers.get(name)?.to_str().ok()
+}
+
+impl Front {
+    pub fn new(server: Arc<Server>, pools: HashMap<String, Pool>) -> Self {
+        Self {
+            server,
+            pools,
+            health: watch::Sender::new(Health::Starting),
+            room: Arc::new(Semaphore::new(body::ROOM_BYTES)),
+        }
+    }
+
+    pub fn pools(&self) -> impl Iterator<Item = &Pool> {
+        self.pools.values()
+    }
+
+    pub fn set_health(&self, health: Health) {
+        self.health.send_replace(health);
+    }
+
+    /// Serves until the first result is dropped. The second ends once every answer has been sent.
+    pub fn listen(
+        self: Arc<Self>,
+        listener: std::net::TcpListener,
+    ) -> std::io::Result<(oneshot::Sender<()>, JoinHandle<()>)> {
+        listener.set_nonblocking(true)?;
+        let (listener, (close, mut closed)) =
+            (TcpListener::from_std(listener)?, oneshot::channel());
+        let (places, connections) = (
+            Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            GracefulShutdown::new(),
+        );
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new())
+            .header_read_timeout(IDLE_PATIENCE)
+            .max_buf_size(MAX_BUFFER);
+        let listening = tokio::spawn(async move {
+            loop {
+                let (stream, place) = tokio::select! { accepted = accept(&listener, &places) => accepted, _ = &mut closed => break };
+                let front = self.clone();
+                let service = service_fn(move |request| front.clone().answer(request));
+                let connection =
+                    connections.watch(http.serve_connection(TokioIo::new(stream), service));
+                tokio::spawn(async move { (connection.await.is_ok(), drop(place)) });
+            }
+            drop(listener);
+            connections.shutdown().await;
+        });
+        Ok((close, listening))
+    }
+
+    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response, Infallible> {
+        let ((head, mut body), id) = (request.into_parts(), uuid::Uuid::new_v4().to_string());
+        let mut response = self
+            .route(&head, &mut body, &id)
+            .await
+            .unwrap_or_else(Refusal::into_response);
+        body::discard(body).await;
+        response.headers_mut().insert(
+            "x-amzn-requestid",
+            HeaderValue::try_from(id).expect("it is ASCII"),
+        );
+        Ok(response)
+    }
+
+    async fn route(
+        &self,
+        head: &Parts,
+        body: &mut Incoming,
+        id: &str,
+    ) -> Result<Response, Refusal> {
+        let path: Vec<_> = head
+            .uri
+            .path()
+            .trim_end_matches('/')
+            .split('/')
+            .skip(1)
+            .collect();
+        let proof = || auth::check_head(&self.server.plan.credentials, head, SystemTime::now());
+        match (head.method.as_str(), &path[..]) {
+            ("POST", ["2015-03-31", "functions", name, "invocations"]) => {
+                self.invoke(name, head, body, proof()?, id).await
+            }
+            ("GET" | "HEAD", ["health"]) => {
+                let (status, word) = match *self.health.borrow() {
+                    Health::Starting => (StatusCode::SERVICE_UNAVAILABLE, "starting"),
+                    Health::Ready => (StatusCode::OK, "ready"),
+                    Health::Draining => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
+                };
+                Ok(respond(status, [], json!({"status": word}).to_string()))
+            }
+            ("GET" | "HEAD", ["metrics"]) => {
+                proof()?.check_body(b"")?;
+                Ok(respond(
+                    StatusCode::OK,
+                    [("content-type", crate::metrics::CONTENT_TYPE.into())],
+                    self.server.metrics.text(),
+                ))
+            }
+            _ => Err(Refusal::new(
+                StatusCode::NOT_FOUND,
+                "UnknownOperationException",
+                "This server has POST /2015-03-31/functions/NAME/invocations, GET /health and GET /metrics",
+            )),
+        }
+    }
+}
+
+async fn accept(
+    listener: &TcpListener,
+    places: &Arc<Semaphore>,
+) -> (TcpStream, OwnedSemaphorePermit) {
+    let place = places
+        .clone()
+        .acquire_owned()
+        .await
+        .expect("it is never closed");
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                let _ = stream.set_nodelay(true);
+                return (stream, place);
+            }
+            // A lack of descriptors passes when other connections close.
+            Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
+        }
+    }
+}

@@ -1,0 +1,326 @@
+//! One function's queue and sandboxes. A task owns them, and acts on what its roster decides.
+
+mod roster;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use jumpjack_error::Error;
+use roster::{Id, Roster};
+use serde_json::{Value, json};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
+
+use crate::call::{Call, Fault};
+use crate::log::Level;
+use crate::metrics::FunctionMetrics;
+use crate::sandbox::{End, Sandbox};
+use crate::{Function, Server};
+
+/// A function, and where its events are recorded.
+pub struct Served {
+    pub server: Arc<Server>,
+    pub function: Function,
+    pub metrics: FunctionMetrics,
+    /// Set when the server will wait no longer.
+    pub is_aborted: watch::Sender<bool>,
+    news: mpsc::UnboundedSender<News>,
+}
+
+/// Each connection and each sandbox has only a few on their way, which bounds the channel.
+pub enum News {
+    Call(Call, oneshot::Sender<Admission>),
+    Waiting(Id),
+    Answered(Id),
+    Ended(Id, End),
+    Drain,
+}
+
+pub enum Admission {
+    Queued,
+    Throttled,
+    Draining,
+}
+
+/// How a function's first sandboxes did.
+pub enum Trial {
+    Works,
+    CodeFails(Error),
+    CannotRun(Error),
+}
+
+impl Served {
+    pub fn log(&self, level: Level, event: &str, mut details: Value) {
+        details["function"] = self.function.name.as_str().into();
+        self.server.log.write(level, event, details);
+    }
+
+    pub fn tell(&self, news: News) {
+        // Once the pool has ended there is nobody to tell, and a call is refused by being dropped.
+        let _ = self.news.send(news);
+    }
+}
+
+pub struct Pool(pub Arc<Served>);
+
+impl Pool {
+    pub fn start(
+        server: &Arc<Server>,
+        function: &Function,
+        running: &mut JoinSet<()>,
+        trials: &mut JoinSet<Trial>,
+    ) -> Self {
+        let ((news, inbox), (trial, verdict)) = (mpsc::unbounded_channel(), oneshot::channel());
+        let served = Arc::new(Served {
+            server: server.clone(),
+            function: function.clone(),
+            metrics: server.metrics.of(&function.name),
+            is_aborted: watch::Sender::new(false),
+            news,
+        });
+        let (mut rules, uplinks) = (function.rules, function.uplinks.len());
+        let most = if uplinks == 0 {
+            rules.max_sandboxes()
+        } else {
+            uplinks.min(rules.max_sandboxes())
+        };
+        // For the trial.
+        rules.warm = rules.warm.max(1);
+        let keeper = Keeper {
+            served: served.clone(),
+            roster: Roster::new(rules, most),
+            queue: VecDeque::new(),
+            handles: HashMap::new(),
+            trial: Some(trial),
+            is_draining: false,
+        };
+        running.spawn(keeper.run(inbox));
+        trials.spawn(async { verdict.await.unwrap_or(Trial::Works) });
+        Self(served)
+    }
+
+    pub async fn submit(&self, call: Call) -> Admission {
+        let (verdict, admission) = oneshot::channel();
+        self.0.tell(News::Call(call, verdict));
+        admission.await.unwrap_or(Admission::Draining)
+    }
+
+    /// Takes no more calls, and ends once those that it has are answered.
+    pub fn drain(&self) {
+        self.0.tell(News::Drain);
+    }
+
+    /// Ends now.
+    pub fn abort(&self) {
+        self.0.is_aborted.send_replace(true);
+        self.drain();
+    }
+}
+
+struct Handle {
+    /// Dropping it retires the sandbox.
+    calls: Option<mpsc::Sender<Call>>,
+    uplink: Option<usize>,
+}
+
+struct Keeper {
+    served: Arc<Served>,
+    roster: Roster,
+    queue: VecDeque<Call>,
+    handles: HashMap<Id, Handle>,
+    trial: Option<oneshot::Sender<Trial>>,
+    is_draining: bool,
+}
+
+impl Keeper {
+    async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<News>) {
+        loop {
+            let now = Instant::now();
+            self.act(now);
+            if self.is_draining && self.queue.is_empty() && self.handles.is_empty() {
+                return;
+            }
+            let change = self.roster.next_change(now);
+            tokio::select! {
+                Some(news) = inbox.recv() => self.hear(news, Instant::now()),
+                () = sleep_until(change.unwrap_or(now)), if change.is_some() => {}
+            }
+        }
+    }
+
+    fn hear(&mut self, news: News, now: Instant) {
+        match news {
+            News::Call(call, verdict) => drop(verdict.send(self.admit(call))),
+            News::Waiting(id) => {
+                self.roster.on_waiting(id, now);
+                if self.roster.ready() >= self.roster.rules.warm {
+                    self.end_trial(Trial::Works);
+                }
+            }
+            News::Answered(id) => self.roster.on_answer(id, now),
+            News::Ended(id, end) => self.bury(id, end, now),
+            News::Drain => (self.is_draining, self.roster.rules.warm) = (true, 0),
+        }
+    }
+
+    fn admit(&mut self, call: Call) -> Admission {
+        let rules = self.roster.rules;
+        let is_full =
+            |it: &Self| it.roster.busy() + it.queue.len() >= rules.concurrency + rules.queue;
+        if is_full(self) {
+            self.queue.retain(|call| !call.is_abandoned());
+        }
+        if self.is_draining {
+            Admission::Draining
+        } else if is_full(self) {
+            Admission::Throttled
+        } else {
+            self.queue.push_back(call);
+            Admission::Queued
+        }
+    }
+
+    fn end_trial(&mut self, result: Trial) {
+        let Some(trial) = self.trial.take() else {
+            return;
+        };
+        let _ = trial.send(result);
+        if self.served.function.rules.warm == 0 {
+            self.roster.rules.warm = 0;
+            if self.queue.is_empty() {
+                self.retire_all("trial");
+            }
+        }
+    }
+
+    fn retire_all(&mut self, reason: &'static str) {
+        for (&id, handle) in &mut self.handles {
+            self.roster.retire(id, reason);
+            handle.calls = None;
+        }
+    }
+
+    fn bury(&mut self, id: Id, end: End, now: Instant) {
+        self.handles.remove(&id);
+        let retired_for = self.roster.on_end(id, end.fault.is_some(), now);
+        let reason = end
+            .fault
+            .as_ref()
+            .map(|fault| fault.outcome().name())
+            .or(retired_for)
+            .unwrap_or("drain");
+        self.served.metrics.count_end(reason);
+        let level = if end.fault.is_some() {
+            Level::Warning
+        } else {
+            Level::Info
+        };
+        let details = json!({"sandbox": id, "reason": reason, "calls": end.calls, "cause": end.fault.as_ref().map(Fault::cause)});
+        self.served.log(level, "sandbox_ended", details);
+
+        let fault = end
+            .fault
+            .unwrap_or_else(|| Fault::Lost("was stopped".into()));
+        // A call that no runtime has seen gets one more sandbox. One that waits in vain gets the reason.
+        let failed = match end.untaken {
+            Some(call) if call.was_returned => Some(call),
+            Some(call) => {
+                return self.queue.push_front(Call {
+                    was_returned: true,
+                    ..call
+                });
+            }
+            None if !end.was_ready && retired_for.is_none() && self.roster.ready() == 0 => {
+                self.queue.pop_front()
+            }
+            None => None,
+        };
+        if let Some(call) = failed {
+            let answer = fault.answer(&call.id, end.tail.clone());
+            call.finish(answer, &self.served, json!({"sandbox": id}));
+        }
+        if !end.was_ready && retired_for.is_none() {
+            let doing = format!(
+                "cannot start the function \"{}\"",
+                self.served.function.name
+            );
+            self.end_trial(match fault {
+                Fault::Setup(error) => Trial::CannotRun(error.context(doing)),
+                _ => Trial::CodeFails(Error::new(fault.cause()).context(doing).help("its entry point must be a Lambda runtime that asks for events; the log has its output")),
+            });
+        }
+    }
+
+    fn act(&mut self, now: Instant) {
+        if *self.served.is_aborted.borrow() {
+            for call in std::mem::take(&mut self.queue) {
+                let answer =
+                    Fault::Setup(Error::new("the server has stopped")).answer(&call.id, Vec::new());
+                call.finish(answer, &self.served, json!({}));
+            }
+        }
+        self.dispatch(now);
+        while let Some(id) = self.roster.retire_next(now) {
+            self.handles
+                .entry(id)
+                .and_modify(|handle| handle.calls = None);
+        }
+        if self.is_draining && self.queue.is_empty() {
+            self.retire_all("drain");
+        }
+        while !*self.served.is_aborted.borrow() && self.roster.wants_another(self.queue.len(), now)
+        {
+            self.boot(now);
+        }
+        let metrics = &self.served.metrics;
+        let gauges = metrics
+            .sandboxes
+            .iter()
+            .zip(self.roster.census())
+            .chain([(&metrics.queued, self.queue.len())]);
+        for (gauge, count) in gauges {
+            gauge.set(count.try_into().unwrap_or(i64::MAX));
+        }
+    }
+
+    fn dispatch(&mut self, now: Instant) {
+        while let Some(call) = self.queue.pop_front() {
+            if call.is_abandoned() {
+                continue;
+            }
+            let Some(id) = self.roster.assign(now) else {
+                return self.queue.push_front(call);
+            };
+            let calls = self.handles[&id]
+                .calls
+                .as_ref()
+                .expect("a retired sandbox gets no call");
+            // This fails if the sandbox has just ended.
+            if let Err(refusal) = calls.try_send(call) {
+                self.queue.push_front(refusal.into_inner());
+            }
+        }
+    }
+
+    fn boot(&mut self, now: Instant) {
+        let is_free = |uplink: &usize| {
+            self.handles
+                .values()
+                .all(|handle| handle.uplink != Some(*uplink))
+        };
+        let uplink = (0..self.served.function.uplinks.len()).find(is_free);
+        let (id, (calls, inbox)) = (self.served.server.host.next_id(), mpsc::channel(1));
+        self.roster.add(id, now);
+        self.handles.insert(
+            id,
+            Handle {
+                calls: Some(calls),
+                uplink,
+            },
+        );
+        tokio::spawn(Sandbox::live(self.served.clone(), id, uplink, inbox));
+    }
+}

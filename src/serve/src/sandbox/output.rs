@@ -1,0 +1,91 @@
+//! What a function prints: lines for the log, and the tail that a caller may ask for.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use serde_json::json;
+use tokio::time::Instant;
+
+use crate::log::Level;
+use crate::pool::Served;
+
+/// As on Lambda.
+const TAIL: usize = 4096;
+/// A longer line is split.
+const MAX_LINE: usize = 256 << 10;
+/// In bytes of log. A sandbox may print a burst of `BURST`, and then `RATE` each second.
+const BURST: f64 = 4e6;
+const RATE: f64 = 1e6;
+const LINE_OVERHEAD: usize = 200;
+
+pub struct Output {
+    served: Arc<Served>,
+    sandbox: u64,
+    pub request: Option<String>,
+    line: Vec<u8>,
+    tail: VecDeque<u8>,
+    allowance: f64,
+    allowed_at: Instant,
+    dropped: u64,
+}
+
+impl Output {
+    pub fn new(served: Arc<Served>, sandbox: u64) -> Self {
+        Self {
+            served,
+            sandbox,
+            request: None,
+            line: Vec::new(),
+            tail: VecDeque::new(),
+            allowance: BURST,
+            allowed_at: Instant::now(),
+            dropped: 0,
+        }
+    }
+
+    pub fn add(&mut self, bytes: &[u8]) {
+        self.add_to_tail(bytes);
+        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
+            self.line.extend(piece);
+            if piece.ends_with(b"\n") || self.line.len() >= MAX_LINE {
+                self.log_line();
+            }
+        }
+    }
+
+    pub fn add_to_tail(&mut self, bytes: &[u8]) {
+        self.tail.extend(&bytes[bytes.len().saturating_sub(TAIL)..]);
+        self.tail.drain(..self.tail.len().saturating_sub(TAIL));
+    }
+
+    pub fn take_tail(&mut self) -> Vec<u8> {
+        self.tail.drain(..).collect()
+    }
+
+    /// Ends a line that was left open, and says how many were dropped.
+    pub fn flush(&mut self) {
+        if !self.line.is_empty() {
+            self.add(b"\n");
+        }
+        if let lines @ 1.. = std::mem::take(&mut self.dropped) {
+            let details = json!({"sandbox": self.sandbox, "request": self.request, "lines": lines});
+            self.served.log(Level::Warning, "output_dropped", details);
+        }
+    }
+
+    fn log_line(&mut self) {
+        let (line, now) = (std::mem::take(&mut self.line), Instant::now());
+        let earned = RATE * (now - std::mem::replace(&mut self.allowed_at, now)).as_secs_f64();
+        self.allowance = (self.allowance + earned).min(BURST);
+        let cost = (line.len() + LINE_OVERHEAD) as f64;
+        if cost > self.allowance {
+            self.dropped += 1;
+            self.served.server.metrics.dropped_lines.inc();
+            return;
+        }
+        self.allowance -= cost;
+        let text = String::from_utf8_lossy(&line);
+        let details = json!({"sandbox": self.sandbox, "request": self.request, "text": text.trim_end_matches(['\r', '\n'])});
+        self.served.log(Level::Output, "output", details);
+    }
+}
