@@ -95,7 +95,11 @@ fn fctools_boots_a_shuffled_guest_and_snapshots_restores_and_shuts_it_down() {
 fn the_go_sdks_jailer_mode_runs_a_guest_as_another_user_in_a_jail_and_a_cgroup() {
     with_client_as_root(build_go_sdk, |client| {
         let stage = client.stage;
-        output_of(Command::new("mount").args(["-t", "cgroup2", "none", "/sys/fs/cgroup"]));
+        let host = format!(
+            "mount -t cgroup2 none /sys/fs/cgroup; ip link delete tap0; ip tuntap add tap0 mode tap user 1234
+             ip address add {HOST_ADDRESS}/24 dev tap0; ip link set tap0 up"
+        );
+        output_of(Command::new("sh").args(["-ec", &host]));
         for name in ["kernel", "initrd", "disk"] {
             fs::copy(stage.path(name), stage.local(name)).unwrap();
             chown(stage.local(name), Some(1234), None).unwrap();
