@@ -12,6 +12,15 @@ const INIT: &[u8] = include_bytes!(env!("JUMPJACK_INIT"));
 
 /// `modules` are loaded in the order given.
 pub fn build(job: &Job, modules: &[Module]) -> Vec<u8> {
+    with_file(JOB_FILE, &job.encode(), modules)
+}
+
+/// For every sandbox of the function server. Each gets its job over vsock.
+pub fn for_functions(modules: &[Module]) -> Vec<u8> {
+    with_file(jumpjack_init::function::MARK_FILE, &[], modules)
+}
+
+fn with_file(name: &str, content: &[u8], modules: &[Module]) -> Vec<u8> {
     let mut archive = Archive::default();
     archive.add("dev", S_IFDIR | 0o755, &[]);
     // Linux opens this as init's standard streams, before anything is mounted.
@@ -19,7 +28,7 @@ pub fn build(job: &Job, modules: &[Module]) -> Vec<u8> {
     // Without a console, Rust's runtime opens this instead, or aborts.
     archive.add_entry("dev/null", S_IFCHR | 0o666, (1, 3), &[]);
     archive.add("init", S_IFREG | 0o755, INIT);
-    archive.add(JOB_FILE, S_IFREG | 0o600, &job.encode());
+    archive.add(name, S_IFREG | 0o600, content);
     archive.add(MODULES_FOLDER, S_IFDIR | 0o755, &[]);
     for (index, module) in modules.iter().enumerate() {
         let name = format!("{MODULES_FOLDER}/{index:03}-{}.ko", module.name);

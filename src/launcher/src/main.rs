@@ -13,6 +13,7 @@ mod modules;
 mod places;
 mod run;
 mod scratch;
+mod serve;
 mod session;
 mod terminal;
 mod trace;
@@ -36,6 +37,8 @@ struct Arguments {
 enum Action {
     /// Run a command, or a shell, in a fresh microVM
     Run(run::Options),
+    /// Serve Lambda functions, each sandbox in a microVM with a layout of its own
+    Serve(Box<serve::Options>),
     /// Run a command of this host on an emulated host that has a working KVM
     Emulate(emulate::Options),
     /// Run a monitor, and show where the time of its boot goes
@@ -50,6 +53,9 @@ enum Action {
     /// The second half of `run`, which it starts on the emulated host
     #[command(hide = true)]
     Boot(run::Boot),
+    /// The second half of `serve`, likewise
+    #[command(hide = true)]
+    ServeEmulated(serve::SecondHalf),
 }
 
 fn main() -> ExitCode {
@@ -58,6 +64,8 @@ fn main() -> ExitCode {
         Action::Emulate(options) => (options.run(), LAUNCHER_FAILED),
         Action::Trace(options) => (options.run(), LAUNCHER_FAILED),
         Action::Boot(boot) => (boot.run(None, false), LAUNCHER_FAILED),
+        Action::Serve(options) => (options.run(), 1),
+        Action::ServeEmulated(half) => (half.run(), 1),
         Action::Kernel(command) => (command.run().map(|()| 0), 1),
         Action::Doctor(options) => (options.run(), 1),
         Action::Manuals(options) => (options.run(Arguments::command()).map(|()| 0), 1),

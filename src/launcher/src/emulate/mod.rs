@@ -14,6 +14,7 @@ use jumpjack_init::job::{Drive, Job, Machine, Network, disk_device};
 use crate::memory_size::MemorySize;
 use crate::scratch::{self, Scratch};
 use crate::session::{Forward, Hypervisor, PortPair, Session};
+use crate::terminal::say;
 use crate::{initramfs, places};
 use host_kernel::HostKernel;
 
@@ -24,6 +25,16 @@ const REPLACED_FOLDERS: [&str; 2] = ["/run", "/dev/shm"];
 /// patched, and Linux, which patches itself whenever KVM makes its first VM, dies on an `int3`.
 /// QEMU's single-threaded mode is no way out: there, nested guests hang the machine.
 pub const SAFE_CPUS: u8 = 1;
+/// What the emulated host needs for itself, beside its microVMs.
+pub const EMULATED_HOST_MIB: u32 = 768;
+
+/// Says why a command goes on there, and gives the launcher's path for its second half.
+pub fn announce_fallback(reason: &Error) -> Result<PathBuf> {
+    say(format_args!(
+        "jumpjack: using the emulated host, which is slow: {reason}"
+    ));
+    env::current_exe().context(|| "cannot find the jumpjack program")
+}
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -102,8 +113,12 @@ pub struct Tap {
 
 impl Emulation {
     pub fn run(self) -> Result<u8> {
+        self.run_in(Scratch::new()?)
+    }
+
+    /// QEMU's own files go in `scratch`.
+    pub fn run_in(self, scratch: Scratch) -> Result<u8> {
         let qemu = places::qemu()?;
-        let scratch = Scratch::new()?;
         let kernel = HostKernel::get(!self.disks.is_empty(), self.tap.is_some())?;
         let job = self.job(scratch.path().parent().expect("a new folder has a parent"));
         scratch.write(initramfs::FILE, &initramfs::build(&job, &kernel.modules))?;

@@ -2,11 +2,10 @@
 
 mod boot;
 mod config;
-mod drivers;
 mod drives;
-mod network;
+pub mod network;
 mod seed;
-mod tap;
+pub mod tap;
 
 use std::env;
 use std::ffi::OsString;
@@ -15,10 +14,10 @@ use std::path::PathBuf;
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_init::job::{self, Job};
 
-use crate::emulate::{Disk, Emulation, SAFE_CPUS, Tap};
+use crate::emulate::{self, Disk, EMULATED_HOST_MIB, Emulation, SAFE_CPUS, Tap};
 use crate::image::Image;
+use crate::kernel::Randomization;
 use crate::memory_size::MemorySize;
-use crate::modules::Module;
 use crate::scratch::Scratch;
 use crate::terminal::say;
 use crate::trace::Report;
@@ -28,8 +27,6 @@ use drives::{Drive, DriveOption};
 use network::{NetworkOptions, Uplink};
 use seed::Seed;
 
-/// What the emulated host needs for itself, beside the microVM.
-const EMULATED_HOST_MIB: u32 = 768;
 const GUEST_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(clap::Args)]
@@ -76,29 +73,6 @@ pub struct Options {
     command: Vec<OsString>,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Randomization {
-    /// The strongest that the kernel allows
-    Auto,
-    /// The kernel's addresses as linked
-    None,
-    /// Random virtual and physical bases
-    Kaslr,
-    /// Random bases, and the functions in random order
-    Fgkaslr,
-}
-
-impl Randomization {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Auto => "auto",
-            Self::None => "none",
-            Self::Kaslr => "kaslr",
-            Self::Fgkaslr => "fgkaslr",
-        }
-    }
-}
-
 /// What the guest is given of the host's.
 struct Attachments {
     root: Image,
@@ -109,7 +83,11 @@ struct Attachments {
 impl Options {
     pub fn run(self) -> Result<u8> {
         let monitor = places::monitor()?;
-        let (kernel, modules) = self.kernel_and_modules()?;
+        let (kernel, modules) = kernel::with_modules(
+            self.kernel.as_deref(),
+            self.modules.as_deref(),
+            self.network.is_wanted(),
+        )?;
         let root = self.root()?;
         let attached = Attachments {
             drives: drives::open_all(&self.drive, &root.disk)?,
@@ -147,18 +125,6 @@ impl Options {
 
     fn is_traced(&self) -> bool {
         self.trace || self.report.is_asked_for()
-    }
-
-    fn kernel_and_modules(&self) -> Result<(PathBuf, Vec<Module>)> {
-        let named = self
-            .kernel
-            .clone()
-            .map_or_else(|| places::GUEST_KERNEL.find(), Ok)?;
-        let kernel = kernel::for_run(&named, &places::cache()?)?;
-        let modules =
-            drivers::modules_for(&kernel, self.modules.as_deref(), self.network.is_wanted())
-                .context(|| format!("cannot run on the kernel {named:?}"))?;
-        Ok((kernel.path.canonicalize()?, modules))
     }
 
     fn root(&self) -> Result<Image> {
@@ -219,10 +185,7 @@ impl Options {
         attached: Attachments,
         reason: &Error,
     ) -> Result<u8> {
-        say(format_args!(
-            "jumpjack: using the emulated host, which is slow: {reason}"
-        ));
-        let launcher = env::current_exe().context(|| "cannot find the jumpjack program")?;
+        let launcher = emulate::announce_fallback(reason)?;
         let needed_files = vec![
             kernel,
             attached.root.disk.clone(),

@@ -44,6 +44,21 @@ pub struct Uplink {
 }
 
 impl NetworkOptions {
+    /// Without an `address` or a `gateway`, they follow from the TAP's address.
+    pub fn for_tap(
+        tap: String,
+        address: Option<Address>,
+        gateway: Option<Ipv4Addr>,
+        dns: Vec<Ipv4Addr>,
+    ) -> Self {
+        Self {
+            tap: Some(tap),
+            address: address.map(|it| OrNone(Some(it))),
+            gateway: gateway.map(|it| OrNone(Some(it))),
+            dns,
+        }
+    }
+
     pub fn is_wanted(&self) -> bool {
         self.tap.is_some()
     }

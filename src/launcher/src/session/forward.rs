@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::num::NonZeroU16;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -44,6 +45,8 @@ impl FromStr for PortPair {
 pub struct Forward {
     listener: TcpListener,
     guest_port: u16,
+    /// They also wait until this file exists.
+    sign: Option<PathBuf>,
 }
 
 impl Forward {
@@ -54,7 +57,17 @@ impl Forward {
         Ok(Self {
             listener,
             guest_port: ports.guest,
+            sign: None,
         })
+    }
+
+    /// For a command that makes the file `sign` once it listens.
+    pub fn awaiting(sign: PathBuf, listener: TcpListener, guest_port: u16) -> Self {
+        Self {
+            listener,
+            guest_port,
+            sign: Some(sign),
+        }
     }
 }
 
@@ -78,6 +91,9 @@ pub fn start(link: &Link, forwards: Vec<Forward>) -> Arc<Connections> {
 
 impl Connections {
     fn accept_all(self: Arc<Self>, link: &Link, forward: &Forward) {
+        while forward.sign.as_ref().is_some_and(|sign| !sign.exists()) {
+            thread::sleep(PAUSE);
+        }
         loop {
             let has_room = self.open.load(Relaxed) < MAX_CONNECTIONS;
             // A failure, such as a lack of descriptors, passes when other connections close.
