@@ -54,7 +54,7 @@ pub fn in_memory<T>(work: impl FnOnce(&Stage) -> T) -> T {
 }
 
 /// Calls `set_up` here. Calls `measure` where guests boot, with a stage that has the same files.
-/// Returns what that does: whether the targets are met.
+/// Only the emulated host counts instructions. Returns what `measure` does: whether the targets are met.
 pub fn with_guests(
     clock: Clock,
     set_up: impl FnOnce(&Stage),
@@ -82,7 +82,7 @@ pub fn with_guests(
         stage.link("microvm", kernel("microvm"));
         stage.link(GUEST_PROGRAM, this.with_file_name(GUEST_PROGRAM));
         set_up(stage);
-        let mut command = if is_native() {
+        let mut command = if clock == Clock::Wall && is_native() {
             as_root()
         } else {
             emulated(clock)

@@ -11,6 +11,7 @@ mod page_cache;
 mod plain_read;
 mod resident;
 mod rounds;
+mod serve;
 mod startup;
 mod stopwatch;
 mod throughput;
@@ -33,6 +34,8 @@ enum Benchmark {
     Memory(memory::Options),
     /// Measure block, net and vsock throughput; exits with 1 if any is below the peer's
     Throughput(throughput::Options),
+    /// Measure the function server; with --instructions, exits with 1 if the target is missed
+    Serve(serve::Options),
     /// Boot guests for bench/run
     Boots(boots::Options),
     /// Copy a kernel, with a first instruction that stops the clock
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
         Benchmark::Api(options) => api::run(&options),
         Benchmark::Memory(options) => memory::run(&options),
         Benchmark::Throughput(options) => throughput::run(&options),
+        Benchmark::Serve(options) => serve::run(&options),
         Benchmark::Boots(options) => boots::run(&options),
         Benchmark::MarkKernel { kernel, copy } => {
             std::fs::write(copy, stopwatch::marking_file(&kernel)).expect("the folder is writable");

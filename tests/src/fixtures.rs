@@ -85,3 +85,25 @@ pub fn busybox() -> PathBuf {
 pub fn busybox_folder() -> PathBuf {
     made_by("rootfs/build", &["--folder"])
 }
+
+/// Builds the example function's root as `python` on the stage.
+pub fn python_example(stage: &crate::Stage) {
+    output_of(Command::new(checkout().join("examples/python/build")).arg(stage.path("python")));
+}
+
+/// Builds the Go program in `folder` of the checkout, statically.
+pub fn build_go(folder: &str, output: &Path) {
+    output_of(
+        Command::new("go")
+            .args([
+                "build",
+                "-mod=readonly",
+                "-buildvcs=false",
+                "-ldflags=-s",
+                "-o",
+            ])
+            .arg(output)
+            .current_dir(checkout().join(folder))
+            .env("CGO_ENABLED", "0"),
+    );
+}

@@ -10,6 +10,7 @@ mod network;
 pub mod payload;
 mod pulse;
 mod running;
+mod server;
 mod shell;
 pub mod small;
 mod stage;
@@ -18,12 +19,14 @@ mod vm;
 
 pub use api::{Answer, Api};
 pub use fixtures::{
-    Programs, busybox, busybox_folder, checkout, debian_kernel, kernel, marked_bzimage, programs,
+    Programs, build_go, busybox, busybox_folder, checkout, debian_kernel, kernel, marked_bzimage,
+    programs, python_example,
 };
 pub use guest::Guest;
 pub use monitor::Monitor;
 pub use network::{GUEST_ADDRESS, HOST_ADDRESS, MMDS_ADDRESS, make_tap, with_network};
 pub use running::{Outcome, PATIENCE, Running, eventually};
+pub use server::{Client, Server};
 pub use shell::{SHELL_PORT, Shell};
 pub use stage::{Stage, is_native, with_emulated_host, with_kvm};
 pub use vm::{Snapshot, Vm};

@@ -37,11 +37,18 @@ pub fn is_header(start: &[u8]) -> bool {
 struct Rationed<'a> {
     source: &'a mut dyn Read,
     left: &'a Cell<u64>,
+    /// The zeros that are due after the last file's bytes. umoci leaves them out.
+    padding: &'a Cell<usize>,
 }
 
 impl Read for Rationed<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.source.read(buffer)?;
+        let mut count = self.source.read(buffer)?;
+        if count == 0 {
+            count = self.padding.get().min(buffer.len());
+            buffer[..count].fill(0);
+        }
+        self.padding.set(self.padding.get().saturating_sub(count));
         let left = self.left.get().checked_sub(count as u64).ok_or_else(|| {
             io::Error::other(format!(
                 "more than the limit of {MAX_HEADERS_KIB} KiB lies between two files"
@@ -55,7 +62,12 @@ impl Read for Rationed<'_> {
 pub fn apply(source: &mut dyn Read, draft: &mut Draft) -> Result<()> {
     let unreadable = |error| damaged(format!("it is not a whole tar: {error}"));
     let left = &Cell::new(MAX_HEADERS_KIB << 10);
-    let mut archive = Archive::new(Rationed { source, left });
+    let padding = &Cell::new(0);
+    let mut archive = Archive::new(Rationed {
+        source,
+        left,
+        padding,
+    });
     draft.tree.begin_layer();
     for entry in archive.entries()? {
         let mut entry = entry.map_err(unreadable)?;
@@ -65,6 +77,7 @@ pub fn apply(source: &mut dyn Read, draft: &mut Draft) -> Result<()> {
             .context(|| quoted(&path))
             .help(MAKE_IT_AGAIN)?;
         left.set(MAX_HEADERS_KIB << 10);
+        padding.set((entry.size().wrapping_neg() % 512) as usize);
     }
     // A checksum comes after the tar's last blocks.
     left.set(64 << 20);

@@ -399,6 +399,10 @@ fn hostile_and_damaged_tars_are_refused_by_name() {
     bomb.set_size(11 << 30);
     bomb.set_cksum();
     assert_refused(archive(bomb.as_bytes()), "limit of 10 GiB");
+    assert_eq!(
+        archive(&tar(&["end=some text"])[..1545]).unwrap().listing(),
+        ["end=some text"]
+    );
     assert_refused(archive(&tar(&["cut=some text"])[..1540]), "\"cut\"");
     assert_refused(archive(&packed("gzip", &[b'x'; 2000])), "not a whole tar");
 }

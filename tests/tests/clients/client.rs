@@ -22,13 +22,7 @@ pub struct Client<'a> {
 }
 
 pub fn build_go_sdk(stage: &Stage) {
-    output_of(
-        Command::new("go")
-            .args(["build", "-mod=readonly", "-buildvcs=false", "-o"])
-            .arg(stage.path("client"))
-            .current_dir(checkout().join("tests/clients/go-sdk"))
-            .env("CGO_ENABLED", "0"),
-    );
+    jumpjack_tests::build_go("tests/clients/go-sdk", &stage.path("client"));
 }
 
 pub fn build_fctools(stage: &Stage) {

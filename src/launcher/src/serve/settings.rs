@@ -188,7 +188,7 @@ impl FunctionSettings {
     }
 }
 
-/// Without the line itself, which may hold a secret.
+/// Without the line or its value, which may hold a secret.
 fn explain(error: &toml::de::Error, text: &str) -> Error {
     let start = error.span().map_or(0, |span| span.start);
     let (before, rest) = text.split_at_checked(start).unwrap_or((text, ""));
@@ -217,9 +217,12 @@ fn explain(error: &toml::de::Error, text: &str) -> Error {
             })
         })
         .unwrap_or_else(|| "correct the TOML; docs/serve.md lists the settings".into());
-    Error::new(format!(
-        "line {line} column {column}: {}",
-        error.message().trim()
-    ))
-    .help(help)
+    let message = error.message().trim();
+    let message = match message.rsplit_once(", expected ") {
+        Some((found, expected)) if found.starts_with("invalid type") => {
+            format!("expected {expected}")
+        }
+        _ => message.into(),
+    };
+    Error::new(format!("line {line} column {column}: {message}")).help(help)
 }
