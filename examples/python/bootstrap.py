@@ -4,7 +4,7 @@
 import os
 import sys
 
-from awslambdaric.__main__ import main
+from awslambdaric.__main__ import main  # type: ignore[import-not-found]  # It is in the image only.
 
 sys.path.insert(0, os.environ["LAMBDA_TASK_ROOT"])
 main([sys.argv[0], os.environ.get("_HANDLER") or "app.handler"])

@@ -1,6 +1,7 @@
 //! The fuzz targets and their seeds. `fuzz/run` gives them to libFuzzer, and the tests to proptest.
 #![forbid(unsafe_code)]
 
+mod image;
 mod seeds;
 
 use jumpjack_api::fuzzing as api;
@@ -23,7 +24,7 @@ const fn target(name: &'static str, run: fn(&[u8]) -> bool, seeds: fn() -> Vec<V
 }
 
 /// All of them.
-pub const TARGETS: [Target; 13] = [
+pub const TARGETS: [Target; 14] = [
     target(
         "elf",
         |bytes| rando::elf(bytes) & machine::boot(bytes),
@@ -37,6 +38,7 @@ pub const TARGETS: [Target; 13] = [
     target("relocs", rando::table, rando::table_seeds),
     target("prepared", rando::prepared_section, rando::section_seeds),
     target("link-map", rando::link_map, rando::link_map_seeds),
+    target("image", image::convert, image::seeds),
     target("config", api::config_file, seeds::config_files),
     target("api", api::connection, seeds::requests),
     target("snapshot", machine::state_file, seeds::state_files),

@@ -41,8 +41,13 @@ arn = "arn:aws:lambda:us-east-1:000000000000:function:go"
 answer = json.load(client.invoke(FunctionName=arn, Qualifier="$LATEST", ClientContext=context)["Payload"])
 assert (answer["Arn"], answer["Custom"]) == (arn + ":$LATEST", {"a": "é\r\nX: y"}), answer
 
-assert client.invoke(FunctionName="go", InvocationType="DryRun", Payload='{"Print": "dry"}')["StatusCode"] == 204
-assert client.invoke(FunctionName="go", InvocationType="Event", Payload='{"Print": "later"}')["StatusCode"] == 202
+assert (
+    client.invoke(FunctionName="go", InvocationType="DryRun", Payload='{"Print": "dry"}')["StatusCode"] == 204
+)
+assert (
+    client.invoke(FunctionName="go", InvocationType="Event", Payload='{"Print": "later"}')["StatusCode"]
+    == 202
+)
 
 kind, _, message = refusal(client, FunctionName="absent")
 assert kind == "ResourceNotFoundException" and "function:absent" in message
