@@ -6,14 +6,15 @@ copyright() {
     linux=$("$programs/jumpjack" kernel inspect "$cache/microvm" | grep -m1 -oE '[0-9]+\.[0-9]+\.[0-9]+')
     busybox=$("$(dirname "$(realpath "$cache/busybox.ext4")")/root/bin/busybox" | sed -n 1p)
     cat <<END
-Copyright: the jumpjack authors. Licensed under the Apache License, Version 2.0: see LICENSE,
-or on Debian /usr/share/common-licenses/Apache-2.0.
+Copyright: the jumpjack authors. Licensed under the Apache License, Version 2.0. The licences'
+texts are beside this file or, for the Debian package, in /usr/share/common-licenses/Apache-2.0,
+/usr/share/common-licenses/GPL-2 and /usr/share/common-licenses/LGPL-2.1.
 
 The programs are linked statically with the Rust crates in THIRD-PARTY, with Rust's standard
 library (MIT or Apache-2.0), and with $(getconf GNU_LIBC_VERSION) (LGPL-2.1-or-later).
 
-The images in share/jumpjack are separate works under the GNU GPL, version 2 (on Debian,
-/usr/share/common-licenses/GPL-2). Whoever passes them on must also offer their source.
+The images in share/jumpjack are separate works under the GNU GPL, version 2.
+Whoever passes them on must also offer their source.
 
   microvm       Linux $linux, unmodified, built by kernels/build with microvm.config
   host          if present: likewise, with kernels/configs/host.config added

@@ -6,7 +6,8 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use jumpjack_error::{Context, Error, Result};
 use rustix::fs::{
@@ -32,12 +33,39 @@ impl Root {
         let make = || {
             fs::create_dir_all(&above)?;
             let path = above.canonicalize()?.join("root");
+            warn_of_other_writers(&path);
+            refuse_if_running(&path.join(&program.name))?;
             let pid_file = furnish(&Folder::claim(CWD, path.as_ref())?, settings, program)?;
             Ok::<_, Error>(Self { path, pid_file })
         };
         make()
             .context(|| format!("cannot make the jail \"{}\"", above.join("root").display()))
             .help("remove what is left of an earlier jail there, or give another --id or --chroot-base-dir")
+    }
+}
+
+/// Whoever can rename a folder above the jail can lead root's work on it elsewhere.
+fn warn_of_other_writers(root: &Path) {
+    let is_open = |folder: &&Path| {
+        let is_shared = |mode| mode & 0o022 != 0 && mode & libc::S_ISVTX == 0;
+        folder
+            .metadata()
+            .is_ok_and(|it| it.uid() != 0 || is_shared(it.mode()))
+    };
+    if let Some(folder) = root.ancestors().skip(1).find(is_open) {
+        eprintln!("warning: not only root can write to {folder:?}, which is above the jail");
+    }
+}
+
+/// Linux lets nobody open a running program for writing.
+fn refuse_if_running(monitor: &Path) -> Result<()> {
+    let flags = OFlags::WRONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY;
+    match rustix::fs::open(monitor, flags, Mode::empty()) {
+        Err(Errno::TXTBSY) => {
+            Err(Error::new("a monitor is running in it")
+                .help("give each microVM an --id of its own"))
+        }
+        _ => Ok(()),
     }
 }
 

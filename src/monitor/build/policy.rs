@@ -3,9 +3,9 @@
 use kvm_bindings::*;
 use libc::{
     _IO, _IOR, _IOW, _IOWR, AF_UNIX, F_GETFD, FIONBIO, FUTEX_CLOCK_REALTIME, FUTEX_PRIVATE_FLAG,
-    FUTEX_WAIT, FUTEX_WAIT_BITSET, FUTEX_WAKE, MADV_DONTNEED, MAP_ANONYMOUS, MAP_PRIVATE,
-    PROT_READ, PROT_WRITE, SOCK_CLOEXEC, SOCK_NONBLOCK, SOCK_STREAM, STDIN_FILENO, TCGETS, TCGETS2,
-    TCSETS, TCSETS2, TUNSETOFFLOAD,
+    FUTEX_WAIT, FUTEX_WAIT_BITSET, FUTEX_WAKE, MADV_DONTNEED, MADV_HUGEPAGE, MAP_ANONYMOUS,
+    MAP_PRIVATE, PROT_READ, PROT_WRITE, SOCK_CLOEXEC, SOCK_NONBLOCK, SOCK_STREAM, STDIN_FILENO,
+    TCGETS, TCGETS2, TCSETS, TCSETS2, TUNSETOFFLOAD,
 };
 use serde_json::{Value, json};
 
@@ -67,6 +67,8 @@ fn every_thread() -> Rules {
     rules.extend([
         only("mmap", &[(2, writable), (3, private)]),
         only("madvise", &[(2, MADV_DONTNEED)]),
+        // The C library's allocator can be tuned to ask for these.
+        only("madvise", &[(2, MADV_HUGEPAGE)]),
         only("tgkill", &[(0, OWN_PID.cast_signed())]),
         // A debug build of Rust's library checks each descriptor before it closes it.
         only("fcntl", &[(1, F_GETFD)]),
@@ -114,6 +116,9 @@ fn owner() -> Rules {
     let mut rules = any(&[
         "open",
         "openat",
+        "stat",
+        "lstat",
+        "fstat",
         "statx",
         "newfstatat",
         "lseek",

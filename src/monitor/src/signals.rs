@@ -34,6 +34,7 @@ const fn signal(number: c_int, name: &'static str, status: u8, help: &'static st
 }
 
 const A_BUG: &str = "unless the signal was sent to it, this is a bug in jumpjack";
+const A_PANIC: &str = "this is a bug in jumpjack";
 const FATAL: [Signal; 7] = [
     signal(
         SIGSYS,
@@ -93,9 +94,9 @@ pub fn handle() -> Result<BorrowedFd<'static>> {
             )?;
         }
     }
-    let print_panic = std::panic::take_hook();
+    // The usual hook may make a backtrace, with calls that the filters forbid.
     std::panic::set_hook(Box::new(move |panic| {
-        print_panic(panic);
+        last_words(panic, A_PANIC);
         PANICS.bump();
         wakeup.wake();
         let_main_thread_report();
@@ -174,14 +175,19 @@ extern "C" fn on_signal(number: c_int, info: *mut siginfo_t, _: *mut c_void) {
         let_main_thread_report();
     }
     terminal::restore();
-    // The heap may be locked, or damaged.
-    let mut line = io::Cursor::new([0; 256]);
     let signal = &FATAL[index];
-    let _ = writeln!(line, "error: {signal}\nhelp: {}", signal.help);
-    let length = usize::try_from(line.position()).unwrap_or_default();
-    let _ = rustix::io::write(rustix::stdio::stderr(), &line.get_ref()[..length]);
+    last_words(signal, signal.help);
     // SAFETY: a handler may call this.
     unsafe { libc::_exit(signal.status.into()) };
+}
+
+/// To standard error and any log file. The heap may be locked, or damaged.
+fn last_words(cause: &dyn std::fmt::Display, help: &str) {
+    let mut text = io::Cursor::new([0; 1024]);
+    let _ = writeln!(text, "error: {cause}\nhelp: {help}");
+    let text = &text.get_ref()[..usize::try_from(text.position()).unwrap_or_default()];
+    let _ = rustix::io::write(rustix::stdio::stderr(), text);
+    jumpjack_telemetry::logger::copy_last_words(text);
 }
 
 impl std::fmt::Display for Signal {
@@ -197,9 +203,6 @@ impl std::fmt::Display for Signal {
 /// The signal that made the descriptor readable, and the status to end with. A panic aborts.
 pub fn cause() -> (Error, u8) {
     let Some(signal) = FATAL.get(CAUSE.load(Ordering::SeqCst)) else {
-        log::error!(
-            "a thread has panicked, which is a bug in jumpjack; standard error has the message"
-        );
         std::process::abort();
     };
     (Error::new(signal).help(signal.help), signal.status)

@@ -22,6 +22,8 @@ pub(crate) const ELF_64: Ctx = Ctx {
     container: Container::Big,
     le: Endian::Little,
 };
+/// A longer one is cut, since all sections could share it.
+const MAX_SECTION_NAME: usize = 200;
 const MAX_SECTION_NAMES: u64 = 16 * MIB;
 
 /// Bytes of the file that are loaded, and the offset that they go to.
@@ -128,6 +130,7 @@ impl Image {
             .section_names
             .get(section.sh_name..)
             .unwrap_or_default();
+        let rest = &rest[..rest.len().min(MAX_SECTION_NAME)];
         rest.split(|&byte| byte == 0).next().unwrap_or_default()
     }
 

@@ -120,6 +120,15 @@ pub fn copy_to_file(error: &Error) {
     }
 }
 
+/// As [`copy_to_file`], from a signal handler: it waits for no lock, and adds no time.
+pub fn copy_last_words(lines: &[u8]) {
+    if let Some(Ok(mut output)) = LOGGER.get().map(|logger| logger.output.try_lock())
+        && !output.is_standard_error
+    {
+        output.sink.write(lines);
+    }
+}
+
 impl Log for Logger {
     fn enabled(&self, metadata: &Metadata) -> bool {
         // Libraries log what a guest can repeat at will, with its addresses; we report it ourselves.

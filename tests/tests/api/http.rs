@@ -213,18 +213,28 @@ fn stalled_and_vanished_clients_hold_nobody_up() {
 }
 
 #[test]
-fn a_connection_too_many_gets_503_until_another_closes() {
+fn a_connection_too_many_gets_503_until_another_closes_or_has_long_been_silent() {
     with_api(|api| {
-        let served = |_| {
+        let mut connections = Vec::new();
+        // On a slow machine, the first may be given up before the last is made.
+        let fill = |connections: &mut Vec<_>| loop {
             let mut connection = api.connect();
-            exchange(&mut connection, GET).ok();
-            connection
+            let _ = connection.get_mut().write_all(GET.as_bytes());
+            match Answer::read(&mut connection).status {
+                200 => connections.push(connection),
+                status => break assert_eq!(status, 503),
+            }
         };
-        let mut connections: Vec<_> = (0..MAX_CONNECTIONS).map(served).collect();
-        assert_eq!(api.raw(GET).status, 503);
+        fill(&mut connections);
+        assert!(connections.len() >= MAX_CONNECTIONS);
         connections.pop();
-        exchange(&mut connections[0], GET).ok();
+        exchange(connections.last_mut().unwrap(), GET).ok();
         api.raw(GET).ok();
+
+        fill(&mut connections);
+        jumpjack_tests::eventually("one gives way", || {
+            (api.raw(GET).status == 200).then_some(())
+        });
     });
 }
 

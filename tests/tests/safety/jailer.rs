@@ -115,6 +115,7 @@ fn a_jailed_monitor_has_firecrackers_folders_and_nothing_of_the_host() {
     as_root(|stage| {
         let vm = Jailed::start(stage, "one", "");
         assert_eq!(vm.pid, vm.jailer.child.id());
+        assert_refused(&jailer(stage, "one", "").wait(), "is running");
         assert_eq!(vm.api.get("/").ok()["id"], "one");
         let seen = names_in(format!("/proc/{}/root", vm.pid));
         assert_eq!(

@@ -117,6 +117,19 @@ fn a_thread_has_no_right_that_only_another_needs() {
 }
 
 #[test]
+fn a_forbidden_call_on_any_thread_is_named_in_the_log_file() {
+    on_stage(|stage| {
+        for thread in ["jumpjack-vmm", "vcpu"] {
+            let monitor = halting(stage).flags("--log-path").flags(thread).launch();
+            Tracee::thread(&monitor, thread).hijack(libc::SYS_execve, [0; 4]);
+            assert_eq!(monitor.wait().status, Some(148));
+            let log = std::fs::read_to_string(stage.path(thread)).unwrap();
+            assert!(log.contains("system call 59"), "{thread}: {log}");
+        }
+    });
+}
+
+#[test]
 fn no_seccomp_installs_none_and_says_so() {
     on_stage(|stage| {
         let monitor = halting(stage).flags("--no-seccomp").launch();

@@ -3,6 +3,7 @@
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags};
 
@@ -17,6 +18,7 @@ pub(crate) struct Connection {
     has_sent_continue: bool,
     /// Input is then read and dropped, so that a client that is still sending gets its answer.
     is_closing: bool,
+    pub last_active: Instant,
 }
 
 impl Connection {
@@ -29,6 +31,7 @@ impl Connection {
             output: Vec::new(),
             has_sent_continue: false,
             is_closing: false,
+            last_active: Instant::now(),
         })
     }
 
@@ -52,7 +55,9 @@ impl Connection {
     // Its frame is its own, so that the caller can wipe it.
     #[inline(never)]
     pub fn advance(&mut self, ask: impl Fn(&str, &str, &[u8]) -> Response) -> bool {
-        match self.exchange(ask) {
+        let result = self.exchange(ask);
+        self.last_active = Instant::now();
+        match result {
             Ok(()) => true,
             Err(error) => matches!(
                 error.kind(),

@@ -22,6 +22,8 @@ use crate::request::{Call, Fault};
 use crate::routes;
 
 const MAX_CONNECTIONS: usize = 64;
+/// With no place free, a connection that has been silent this long gives its own to a new one.
+const SILENCE: Duration = Duration::from_secs(5);
 
 /// A socket that takes requests. It is readable while one waits for its answer.
 pub struct Server {
@@ -174,6 +176,10 @@ impl Worker {
             .listener
             .accept()
             .and_then(|(stream, _)| Connection::new(stream, self.payload_limit));
+        if accepted.is_ok() && connections.len() == MAX_CONNECTIONS {
+            connections.sort_by_key(|connection| std::cmp::Reverse(connection.last_active));
+            connections.pop_if(|connection| connection.last_active.elapsed() > SILENCE);
+        }
         match accepted {
             Ok(connection) if connections.len() < MAX_CONNECTIONS => connections.push(connection),
             Ok(connection) => connection.turn_away(&Response::busy(MAX_CONNECTIONS)),

@@ -47,15 +47,16 @@ impl Writer {
         new_symbols: Option<&[u8]>,
     ) -> Result<()> {
         let old = &kernel.image.sections;
-        let symbol_names = old
-            .iter()
-            .find(|section| section.sh_type == SHT_SYMTAB)
-            .map(|symbols| symbols.sh_link as usize);
+        // Only one table is copied, or a small file could list the same large bytes many times.
+        let symbols = old.iter().position(|it| it.sh_type == SHT_SYMTAB);
+        let symbol_names = symbols.map(|number| old[number].sh_link as usize);
         for (number, section) in old.iter().enumerate() {
-            let mut copy = section.clone();
-            if section.sh_flags & u64::from(SHF_ALLOC) != 0 {
+            let (mut copy, name) = (section.clone(), kernel.image.section_name(section));
+            // Whatever its flags, it would hide the new one.
+            let is_ours = name == section::NAME.as_bytes();
+            if !is_ours && section.sh_flags & u64::from(SHF_ALLOC) != 0 {
                 change(&mut copy);
-            } else if section.sh_type == SHT_SYMTAB || Some(number) == symbol_names {
+            } else if !is_ours && [symbols, symbol_names].contains(&Some(number)) {
                 let contents = kernel
                     .file
                     .as_slice()
@@ -69,7 +70,7 @@ impl Writer {
                 self.sections.push(inactive());
                 continue;
             }
-            copy.sh_name = self.name(kernel.image.section_name(section));
+            copy.sh_name = self.name(name);
             self.sections.push(copy);
         }
         Ok(())

@@ -28,6 +28,7 @@ impl Machine {
             );
         }
         let parts = &self.threads.parts;
+        Replacement::check_apart([state_path, memory_path])?;
         let state_file = Replacement::begin(state_path)?;
         // The snapshot counts on the drives, so what is durable must be so before it is.
         for drive in parts

@@ -25,23 +25,34 @@ impl Replacement {
             .help(CHECK_THE_FOLDER)
     }
 
+    /// Committing one of two such files would remove the other.
+    pub fn check_apart(paths: [&Path; 2]) -> Result<()> {
+        let [one, other] = paths.map(|path| resolve(path).unwrap_or_else(|_| path.into()));
+        if partial_of(&one) == other || partial_of(&other) == one {
+            return Err(
+                Error::new("one file's name is the other's with .partial added")
+                    .help("give them other names"),
+            );
+        }
+        Ok(())
+    }
+
     fn create(path: &Path) -> Result<Self> {
         let target = resolve(path)?;
         let old = fs::metadata(&target).ok();
         if old.as_ref().is_some_and(|old| !old.is_file()) {
             return Err(Error::new("it is not a regular file"));
         }
-        let mut partial = target.clone().into_os_string();
-        partial.push(".partial");
-        let mut file = open_alone(partial.as_ref())?;
+        let partial = partial_of(&target);
+        let mut file = open_alone(&partial)?;
         // A kill can leave the former memory file under this name, and a guest may be running from it.
         if file.metadata()?.len() > 0 {
             fs::remove_file(&partial)?;
-            file = open_alone(partial.as_ref())?;
+            file = open_alone(&partial)?;
         }
         let new = Self {
             file,
-            partial: Some(partial.into()),
+            partial: Some(partial),
             target,
         };
         if let Some(old) = old {
@@ -98,6 +109,10 @@ impl Replacement {
         let both = RenameFlags::EXCHANGE;
         Ok(renameat_with(CWD, partial, CWD, &self.target, both)?)
     }
+}
+
+fn partial_of(target: &Path) -> PathBuf {
+    target.with_added_extension("partial")
 }
 
 fn open_alone(partial: &Path) -> Result<File> {
@@ -182,6 +197,13 @@ mod tests {
         assert!(Replacement::commit(files).is_err());
         assert_eq!(fs::read(&memory).unwrap(), b"old");
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn no_file_may_have_the_others_partial_name() {
+        let check = |names: [&str; 2]| Replacement::check_apart(names.map(Path::new));
+        assert!(check(["a", "a.partial"]).is_err() && check(["./a.partial", "a"]).is_err());
+        assert!(check(["a", "b.partial"]).is_ok());
     }
 
     #[test]
