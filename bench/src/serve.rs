@@ -163,7 +163,7 @@ fn load(stage: &Stage) {
     let mut clients = [(); AT_ONCE].map(|()| server.client());
     let mut rate = || {
         let began = Instant::now();
-        let keep_calling = |client| {
+        let keep_calling = |client: &mut Client| {
             std::iter::repeat_with(|| call(client))
                 .take_while(|_| began.elapsed() < LOAD_TIME)
                 .count()

@@ -243,15 +243,24 @@ impl Keeper {
             call.finish(answer, &self.served, json!({"sandbox": id}));
         }
         if !end.was_ready && retired_for.is_none() {
-            let doing = format!(
-                "cannot start the function \"{}\"",
-                self.served.function.name
-            );
-            self.end_trial(match fault {
-                Fault::Setup(error) => Trial::CannotRun(error.context(doing)),
-                _ => Trial::CodeFails(Error::new(fault.cause()).context(doing).help("its entry point must be a Lambda runtime that asks for events; the log has its output")),
-            });
+            self.on_failed_start(fault);
         }
+    }
+
+    /// A fault of the function's own counts only once none of its sandboxes is left.
+    fn on_failed_start(&mut self, fault: Fault) {
+        let doing = format!(
+            "cannot start the function \"{}\"",
+            self.served.function.name
+        );
+        let help =
+            "its entry point must be a Lambda runtime that asks for events; the log has its output";
+        self.end_trial(match fault {
+            Fault::Setup(error) => Trial::CannotRun(error.context(doing)),
+            _ if self.roster.ready() > 0 => Trial::Works,
+            _ if !self.handles.is_empty() => return,
+            _ => Trial::CodeFails(Error::new(fault.cause()).context(doing).help(help)),
+        });
     }
 
     fn act(&mut self, now: Instant) {
