@@ -15,6 +15,7 @@ const MAX_LINKS_FOLLOWED: usize = 40;
 /// Of all paths together. It is far above any real image, and bounds the time that mazes of links take.
 const MAX_STEPS: u64 = 200_000_000;
 
+type Name = Box<[u8]>;
 pub type NodeId = usize;
 pub const ROOT: NodeId = 0;
 
@@ -35,7 +36,7 @@ pub struct Node {
     pub data: Data,
     /// Of a symbolic link.
     pub target: Box<[u8]>,
-    pub children: BTreeMap<Box<[u8]>, Child>,
+    pub children: BTreeMap<Name, Child>,
     /// The layer in which all of its lower children were last hidden.
     made_opaque_in: u32,
 }
@@ -81,7 +82,7 @@ impl Tree {
 
     /// Follows `path` as Linux would with this tree as its root, so no link and no `..` leads out.
     /// Gives each name on the way, and the nodes of as many as exist.
-    fn walk(&self, path: &[u8]) -> Result<(Vec<Box<[u8]>>, Vec<NodeId>)> {
+    fn walk(&self, path: &[u8]) -> Result<(Vec<Name>, Vec<NodeId>)> {
         let (mut names, mut nodes, mut links) = (Vec::new(), vec![ROOT], 0);
         let mut ahead: Vec<&[u8]> = path.rsplit(|&byte| byte == b'/').collect();
         while let Some(name) = ahead.pop() {

@@ -24,6 +24,8 @@ pub struct Plan {
     pub kernel: PathBuf,
     /// As the monitor takes it.
     pub randomization: String,
+    /// For the kernel, after the server's own. It begins with a blank, if it is not empty.
+    pub extra_boot_args: String,
     /// Init, marked to serve a function.
     pub initramfs: PathBuf,
     /// What functions are told that they run in.

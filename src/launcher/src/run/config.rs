@@ -29,7 +29,7 @@ pub fn build(
     let mut boot_source = json!({
         "kernel_image_path": text(kernel)?,
         "initrd_path": initramfs::FILE,
-        "boot_args": format!("{BOOT_ARGS} {extra_words}").trim_end(),
+        "boot_args": format!("{BOOT_ARGS}{} {extra_words}", crate::kvm::emulator_workaround(is_emulated)).trim_end(),
         "randomization": options.randomization.name(),
         // Init then restricts /proc/kallsyms to root.
         "expose_symbols": true,

@@ -95,6 +95,7 @@ impl Options {
                 .unwrap_or(Randomization::Auto)
                 .name()
                 .into(),
+            extra_boot_args: kvm::emulator_workaround(own_kvm.is_err()).into(),
             initramfs,
             region,
             credentials: settings.auth.clone(),

@@ -62,7 +62,7 @@ impl Scatter<'_> {
                     } else if old.is_empty() && step == Step::Tables {
                         continue;
                     }
-                    if unit + LOOKAHEAD < units {
+                    if LINES > 0 && unit + LOOKAHEAD < units {
                         let (coming, at) = run(unit + LOOKAHEAD);
                         prefetch::<LINES>(window, at, coming.len());
                     }

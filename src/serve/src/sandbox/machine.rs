@@ -54,7 +54,7 @@ fn config(served: &Served, uplink: Option<&Uplink>) -> Value {
     let interface =
         |it: &Uplink| json!({"iface_id": "eth0", "host_dev_name": it.tap, "guest_mac": it.mac});
     json!({
-        "boot-source": {"kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": BOOT_ARGS, "randomization": plan.randomization},
+        "boot-source": {"kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": BOOT_ARGS.to_owned() + &plan.extra_boot_args, "randomization": plan.randomization},
         // Not the root device: init mounts it, once it has loaded the drivers.
         "drives": [{"drive_id": "root", "path_on_host": DISK, "is_root_device": false, "is_read_only": true}],
         "machine-config": {"vcpu_count": function.cpus, "mem_size_mib": function.memory_mib},
