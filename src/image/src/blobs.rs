@@ -97,6 +97,12 @@ impl TryFrom<String> for Digest {
 }
 
 impl Digest {
+    /// Archives name a configuration after its digest, in one way or another.
+    pub fn in_name(path: &str) -> Option<Self> {
+        let digits = path.trim_end_matches(".json").rsplit(['/', ':']).next()?;
+        format!("sha256:{digits}").try_into().ok()
+    }
+
     pub fn path(&self) -> String {
         format!("blobs/sha256/{}", self.0)
     }

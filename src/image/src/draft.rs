@@ -23,6 +23,7 @@ pub struct Draft {
     pub next_block: u32,
     /// What the names of all entries so far add up to.
     pub name_bytes: usize,
+    pub skipped_bytes: u64,
     buffer: Vec<u8>,
 }
 
@@ -43,6 +44,7 @@ impl Draft {
             file: File::create_new(path).context(|| format!("cannot make {path:?}"))?,
             next_block: RESERVED_BLOCKS,
             name_bytes: 0,
+            skipped_bytes: 0,
             buffer: vec![0; CHUNK],
         })
     }

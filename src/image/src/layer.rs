@@ -17,6 +17,8 @@ const OPAQUE: &[u8] = b".wh..wh..opq";
 const MAX_PATH: usize = 4095;
 /// The tar reader holds an entry's long names and attributes in memory, however long they are.
 const MAX_HEADERS_KIB: u64 = 1024;
+/// For all headers and padding together.
+const MAX_SKIPPED_GIB: u64 = 2;
 /// For the names and the links' targets of a draft, which are held in memory.
 const MAX_NAMES_MIB: usize = 256;
 
@@ -71,6 +73,7 @@ pub fn apply(source: &mut dyn Read, draft: &mut Draft) -> Result<()> {
     draft.tree.begin_layer();
     for entry in archive.entries()? {
         let mut entry = entry.map_err(unreadable)?;
+        count_skipped(draft, (MAX_HEADERS_KIB << 10) - left.get())?;
         let path = entry.path_bytes().into_owned();
         left.set(entry.size());
         add(&mut entry, &path, draft)
@@ -81,7 +84,18 @@ pub fn apply(source: &mut dyn Read, draft: &mut Draft) -> Result<()> {
     }
     // A checksum comes after the tar's last blocks.
     left.set(64 << 20);
-    io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(unreadable)?;
+    let rest = io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(unreadable)?;
+    count_skipped(draft, rest)
+}
+
+/// Such bytes take no room, but unpacking them takes time.
+fn count_skipped(draft: &mut Draft, bytes: u64) -> Result<()> {
+    draft.skipped_bytes += bytes;
+    if draft.skipped_bytes > MAX_SKIPPED_GIB << 30 {
+        return Err(too_large(format!(
+            "it has more than the limit of {MAX_SKIPPED_GIB} GiB outside its files"
+        )));
+    }
     Ok(())
 }
 

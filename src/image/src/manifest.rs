@@ -155,7 +155,8 @@ pub fn read(blobs: &Blobs, tag: Option<&str>) -> Result<Container> {
     let (configuration, layers): (Configuration, Vec<_>) = match saved(blobs) {
         Some(list) => {
             let image = choose(list, tag, |image| image.repo_tags.clone())?;
-            let configuration: Configuration = blobs.json(&image.config, None)?;
+            let configuration: Configuration =
+                blobs.json(&image.config, Digest::in_name(&image.config).as_ref())?;
             let digests = configuration.rootfs.diff_ids.clone();
             if digests.len() != image.layers.len() {
                 return Err(damaged(

@@ -393,6 +393,23 @@ fn hostile_and_damaged_tars_are_refused_by_name() {
     for (entries, cause) in cases {
         assert_refused(archive(&tar(entries)), cause);
     }
+    let mut hollow = header(EntryType::Directory, 1_000_000);
+    hollow.set_path("hollow").unwrap();
+    hollow.set_cksum();
+    let frame = packed(
+        "zstd",
+        &[&hollow.as_bytes()[..], &vec![0; 1_000_448]].concat(),
+    );
+    assert_refused(archive(&frame.repeat(2200)), "limit of 2 GiB");
+    let config = format!("{}.json", &digest(b"[]")[7..]);
+    let manifest = format!(
+        "manifest.json={}",
+        json!([{"Config": config, "Layers": []}])
+    );
+    assert_refused(
+        archive(&tar(&[&manifest, &format!("{config}={{}}")])),
+        "digest",
+    );
     let mut bomb = Header::new_gnu();
     bomb.set_path("bomb").unwrap();
     bomb.set_mode(0);

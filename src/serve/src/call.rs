@@ -16,7 +16,7 @@ pub struct Call {
     /// Nothing, for an asynchronous call.
     pub reply: Option<oneshot::Sender<Answer>>,
     /// Set once a sandbox has ended before it took this call.
-    pub was_returned: bool,
+    pub was_let_down: bool,
     /// Its event's share of the memory for all events.
     pub _room: Option<OwnedSemaphorePermit>,
 }

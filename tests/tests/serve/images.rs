@@ -68,13 +68,18 @@ fn a_folder_a_tar_and_an_ext4_file_start_their_bootstraps() {
 }
 
 #[test]
-fn debians_kernel_serves_with_its_modules_and_random_bases() {
+fn debians_kernel_serves_with_its_modules_and_runs_no_helper_of_the_images() {
     Stage::here(|stage| {
         shell_function(stage);
         stage.link("debian", debian_kernel("6.12"));
+        // Running a file of no known format has Linux run modprobe, as root.
+        let trap = r"mkdir root/sbin; printf '#!/bin/sh\necho root >/tmp/helper\n' >root/sbin/modprobe
+            printf '\377\377\377\377' >root/odd; chmod 755 root/sbin root/sbin/modprobe root/odd
+            sed -i '2i /odd; [ ! -e /tmp/helper ] || exit 9' root/var/task/bootstrap";
+        shell(stage, trap);
         let mut server = Server::start(
             stage,
-            "--kernel debian/vmlinuz --modules debian/modules --function f=root.tar.gz --timeout 10m",
+            "--kernel debian/vmlinuz --modules debian/modules --function f=root --timeout 10m",
         );
         success(server.client().invoke("f", &json!({})));
         assert_eq!(server.events("sandbox_ready")[0]["randomization"], "kaslr");

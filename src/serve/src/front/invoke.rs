@@ -92,7 +92,7 @@ impl Front {
             headers,
             arrived,
             reply,
-            was_returned: false,
+            was_let_down: false,
             _room: room,
         };
         let unavailable = || {

@@ -21,6 +21,7 @@ use hyper::{Request, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use refusal::Refusal;
+use rustix::net::sockopt::set_tcp_user_timeout;
 use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
@@ -34,6 +35,8 @@ const MAX_CONNECTIONS: usize = 2048;
 const MAX_BUFFER: usize = 64 << 10;
 /// For the next request's headers, on a new connection or an idle one.
 const IDLE_PATIENCE: Duration = Duration::from_secs(120);
+
+const UNREAD_PATIENCE_MS: u32 = 120_000;
 
 type Response = hyper::Response<Full<Bytes>>;
 
@@ -193,6 +196,8 @@ async fn accept(
         match listener.accept().await {
             Ok((stream, _)) => {
                 let _ = stream.set_nodelay(true);
+                // Else a client that never reads would keep its place, and its response in memory.
+                let _ = set_tcp_user_timeout(&stream, UNREAD_PATIENCE_MS);
                 return (stream, place);
             }
             // A lack of descriptors passes when other connections close.

@@ -3,6 +3,7 @@
 mod roster;
 #[cfg(test)]
 mod tests;
+mod trial;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -13,6 +14,8 @@ use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
+use trial::Tally;
+pub use trial::Trial;
 
 use crate::call::{Call, Fault};
 use crate::log::Level;
@@ -43,13 +46,6 @@ pub enum Admission {
     Queued,
     Throttled,
     Draining,
-}
-
-/// How a function's first sandboxes did.
-pub enum Trial {
-    Works,
-    CodeFails(Error),
-    CannotRun(Error),
 }
 
 impl Served {
@@ -94,7 +90,7 @@ impl Pool {
             roster: Roster::new(rules, most),
             queue: VecDeque::new(),
             handles: HashMap::new(),
-            trial: Some(trial),
+            trial: Some((Tally::of(rules.warm), trial)),
             is_draining: false,
         };
         running.spawn(keeper.run(inbox));
@@ -131,7 +127,7 @@ struct Keeper {
     roster: Roster,
     queue: VecDeque<Call>,
     handles: HashMap<Id, Handle>,
-    trial: Option<oneshot::Sender<Trial>>,
+    trial: Option<(Tally, oneshot::Sender<Trial>)>,
     is_draining: bool,
 }
 
@@ -155,9 +151,8 @@ impl Keeper {
         match news {
             News::Call(call, verdict) => drop(verdict.send(self.admit(call))),
             News::Waiting(id) => {
-                self.roster.on_waiting(id, now);
-                if self.roster.ready() >= self.roster.rules.warm {
-                    self.end_trial(Trial::Works);
+                if self.roster.on_waiting(id, now) {
+                    self.count_start(None);
                 }
             }
             News::Answered(id) => self.roster.on_answer(id, now),
@@ -183,11 +178,17 @@ impl Keeper {
         }
     }
 
-    fn end_trial(&mut self, result: Trial) {
-        let Some(trial) = self.trial.take() else {
+    fn count_start(&mut self, fault: Option<Fault>) {
+        let name = &self.served.function.name;
+        let result = self
+            .trial
+            .as_mut()
+            .and_then(|trial| trial.0.count(name, fault));
+        let Some((result, (_, verdict))) = result.and_then(|it| Some((it, self.trial.take()?)))
+        else {
             return;
         };
-        let _ = trial.send(result);
+        let _ = verdict.send(result);
         if self.served.function.rules.warm == 0 {
             self.roster.rules.warm = 0;
             if self.queue.is_empty() {
@@ -224,43 +225,27 @@ impl Keeper {
         let fault = end
             .fault
             .unwrap_or_else(|| Fault::Lost("was stopped".into()));
-        // A call that no runtime has seen gets one more sandbox. One that waits in vain gets the reason.
-        let failed = match end.untaken {
-            Some(call) if call.was_returned => Some(call),
-            Some(call) => {
-                return self.queue.push_front(Call {
-                    was_returned: true,
-                    ..call
-                });
+        let failed_to_start = !end.was_ready && retired_for.is_none();
+        // With no sandbox that is ready, the oldest call was waiting for this one.
+        let is_awaited = failed_to_start && self.roster.ready() == 0;
+        match end
+            .untaken
+            .or_else(|| self.queue.pop_front_if(|_| is_awaited))
+        {
+            Some(call) if call.was_let_down => {
+                let answer = fault.answer(&call.id, end.tail);
+                call.finish(answer, &self.served, json!({"sandbox": id}));
             }
-            None if !end.was_ready && retired_for.is_none() && self.roster.ready() == 0 => {
-                self.queue.pop_front()
-            }
-            None => None,
-        };
-        if let Some(call) = failed {
-            let answer = fault.answer(&call.id, end.tail.clone());
-            call.finish(answer, &self.served, json!({"sandbox": id}));
+            // No runtime has seen it, so it gets one more sandbox.
+            Some(call) => self.queue.push_front(Call {
+                was_let_down: true,
+                ..call
+            }),
+            None => {}
         }
-        if !end.was_ready && retired_for.is_none() {
-            self.on_failed_start(fault);
+        if failed_to_start {
+            self.count_start(Some(fault));
         }
-    }
-
-    /// A fault of the function's own counts only once none of its sandboxes is left.
-    fn on_failed_start(&mut self, fault: Fault) {
-        let doing = format!(
-            "cannot start the function \"{}\"",
-            self.served.function.name
-        );
-        let help =
-            "its entry point must be a Lambda runtime that asks for events; the log has its output";
-        self.end_trial(match fault {
-            Fault::Setup(error) => Trial::CannotRun(error.context(doing)),
-            _ if self.roster.ready() > 0 => Trial::Works,
-            _ if !self.handles.is_empty() => return,
-            _ => Trial::CodeFails(Error::new(fault.cause()).context(doing).help(help)),
-        });
     }
 
     fn act(&mut self, now: Instant) {

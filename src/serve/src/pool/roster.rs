@@ -139,7 +139,7 @@ impl Roster {
         let for_calls = self.count(is_coming) < queued.min(concurrency - self.busy());
         let usable = self.count(|it| it.retired_for.is_none());
         let for_warmth = self.count(|it| self.lasts(it, now)) < warm && usable < 2 * warm;
-        // With none that is ready, each failure answers a call, and so cannot repeat by itself.
+        // With none that is ready, every second failure answers a call, and so cannot repeat by itself.
         let may_try = self.retry.is_none_or(|time| time <= now) || (for_calls && self.ready() == 0);
         (for_calls || for_warmth) && may_try && self.members.len() < self.max_members
     }
@@ -155,13 +155,15 @@ impl Roster {
         });
     }
 
-    pub fn on_waiting(&mut self, id: Id, now: Instant) {
+    /// Says whether this ends its start.
+    pub fn on_waiting(&mut self, id: Id, now: Instant) -> bool {
         let is_new = self.member(id).phase == Phase::Starting;
         let took = self.member(id).enter(Phase::Idle, now);
         if is_new {
             self.boot_time = took.max(self.boot_time.mul_f64(0.9));
             self.member(id).expires = Some(self.staggered_end(now));
         }
+        is_new
     }
 
     /// As late as is allowed, but apart from the others' ends, so that they are replaced one at a time.
@@ -230,9 +232,10 @@ impl Roster {
     /// Retires one sandbox that is due, if there is one.
     pub fn retire_next(&mut self, now: Instant) -> Option<Id> {
         let lasting = self.count(|it| it.is_ready() && self.lasts(it, now));
+        let has_plenty = self.ready() > 2 * self.rules.warm;
         let reason = |it: &Member| {
             let is_spare =
-                lasting - usize::from(self.lasts(it, now)).min(lasting) >= self.rules.warm;
+                has_plenty || lasting - usize::from(self.lasts(it, now)) >= self.rules.warm;
             let reasons = [
                 (
                     "calls",

@@ -158,12 +158,17 @@ fn a_successor_that_never_comes_keeps_no_sandbox_past_its_age() {
 
 #[test]
 fn a_pool_grows_with_its_load_and_shrinks_back_to_its_warm_size() {
-    for warm in [0, 1] {
-        let mut world = World::new(Rules { warm, ..RULES });
+    // With few calls left, the warm one keeps a successor.
+    for (warm, max_calls, kept) in [(0, None, 0), (1, None, 1), (1, Some(29), 2)] {
+        let mut world = World::new(Rules {
+            warm,
+            max_calls,
+            ..RULES
+        });
         world.run(5, 1);
-        assert_eq!((world.roster.ready(), world.lives.len()), (4, 4));
+        assert!(world.lives.len() >= 4);
         world.run(40, NEVER);
-        assert_eq!((world.queued, world.roster.ready()), (0, warm));
+        assert_eq!((world.queued, world.roster.ready()), (0, kept));
     }
 }
 

@@ -77,14 +77,15 @@ impl Output {
         let (line, now) = (std::mem::take(&mut self.line), Instant::now());
         let earned = RATE * (now - std::mem::replace(&mut self.allowed_at, now)).as_secs_f64();
         self.allowance = (self.allowance + earned).min(BURST);
-        let cost = (line.len() + LINE_OVERHEAD) as f64;
+        let text = String::from_utf8_lossy(&line);
+        let escapes = text.chars().filter(|it| it.is_control()).count();
+        let cost = (text.len() + 5 * escapes + LINE_OVERHEAD) as f64;
         if cost > self.allowance {
             self.dropped += 1;
             self.served.server.metrics.dropped_lines.inc();
             return;
         }
         self.allowance -= cost;
-        let text = String::from_utf8_lossy(&line);
         let details = json!({"sandbox": self.sandbox, "request": self.request, "text": text.trim_end_matches(['\r', '\n'])});
         self.served.log(Level::Output, "output", details);
     }

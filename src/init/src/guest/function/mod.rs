@@ -40,7 +40,7 @@ fn serve(host: &Arc<Host>) -> Result<()> {
     let start = host.receive(Kind::Start)?;
     let (folder, job) = cut(&start, 0).ok_or_else(|| Error::new("the job is damaged"))?;
     let job = Job::decode(job)?;
-    // Before the image is there, since its links could lead these paths elsewhere.
+    // Before the image is there, whose links could lead their paths elsewhere.
     secrecy::keep_the_layout()?;
     system::configure()?;
     let writes_to_etc = job.network.iter().any(|it| !it.name_servers.is_empty());

@@ -28,11 +28,7 @@ pub fn start(job: &Job, folder: &Path, output: PipeWriter) -> Result<Pid> {
         ))
         .help("add one of them, or set the function's command")
     })?;
-    if !folder.as_os_str().is_empty() && !folder.is_dir() {
-        return Err(
-            Error::new(format!("the image lacks its working folder {folder:?}")).help("add it"),
-        );
-    }
+    // Docker would make a working folder that is missing, so an image may count on having none.
     let folder = [folder, TASK_FOLDER.as_ref()]
         .into_iter()
         .find(|it| it.is_dir());

@@ -4,9 +4,11 @@ use std::fs;
 use std::io::ErrorKind;
 
 use jumpjack_error::{Context, Result};
+use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 /// A kernel that lacks one of these also lacks what it guards.
-const SETTINGS: [(&str, &str); 7] = [
+const SETTINGS: [(&str, &str); 8] = [
+    ("kernel/modules_disabled", "1"),
     ("kernel/kptr_restrict", "2"),
     ("kernel/dmesg_restrict", "1"),
     ("kernel/perf_event_paranoid", "3"),
@@ -18,7 +20,13 @@ const SETTINGS: [(&str, &str); 7] = [
     ("kernel/panic_on_oops", "1"),
 ];
 
+/// Call it while init has one thread, and before the image is mounted.
 pub fn keep_the_layout() -> Result<()> {
+    // The kernel runs helpers such as /sbin/modprobe as root. This way it looks for them in the
+    // initramfs, and never in the image.
+    // SAFETY: only unsharing the table of descriptors is unsafe.
+    (unsafe { unshare_unsafe(UnshareFlags::NEWNS) }.map_err(std::io::Error::from))
+        .context(|| "cannot make a mount namespace")?;
     SETTINGS.iter().try_for_each(|(name, value)| {
         match fs::write(format!("/proc/sys/{name}"), value) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
