@@ -6,8 +6,9 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::arch::asm;
 
-/// Several times what a boot needs.
-const STACK: usize = 64 << 10;
+const PAGE: usize = 4096;
+/// Many times what a boot needs, and far less than any thread has.
+const STACK: usize = 256 << 10;
 
 /// The system's allocator, but for zeroing what is freed. Growing a block frees the old one.
 pub struct WipingAllocator;
@@ -34,8 +35,20 @@ unsafe impl GlobalAlloc for WipingAllocator {
 }
 
 /// Wipes what the caller's earlier calls have left.
+#[inline(never)]
 pub fn stack_and_registers() {
-    zeroize::zeroize_stack::<STACK>();
+    let here = 0_u8;
+    let unused_end = ((&raw const here).addr() - PAGE) / PAGE * PAGE;
+    // Writing zeros there would keep the pages resident. Part of the range may not be mapped yet.
+    // SAFETY: the range is this thread's stack, a page and more below any frame that is in use.
+    unsafe {
+        libc::madvise(
+            std::ptr::without_provenance_mut(unused_end - STACK),
+            STACK,
+            libc::MADV_DONTNEED,
+        )
+    };
+    zeroize::zeroize_stack::<{ 3 * PAGE }>();
     registers();
 }
 
