@@ -54,13 +54,13 @@ pub fn stack_and_registers() {
 
 /// Copies pass through the vector registers. A new thread inherits those, and a signal saves them.
 pub fn registers() {
-    /// The legacy area and the header, which says that every part is in its initial state.
+    /// Its header says that every part is in its initial state. The processor may still touch them all.
     #[repr(C, align(64))]
-    struct Initial([u32; 144]);
+    struct Initial([u32; 672]);
     const MXCSR: usize = 6;
     /// SSE, AVX and the three parts of AVX-512. Any that the processor lacks are ignored.
     const VECTORS: u32 = 0b1110_0110;
-    let mut state = Initial([0; 144]);
+    let mut state = Initial([0; 672]);
     (state.0[0], state.0[MXCSR]) = (0x37f, 0x1f80);
     let state = &raw const state;
     if is_x86_feature_detected!("xsave") {

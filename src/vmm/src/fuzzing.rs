@@ -23,7 +23,8 @@ pub fn boot(kernel: &[u8]) -> bool {
     let open = |bytes| InputFile::open(MemoryFile::new(bytes).path()).expect("it is a file");
     let mut source = BootSource::new(open(kernel));
     source.initrd = Some(open(b"initrd"));
-    source.seed = Some([7; 32].into());
+    // With a seed, a bzImage is refused before it is loaded.
+    source.seed = kernel.starts_with(b"\x7fELF").then(|| [7; 32].into());
     let platform = Platform {
         memory: config.memory,
         topology: config.topology,

@@ -158,16 +158,21 @@ impl<'a> Shuffle<'a> {
             text.window.chunks_mut(index(SLOT_SIZE)).for_each(fault_in);
             text.window[order.end as usize - start..].fill(TRAP);
         });
-        let run = |number: usize| {
-            let (unit, distance) = (units[number], order.moves[number + 1]);
+        let (moves, padding) = (&order.moves[1..][..units.len()], &order.padding[..]);
+        let run = move |number: usize| {
+            let (unit, distance) = (units[number], moves[number]);
             let old = unit.start as usize - start;
             let new = unit.start.wrapping_add(distance) as usize - start;
             (old..old + unit.size as usize, new)
         };
-        text.each::<5>((units.len(), Step::Copy), run, |unit, code, window, at| {
-            window[at - usize::from(order.padding[unit])..at].fill(TRAP);
-            window[at..][..code.len()].copy_from_slice(code);
-        })
+        text.each::<5>(
+            (units.len(), Step::Copy),
+            run,
+            move |unit, code, window, at| {
+                window[at - usize::from(padding[unit])..at].fill(TRAP);
+                window[at..][..code.len()].copy_from_slice(code);
+            },
+        )
     }
 
     /// Lays the units' runs of rows end to end in the new order. `change` is told how far a run's code
@@ -176,24 +181,27 @@ impl<'a> Shuffle<'a> {
         &self,
         table: Sorted,
         mut part: Scatter,
-        change: impl Fn(u32, u32) -> [u32; WORDS],
+        change: impl Fn(u32, u32) -> [u32; WORDS] + Copy,
     ) -> Result<()> {
         let (bounds, size) = (self.plan.bounds(table.rows()), table.row_size());
         let first_rows = part.loader.time(Step::Tables, || self.first_rows(bounds));
-        let run = |unit: usize| {
+        // Slices of a known length, held by value, spare the loop its checks and its reloads.
+        let (first_rows, count) = (&first_rows[..], first_rows.len());
+        let (bounds, moves) = (&bounds[..=count], &self.order.moves[1..][..count]);
+        let run = move |unit: usize| {
             let [from, to, new] = [bounds[unit], bounds[unit + 1], first_rows[unit]];
             (
                 from as usize * size..to as usize * size,
                 new as usize * size,
             )
         };
-        let put = |unit: usize, old: &[u8], window: &mut [u8], at: usize| {
+        let put = move |unit: usize, old: &[u8], window: &mut [u8], at: usize| {
             let new = &mut window[at..][..old.len()];
             if WORDS == 0 {
                 return new.copy_from_slice(old);
             }
             let distance = word(at).wrapping_sub(word(bounds[unit] as usize * size));
-            let change = change(self.order.moves[unit + 1], distance);
+            let change = change(moves[unit], distance);
             let words = new.as_chunks_mut().0.iter_mut().zip(old.as_chunks().0);
             for (index, (new, &old)) in words.enumerate() {
                 *new = u32::from_le_bytes(old)
@@ -201,7 +209,7 @@ impl<'a> Shuffle<'a> {
                     .to_le_bytes();
             }
         };
-        let work = (first_rows.len(), Step::Tables);
+        let work = (count, Step::Tables);
         // A small table stays in the cache.
         if part.window.len() < 4 * PIECE {
             part.each::<0>(work, run, put)

@@ -44,8 +44,8 @@ impl Scatter<'_> {
     pub fn each<const LINES: usize>(
         &mut self,
         (units, step): (usize, Step),
-        run: impl Fn(usize) -> (Range<usize>, usize),
-        put: impl Fn(usize, &[u8], &mut [u8], usize),
+        run: impl Fn(usize) -> (Range<usize>, usize) + Copy,
+        put: impl Fn(usize, &[u8], &mut [u8], usize) + Copy,
     ) -> Result<()> {
         let (window, mut next) = (&mut *self.window, 0);
         while next < units {
@@ -54,7 +54,8 @@ impl Scatter<'_> {
             let held = first.start..window.len().min(first.end.max(first.start + PIECE));
             let piece = &mut self.scratch.of_at_least(held.len())?[..held.len()];
             self.loader.read_patched(piece, self.start + held.start)?;
-            next = self.loader.time(step, || {
+            let window = &mut *window;
+            next = self.loader.time(step, move || {
                 for unit in next..units {
                     let (old, new) = run(unit);
                     if old.end > held.end {
