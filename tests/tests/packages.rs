@@ -130,6 +130,19 @@ impl User {
     }
 }
 
+/// The tracked files as they are now, in one commit. Cargo cannot fetch from a shallow checkout.
+fn repository() -> PathBuf {
+    let script = "rm -rf target/repository; mkdir -p target/repository
+        git ls-files -z | tar --null -T - -c | tar -C target/repository -x; cd target/repository
+        git init -q; git add -f .; git -c user.name=test -c user.email=test@localhost commit -q --no-gpg-sign -m Files";
+    output_of(
+        Command::new("sh")
+            .args(["-ec", script])
+            .current_dir(checkout()),
+    );
+    checkout().join("target/repository")
+}
+
 /// One user tries all three, so that the emulated host's kernel is fetched once.
 #[test]
 fn each_way_of_installing_boots_randomized_guests() {
@@ -158,13 +171,13 @@ fn each_way_of_installing_boots_randomized_guests() {
         user.assert_randomizes(&prefix, &[]);
     }
 
-    // This builds the last commit, without the checkout's settings and so with dynamic linking.
+    // This builds without the checkout's settings and so with dynamic linking.
     let mut install = Command::new(env!("CARGO"));
     install.args([
         "install",
         "--locked",
         "--git",
-        &format!("file://{}", checkout().display()),
+        &format!("file://{}", repository().display()),
     ]);
     install.args(PROGRAMS).arg("--root").arg(user.path("cargo"));
     output_of(
