@@ -15,7 +15,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::image::copy_extents;
 use crate::kernel::Kernel;
 use crate::layout::Layout;
-use crate::shuffle::{self, Rebuilt, Scatter, Shuffle};
+use crate::shuffle::{self, Part, Rebuilt, Shuffle};
 use crate::table::Misfits;
 use crate::threads::spawn_beside;
 use crate::watch::{Step, Watcher, timed};
@@ -253,7 +253,7 @@ impl Loader<'_> {
                         let (loader, scratch) = (self, &mut scratch);
                         shuffle.rebuild(
                             what,
-                            Scatter {
+                            Part {
                                 window,
                                 start,
                                 loader,

@@ -5,10 +5,16 @@
 
 mod apply;
 mod order;
+mod part;
 mod plan;
-mod scatter;
+mod rows;
+mod symbols;
+mod text;
 
-pub(crate) use apply::*;
+pub(crate) use apply::{Rebuilt, Shuffle};
 pub(crate) use order::Order;
+pub(crate) use part::{Part, Scratch};
 pub(crate) use plan::*;
-pub(crate) use scatter::{Scatter, Scratch};
+pub(crate) use rows::Sorted;
+#[cfg(feature = "prepare")]
+pub(crate) use {symbols::name_record_size, text::TRAP};

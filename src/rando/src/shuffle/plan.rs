@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::Rebuilt;
+use super::{Rebuilt, Sorted};
 use crate::buffer::Buffer;
-use crate::bytes::low_word;
+use crate::bytes::word;
 use crate::error::{ErrorKind, Result};
 use crate::image::Image;
 
@@ -66,24 +66,23 @@ impl Site {
 
     #[cfg(feature = "prepare")]
     pub fn new(offset: usize, gains: usize, loses: usize) -> Self {
+        use crate::bytes::low_word;
         let bits = (offset | (gains | loses << Self::UNIT_BITS) << Self::OFFSET_BITS) as u64;
         Self([low_word(bits), low_word(bits >> 32)])
     }
 
     #[inline]
-    fn field(&self, first_bit: u32, bits: u32) -> u64 {
-        (u64::from(self.0[0]) | u64::from(self.0[1]) << 32) >> first_bit & ((1 << bits) - 1)
-    }
-
-    #[inline]
     pub fn offset(&self) -> u32 {
-        low_word(self.field(0, Self::OFFSET_BITS))
+        self.0[0] & ((1 << Self::OFFSET_BITS) - 1)
     }
 
     /// The unit whose move it gains, and the one whose move it loses.
     #[inline]
-    pub fn units(&self) -> [u64; 2] {
-        [0, Self::UNIT_BITS].map(|at| self.field(Self::OFFSET_BITS + at, Self::UNIT_BITS))
+    pub fn units(&self) -> [u32; 2] {
+        const IN_LOW_WORD: u32 = u32::BITS - Site::OFFSET_BITS;
+        let [low, high] = self.0;
+        let gains = (high << IN_LOW_WORD | low >> Self::OFFSET_BITS) & ((1 << Self::UNIT_BITS) - 1);
+        [gains, high >> (Self::UNIT_BITS - IN_LOW_WORD)]
     }
 }
 
@@ -153,7 +152,7 @@ impl Plan {
             places.text_start as usize..places.text_end as usize,
             Rebuilt::Text,
         )];
-        for table in super::apply::Sorted::ALL {
+        for table in Sorted::ALL {
             let start = table.start(places) as usize;
             let rows = self
                 .bounds(table.rows())
@@ -188,15 +187,14 @@ impl Plan {
 
     fn sites_are_sound(&self, image: &Image) -> bool {
         // Each difference is negative only for a bad site. With no branches, the loop is vectorized.
-        let (sites, count) = (self.sites(), self.units().len() as u64);
+        let (sites, count) = (self.sites(), word(self.units().len()));
         let unknown = |site: &Site| {
             let [gains, loses] = site.units();
             count.wrapping_sub(gains) | count.wrapping_sub(loses)
         };
-        let offset = |site: &Site| site.field(0, Site::OFFSET_BITS);
         let pairs = sites.iter().zip(sites.get(1..).unwrap_or_default());
         let signs = pairs.fold(sites.first().map_or(0, unknown), |signs, (low, high)| {
-            signs | unknown(high) | offset(high).wrapping_sub(offset(low) + 1)
+            signs | unknown(high) | high.offset().wrapping_sub(low.offset() + 1)
         });
         signs.cast_signed() >= 0 && image.holds_all(sites, Site::offset, 4)
     }
