@@ -163,7 +163,8 @@ fn output_stays_text_in_the_log_and_its_end_goes_to_its_own_caller() {
                 && second.contains("Memory Size: 256 MB"),
             "{second}"
         );
-        let flood = tail(json!({"Print": "a flood", "Times": 300_000}));
+        let line = "\x01".repeat(500) + "a flood";
+        let flood = tail(json!({"Print": line, "Times": 2999}));
         assert!(flood.len() == 4096 && flood.contains("a flood\nEND "));
 
         let calls = server.await_events("call", 3);
@@ -182,12 +183,16 @@ fn output_stays_text_in_the_log_and_its_end_goes_to_its_own_caller() {
         );
         assert_eq!(server.events("ready").len(), 1);
         let dropped = server.metric("jumpjack_dropped_log_lines_total");
+        assert_eq!(dropped + printed.len() as f64, 3002.0);
+        // The flood is 9 MB of log. A sandbox gets 4 MB and then 1 MB a second, so a slow host may drop none.
+        let number = |value: &serde_json::Value| value.as_f64().unwrap();
+        let reports = server.events("output_dropped");
+        let refused: f64 = reports.iter().map(|it| number(&it["lines"])).sum();
+        let allowed = 4e6 + 1e3 * number(&calls[2]["total_ms"]);
         assert!(
-            dropped > 0.0 && dropped + printed.len() as f64 == 300_003.0,
-            "{dropped} {}",
-            printed.len()
+            reports.len() <= 1 && refused <= dropped && (3000.0 - refused) * 3000.0 <= allowed,
+            "{reports:?} {dropped} {calls:?}"
         );
-        assert_eq!(server.events("output_dropped").len(), 1);
         assert_eq!(
             server.metric("jumpjack_calls_total{function=\"go\",outcome=\"success\"}"),
             3.0
