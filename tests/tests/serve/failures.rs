@@ -1,10 +1,10 @@
 //! Each way that a function fails gets Lambda's kind of answer, and the next call works.
 
-use jumpjack_tests::{Client, Server, with_kvm};
+use jumpjack_tests::{Client, Server, Stage, with_kvm};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
-use crate::{function_error, go_function, last_monitor, success, with_server};
+use crate::{function_error, go_function, last_monitor, shell, success, with_server};
 
 fn kill(monitor: u32, signal: Signal) {
     kill_process(Pid::from_raw(monitor.cast_signed()).unwrap(), signal).unwrap();
@@ -87,7 +87,32 @@ fn the_hosts_timer_ends_a_call_even_if_its_whole_machine_stands_still() {
     });
 }
 
-/// A panic of the guest's kernel ends its monitor, just as a kill does.
+#[test]
+fn a_panic_of_the_kernel_costs_its_sandbox_and_shows_no_address() {
+    // An image can ask Linux to panic when it meets damage, here a file whose inode is gone.
+    let set_up = |stage: &Stage| {
+        go_function(stage);
+        let script = "install -D files/app/handler files/var/task/bootstrap; chmod -R a+rX files
+            /sbin/mke2fs -q -t ext4 -e panic -d files go.ext4 64M
+            /sbin/debugfs -w -R 'clri /app/data' go.ext4";
+        shell(stage, script);
+    };
+    with_kvm(set_up, |stage| {
+        let flags = "--kernel kernel --function go=go.ext4 --concurrency 1 --timeout 10m";
+        let mut server = Server::start(stage, flags);
+        let mut client = server.client();
+        let before = success(client.invoke("go", &json!({})));
+        let error = function_error(client.invoke("go", &json!({"Do": "read", "On": "/app/data"})));
+        assert!(error.starts_with("Sandbox.Failure"), "{error}");
+        let after = success(client.invoke("go", &json!({})));
+        assert_ne!(after["Process"], before["Process"]);
+        let ready = server.await_events("sandbox_ready", 2);
+        assert_ne!(ready[0]["fingerprint"], ready[1]["fingerprint"]);
+        let printed = server.events("output");
+        assert!(printed.is_empty(), "{printed:?}");
+    });
+}
+
 #[test]
 fn a_machine_that_ends_fails_only_a_call_that_its_runtime_had_taken() {
     with_server("--concurrency 1 --timeout 10m", |server| {
