@@ -1,8 +1,9 @@
 //! The project's own scripts, asked for what they build.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use crate::output_of;
 
@@ -48,7 +49,18 @@ fn install() -> PathBuf {
     prefix.join("bin")
 }
 
+/// Asks only once, since a script takes seconds to find that it has nothing to do.
 fn made_by(script: &str, arguments: &[&str]) -> PathBuf {
+    static MADE: Mutex<BTreeMap<String, PathBuf>> = Mutex::new(BTreeMap::new());
+    let made = || MADE.lock().expect("no holder panics");
+    let key = format!("{script} {arguments:?}");
+    let known = made().get(&key).cloned();
+    let path = known.unwrap_or_else(|| last_line_of(script, arguments));
+    made().insert(key, path.clone());
+    path
+}
+
+fn last_line_of(script: &str, arguments: &[&str]) -> PathBuf {
     let output = output_of(
         Command::new(checkout().join(script))
             .args(arguments)
