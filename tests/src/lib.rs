@@ -3,12 +3,12 @@
 //! Whatever is missing is built, and whatever cannot be built fails the test.
 
 mod api;
+mod emulated_host;
 mod fixtures;
 mod guest;
 mod monitor;
 mod network;
 pub mod payload;
-mod pulse;
 mod running;
 mod server;
 mod shell;
@@ -36,10 +36,6 @@ pub fn output_of(command: &mut std::process::Command) -> String {
     let output = command
         .output()
         .unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
-    succeeded(command, output)
-}
-
-fn succeeded(command: &std::process::Command, output: std::process::Output) -> String {
     let [stdout, stderr] =
         [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     assert!(

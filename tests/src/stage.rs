@@ -8,11 +8,12 @@ use std::sync::OnceLock;
 
 use tempfile::TempDir;
 
+use crate::emulated_host::EmulatedHost;
 use crate::fixtures::PROGRAMS_VARIABLE;
-use crate::{busybox_folder, output_of, programs, pulse, succeeded};
+use crate::{busybox_folder, output_of, programs};
 
 /// Set for a test that has been started again on the emulated host.
-const STAGE_VARIABLE: &str = "JUMPJACK_TEST_STAGE";
+pub(crate) const STAGE_VARIABLE: &str = "JUMPJACK_TEST_STAGE";
 /// Set for a test whose first emulated host has hung.
 const SECOND_TRY_VARIABLE: &str = "JUMPJACK_TEST_SECOND_TRY";
 
@@ -83,30 +84,36 @@ impl Stage {
 
 /// Calls `set_up` on this host, and then `body` on one whose KVM can boot Linux. Where that has to be
 /// the emulated host, the test is started again there, and `body` may use only what is on the stage.
+/// Other tests use either host too.
 pub fn with_kvm(set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)) {
-    on_host(is_native, set_up, body);
+    if let Some(stage) = inherited_stage() {
+        body(&stage);
+    } else if is_native() {
+        Stage::here(|stage| {
+            prepare(stage, set_up);
+            body(stage);
+        });
+    } else if let Some(host) = repeat_on(EmulatedHost::any(), set_up) {
+        host.keep();
+    }
 }
 
-/// As [`with_kvm`], but always on the emulated host, which has the same processor everywhere,
+/// As [`with_kvm`], but always on an emulated host of its own, which has the same processor everywhere,
 /// and whose kernel settings `body` may change.
 pub fn with_emulated_host(set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)) {
-    on_host(|| false, set_up, body);
+    match inherited_stage() {
+        Some(stage) => body(&stage),
+        None => drop(repeat_on(EmulatedHost::fresh(), set_up)),
+    }
 }
 
-fn on_host(stays_here: fn() -> bool, set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)) {
-    if let Some(folder) = std::env::var_os(STAGE_VARIABLE) {
-        pulse::start(folder.as_ref());
-        return body(&Stage::at(folder));
-    }
-    Stage::here(|stage| {
-        stage.link("busybox", busybox_folder().join("bin/busybox"));
-        set_up(stage);
-        if stays_here() {
-            body(stage)
-        } else {
-            repeat_on_emulated_host(stage)
-        }
-    });
+fn inherited_stage() -> Option<Stage> {
+    std::env::var_os(STAGE_VARIABLE).map(Stage::at)
+}
+
+fn prepare(stage: &Stage, set_up: impl FnOnce(&Stage)) {
+    stage.link("busybox", busybox_folder().join("bin/busybox"));
+    set_up(stage);
 }
 
 /// Whether this host's own KVM can boot Linux. If not, says so once.
@@ -128,33 +135,34 @@ pub fn is_native() -> bool {
     })
 }
 
-fn repeat_on_emulated_host(stage: &Stage) {
-    let this = std::env::current_exe().expect("the test has a path");
-    let mut command = Command::new(&programs().launcher);
-    (command.args(["emulate", "--"]).arg(&this))
-        .current_dir(&stage.folder)
-        .env(STAGE_VARIABLE, &stage.folder);
-    if let Some(output) = pulse::output_unless_hung(this_test_alone(&mut command), &stage.folder) {
-        return assert_ran(&succeeded(&command, output));
+/// Runs the current test on `host`, and gives that back unless it has hung.
+fn repeat_on(mut host: EmulatedHost, set_up: impl FnOnce(&Stage)) -> Option<EmulatedHost> {
+    let folder = tempfile::tempdir_in(host.folder()).expect("a temporary folder");
+    prepare(&Stage::at(folder.path()), set_up);
+    let test = test_name();
+    if let Some(report) = host.run(&test, folder.path()) {
+        assert_ran(&report);
+        return Some(host);
     }
     let is_first = std::env::var_os(SECOND_TRY_VARIABLE).is_none();
     assert!(is_first, "the emulated host hung twice");
-    let test = test_name();
     let _ = writeln!(
         std::io::stderr(),
         "the emulated host hung, so {test} gets a second one"
     );
+    let this = std::env::current_exe().expect("the test has a path");
     repeat_test(Command::new(this).env(SECOND_TRY_VARIABLE, "yes"));
+    None
 }
 
 /// Has `command`, which starts this test program, run the current test alone.
 pub(crate) fn repeat_test(command: &mut Command) {
-    assert_ran(&output_of(this_test_alone(command)));
+    let command = with_test_environment(command).args(["--exact", &test_name()]);
+    assert_ran(&output_of(command));
 }
 
-fn this_test_alone(command: &mut Command) -> &mut Command {
+pub(crate) fn with_test_environment(command: &mut Command) -> &mut Command {
     command
-        .args(["--exact", &test_name()])
         .env(PROGRAMS_VARIABLE, &programs().folder)
         .env("RUST_BACKTRACE", "0")
 }
