@@ -14,9 +14,9 @@ use tempfile::TempDir;
 use crate::programs;
 use crate::stage::{STAGE_VARIABLE, with_test_environment};
 
-/// Keeps the file `pulse` changing, and answers each request with the test's exit status.
+/// Keeps the file `pulse` growing, and answers each request with the test's exit status.
 const SCRIPT: &str = r#"
-while echo $((beat += 1)) >pulse; do sleep 10; done >/dev/null 2>&1 &
+while echo >>pulse; do sleep 10; done >/dev/null 2>&1 &
 while read -r stage test; do
     (cd "$stage" && export "$1=$PWD" && exec "$0" --exact "$test") </dev/null >report 2>&1
     echo $?
