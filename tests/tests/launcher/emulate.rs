@@ -11,6 +11,9 @@ use tempfile::TempDir;
 
 use crate::launch::{CommandExt, binary_data, jumpjack};
 
+const ARGS_VARIABLE: &str = "JUMPJACK_EMULATED_HOST_ARGS";
+const SPECTRE: &str = "grep -o '^[A-Za-z]*' /sys/devices/system/cpu/vulnerabilities/spectre_v2";
+
 #[test]
 fn only_the_current_folder_takes_changes_and_there_is_no_network() {
     let folder = TempDir::with_prefix_in("a,b c", "/tmp").unwrap();
@@ -58,17 +61,34 @@ fn only_the_current_folder_takes_changes_and_there_is_no_network() {
 }
 
 #[test]
-fn run_does_not_fall_back_a_second_time() {
+fn by_default_it_has_its_mitigations_and_run_does_not_fall_back_a_second_time() {
     let inner = crate::launch::run();
     let outcome = jumpjack("emulate")
-        .arg(inner.get_program())
-        .args(["run", "echo", "inside"])
+        .env_remove(ARGS_VARIABLE)
+        .env("JUMPJACK", inner.get_program())
+        .script(&format!("{SPECTRE}; \"$JUMPJACK\" run echo inside"))
         .outcome();
     let outcome = outcome.expect_code(0);
     assert_eq!(
         (&*outcome.stdout, outcome.fallback_notices),
-        ("inside\n", 0)
+        ("Mitigation\ninside\n", 0)
     );
+}
+
+#[test]
+fn its_kernel_takes_words_from_the_environment() {
+    let script = format!("{SPECTRE}; grep -m 1 ' _text$' /proc/kallsyms");
+    let with = |words: &str| {
+        let mut command = jumpjack("emulate");
+        command.env(ARGS_VARIABLE, words).script(&script).outcome()
+    };
+    assert_eq!(
+        with(" nokaslr\tmitigations=off\r\n").expect_code(0).stdout,
+        "Vulnerable\nffffffff81000000 T _text\n"
+    );
+    with(&"a".repeat(2000))
+        .expect_code(125)
+        .expect_stderr(&[ARGS_VARIABLE, "2000 bytes", "1900"]);
 }
 
 #[test]

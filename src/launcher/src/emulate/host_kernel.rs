@@ -1,12 +1,16 @@
 //! The emulated host's kernel: one built for the purpose, else Debian's, fetched once.
 
+use std::env::{self, VarError};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use jumpjack_error::{Context, Error, Result};
+use jumpjack_rando::prepare::unpack;
+use jumpjack_rando::{BzImage, CommandLine, InputFile};
 
 use crate::child::output_of;
+use crate::kernel::output::{PUBLIC, write_whole};
 use crate::modules::{Module, ModuleFolder};
 use crate::places;
 use crate::scratch::Scratch;
@@ -29,18 +33,28 @@ const CACHE_FOLDER: &str = "emulated-host";
 /// Count this up when what is kept of the package changes.
 const KEPT_FOLDER: &str = "debian-2";
 const IMAGE: &str = "vmlinuz";
+const UNPACKED_IMAGE: &str = "vmlinux";
+
+/// `no_timer_check`: that check measures time, and on a busy host fails for no fault of the timer.
+const BOOT_ARGS: &str = "console=ttyS0 quiet panic=-1 no_timer_check";
+const ARGS_VARIABLE: &str = "JUMPJACK_EMULATED_HOST_ARGS";
+/// Linux takes 2047 bytes, and drops the rest without a word.
+const MAX_ARGS_BYTES: usize = 1900;
 
 pub struct HostKernel {
     pub image: PathBuf,
     pub modules: Vec<Module>,
+    pub command_line: CommandLine,
 }
 
 impl HostKernel {
     pub fn get(has_disks: bool, has_network: bool) -> Result<Self> {
+        let command_line = command_line()?;
         if let Ok(image) = places::HOST_KERNEL.find() {
             return Ok(Self {
                 image,
                 modules: Vec::new(),
+                command_line,
             });
         }
         let folder = kept_folder()?;
@@ -49,13 +63,53 @@ impl HostKernel {
                 .context(|| "cannot fetch a kernel for the emulated host")
                 .help("run apt-get update, or build one with kernels/build host")?;
         }
-        let modules = read_modules(&folder, has_disks, has_network)
-            .help(&format!("remove {folder:?} to fetch it again"))?;
+        let way_out = format!("remove {folder:?} to fetch it again");
+        let modules = read_modules(&folder, has_disks, has_network).help(&way_out)?;
+        // The kernel's own loader takes seconds under emulation, and only KASLR needs it.
+        let image = if command_line.has_flag("nokaslr") {
+            unpacked_in(&folder).help(&way_out)?
+        } else {
+            folder.join(IMAGE)
+        };
         Ok(Self {
-            image: folder.join(IMAGE),
+            image,
             modules,
+            command_line,
         })
     }
+}
+
+fn command_line() -> Result<CommandLine> {
+    let refusal = |cause: &str| {
+        Error::new(format!("{ARGS_VARIABLE} {cause}"))
+            .help("set it to words for the emulated host's kernel, or unset it")
+    };
+    let words = match env::var(ARGS_VARIABLE) {
+        Ok(words) => words,
+        Err(VarError::NotPresent) => String::new(),
+        Err(VarError::NotUnicode(_)) => return Err(refusal("is not UTF-8")),
+    };
+    if words.len() > MAX_ARGS_BYTES {
+        let length = words.len();
+        return Err(refusal(&format!(
+            "has {length} bytes, and the limit is {MAX_ARGS_BYTES}"
+        )));
+    }
+    Ok(CommandLine::new(format!("{BOOT_ARGS} {words}").trim_end()))
+}
+
+/// QEMU starts this at its PVH entry, which Debian's kernels have.
+fn unpacked_in(folder: &Path) -> Result<PathBuf> {
+    let path = folder.join(UNPACKED_IMAGE);
+    if !path.exists() {
+        let file = InputFile::open(folder.join(IMAGE))?;
+        let payload = BzImage::read(&file)?.payload();
+        let mut packed =
+            vec![0; usize::try_from(payload.end - payload.start).expect("it has 64 bits")];
+        file.read_at(&mut packed, payload.start)?;
+        write_whole(&path, &unpack(&packed)?, PUBLIC)?;
+    }
+    Ok(path)
 }
 
 /// The kernel that would be used, if there is one yet.

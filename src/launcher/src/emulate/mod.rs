@@ -124,7 +124,7 @@ impl Emulation {
         scratch.write(initramfs::FILE, &initramfs::build(&job, &kernel.modules))?;
         let session = Session {
             hypervisor: Hypervisor::Qemu,
-            command: qemu::command(&qemu, &self, &kernel.image, scratch.path()),
+            command: qemu::command(&qemu, &self, &kernel, scratch.path()),
             listener: scratch::listen_in(scratch.path(), qemu::SOCKET)?,
             boot_files: Some(scratch),
             program: self.command[0].clone(),

@@ -10,16 +10,14 @@ use std::process::Command;
 use jumpjack_init::job::{ROOT_SHARE, WRITABLE_SHARE};
 use rustix::io::{FdFlags, fcntl_setfd};
 
+use super::host_kernel::HostKernel;
 use super::{Disk, Emulation, Tap};
 use crate::initramfs;
 
 /// The launcher's socket, in the scratch folder.
 pub const SOCKET: &str = "link";
 
-/// `no_timer_check`: that check measures time, and on a busy host fails for no fault of the timer.
-const BOOT_ARGS: &str = "console=ttyS0 quiet panic=-1 no_timer_check";
-
-pub fn command(qemu: &Path, emulation: &Emulation, kernel: &Path, scratch: &Path) -> Command {
+pub fn command(qemu: &Path, emulation: &Emulation, kernel: &HostKernel, scratch: &Path) -> Command {
     let mut command = Command::new(qemu);
     command
         .current_dir(scratch)
@@ -38,12 +36,12 @@ pub fn command(qemu: &Path, emulation: &Emulation, kernel: &Path, scratch: &Path
         .args(["-smp", &emulation.cpus.to_string()])
         .args(["-m", &format!("{}M", emulation.memory.mib)])
         .arg("-kernel")
-        .arg(kernel)
+        .arg(&kernel.image)
         .args([
             "-initrd",
             initramfs::FILE,
             "-append",
-            BOOT_ARGS,
+            kernel.command_line.as_str(),
             "-serial",
             "stdio",
         ])
