@@ -12,8 +12,10 @@ def main() -> int:
     with RawData(chosen.out / "raw.jsonl") as raw:
         if not chosen.report_only:
             programs = inputs.build_programs()
-            is_native = host.can_boot_linux(programs)
-            all_series = plan.series(chosen, is_native)
+            has_kvm, is_native = host.has_kvm(), host.can_boot_linux(programs)
+            if not has_kvm:
+                print("warning: this host has no /dev/kvm, so no native time is taken", file=sys.stderr)
+            all_series = plan.series(chosen, is_native, has_kvm)
             with inputs.gathered(chosen, programs, all_series, is_native) as files:
                 raw.begin(host.describe(chosen, programs, files, is_native))
                 for series in all_series:

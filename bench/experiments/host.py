@@ -13,9 +13,14 @@ from .options import Options
 from .records import Run
 
 
-def can_boot_linux(programs: Programs) -> bool:
-    if not os.access("/dev/kvm", os.R_OK | os.W_OK):
+def has_kvm() -> bool:
+    """Of any kind. One that is there but closed to this user is a mistake, which can be put right."""
+    if os.path.exists("/dev/kvm") and not os.access("/dev/kvm", os.R_OK | os.W_OK):
         raise BenchError("the native boots need /dev/kvm, which cannot be opened", "run jumpjack doctor")
+    return os.path.exists("/dev/kvm")
+
+
+def can_boot_linux(programs: Programs) -> bool:
     return subprocess.run([programs.launcher, "doctor", "--native"], check=False).returncode == 0
 
 
@@ -33,6 +38,8 @@ def describe(options: Options, programs: Programs, files: Files, is_native: bool
         "commit": _first_line("git", "-C", CHECKOUT, "describe", "--always", "--dirty"),
         "compiler of the kernels": _first_line("gcc", "--version"),
     }
+    if not has_kvm():
+        hardware["/dev/kvm"] = "none"
     if not is_native:
         versions["emulator"] = _first_line("qemu-system-x86_64", "--version")
     if options.peer:

@@ -63,14 +63,14 @@ def variants(experiment: str, kernel: str) -> list[Variant]:
     }[experiment]
 
 
-def series(options: Options, is_native: bool) -> list[Series]:
+def series(options: Options, is_native: bool, has_kvm: bool = True) -> list[Series]:
     def of(experiments: list[str]) -> tuple[Variant, ...]:
         wanted = (it for kernel in options.kernels for name in experiments for it in variants(name, kernel))
         return tuple(dict.fromkeys(wanted))
 
     timed = of([name for name in options.experiments if name != "E5"] + ["peer"] * bool(options.peer))
     working = of(["E5"] if "E5" in options.experiments else [])
-    planned = [Series("monitor", "native", timed, options.boots, options.warm_ups)]
+    planned = [Series("monitor", "native", timed, options.boots, options.warm_ups)] * has_kvm
     if is_native:
         planned.append(Series("boot", "native", timed, options.boots, options.warm_ups))
         planned.append(Series("operations", "native", working, options.layouts or 10, 0))

@@ -23,6 +23,7 @@ TWO_CLOCKS = (
     "native. All that follows is a count of instructions on an emulated host, where waiting counts as one a "
     "nanosecond and caches, page faults and disks have no cost of their own. The two are never added."
 )
+NO_KVM = "This host has no /dev/kvm either, so the native times are missing, and all that rests on them."
 INTERVALS = (
     "Figures are medians. Lines and brackets give the 95% confidence interval, or the range where there are "
     "fewer than 6 boots. The paper's figures are from an i7-4790 with Linux 5.11, for its minimal / "
@@ -36,7 +37,7 @@ NOTES = {
 
 
 def write(results: Results, folder: Path) -> Path:
-    clock = NATIVE_CLOCK if results.is_native else TWO_CLOCKS
+    clock = NATIVE_CLOCK if results.is_native else TWO_CLOCKS + f" {NO_KVM}" * (not results.has_kvm)
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>jumpjack: boot experiments</title>',
         f"<style>{STYLE}</style><h1>The experiments of “KASLR in the age of MicroVMs”</h1>",

@@ -19,6 +19,7 @@ class Results:
         self.failures = [boot for boot in boots if boot.error is not None]
         self.experiments, self.kernels = runs[-1].experiments, runs[-1].kernels
         self.is_native = runs[-1].guest_clock == "native"
+        self.has_kvm = runs[-1].hardware.get("/dev/kvm") != "none"
         self.guest_unit = UNITS[runs[-1].guest_clock]
         self.peer = runs[-1].versions.get("peer", "the peer")
         self.boots: dict[tuple[Scope, Variant], list[Boot]] = defaultdict(list)

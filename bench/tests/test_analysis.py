@@ -14,17 +14,18 @@ from experiments.results import Results
 COSTS = {"vmlinux": 10, "none-optimized": 12, "lz4": 20, "none": 25}
 
 
-def results(is_native, changed=lambda variant, total: total, layouts="6"):
+def results(is_native, changed=lambda variant, total: total, layouts="6", has_kvm=True):
     chosen = options.parse(["--quick", "--layouts", layouts, "--out", "unused"])
     boots = []
-    for series in plan.series(chosen, is_native):
+    for series in plan.series(chosen, is_native, has_kvm):
         for variant, number in series.turns(range(series.rounds)):
             total = COSTS.get(variant.image, 50) + 100 * (variant.is_cold and variant.image == "vmlinux")
             total = changed(variant, total) + number / 100
             values = {"total": total, "monitor": 2, "guest": total - 2, "loader": 4, "decompress": 3}
             boots.append(Boot(series.scope, series.clock, variant, number, values))
     clock = "native" if is_native else "instructions"
-    return Results([Run("", {}, {}, {}, list(chosen.experiments), ["minimal"], clock)], boots)
+    hardware = {} if has_kvm else {"/dev/kvm": "none"}
+    return Results([Run("", hardware, {}, {}, list(chosen.experiments), ["minimal"], clock)], boots)
 
 
 def verdicts(found):
@@ -44,6 +45,12 @@ def test_too_few_native_boots_decide_nothing():
 def test_emulation_leaves_what_it_cannot_see_undecided():
     found = verdicts(results(False))
     assert [name for name in found if found[name] == "undecided"] == ["C1", "C3", "C5"]
+
+
+def test_without_any_kvm_nothing_that_needs_a_native_time_is_decided(tmp_path):
+    found = results(False, has_kvm=False)
+    assert [name for name, word in verdicts(found).items() if word != "undecided"] == ["C2"]
+    assert "no /dev/kvm" in report.write(found, tmp_path).read_text()
 
 
 @pytest.mark.parametrize(

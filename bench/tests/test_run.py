@@ -12,6 +12,8 @@ import pytest
 from experiments.inputs import CHECKOUT
 
 FEW = ["--quick", "--boots", "2", "--warm-ups", "1", "--emulated-boots", "1", "--layouts", "1"]
+# Without it there are no native boots, and a run must say so.
+HAS_KVM = Path("/dev/kvm").exists()
 STAND_IN = r"""
 #include <stdio.h>
 #include <stdlib.h>
@@ -51,14 +53,15 @@ def boots(out, scope):
 
 def test_a_quick_run_boots_every_loader_and_draws_every_figure(out):
     words = [*FEW, "--peer", Path(os.environ["JUMPJACK_PROGRAMS"]) / "jumpjack-vmm"]
-    run(out, *words)
+    assert ("no /dev/kvm" in run(out, *words)) != HAS_KVM
     figures = (
         "e1-compression e2-cache e2-loader e3-loaders e4-randomization e5-operations memory peer startup"
     )
     assert sorted(path.stem for path in out.glob("*.svg")) == figures.split()
     for path in out.glob("*.svg"):
         assert ElementTree.parse(path).getroot().tag.endswith("svg")
-    assert "not run" not in (report := (out / "report.html").read_text()) and "no data" not in report
+    assert "not run" not in (report := (out / "report.html").read_text())
+    assert ("no data" in report) == ("no /dev/kvm" in report) != HAS_KVM
 
     ours = [boot for boot in boots(out, "boot") if not boot["variant"]["is_peer"]]
     assert len({boot["variant"]["image"] for boot in ours}) == 10
@@ -72,7 +75,7 @@ def test_a_quick_run_boots_every_loader_and_draws_every_figure(out):
     (out / "raw.jsonl").write_bytes(whole[:-20])
     run(out, *words)
     assert (out / "raw.jsonl").read_bytes().startswith(whole[: whole.rindex(b"\n", 0, -1)])
-    assert [len(boots(out, scope)) for scope in ("monitor", "operations")] == [60, 3]
+    assert [len(boots(out, scope)) for scope in ("monitor", "operations")] == [60 * HAS_KVM, 3]
 
 
 def test_a_users_lebench_runs_and_a_failing_peer_is_counted(out):
@@ -84,7 +87,8 @@ def test_a_users_lebench_runs_and_a_failing_peer_is_counted(out):
     words = [*FEW, "--experiments", "e5", "--lebench", out / "lebench", "--peer", out / "peer"]
     assert "boots failed" in run(out, *words, status=1)
     assert [boot["values"] for boot in boots(out, "operations")] == [{"its own": pytest.approx(0.0002)}] * 3
-    assert sum(boot["error"] is not None for boot in boots(out, "monitor")) == 3
+    assert sum(boot["error"] is not None for boot in boots(out, "monitor")) == 3 * HAS_KVM
+    assert {boot["variant"]["is_peer"] for boot in boots(out, "boot") if boot["error"]} == {True}
     report = (out / "report.html").read_text()
     assert "&lt;b&gt;$\\broken" in report and "<b>" not in report
 
