@@ -50,7 +50,8 @@ build_programs() {
 # Prints the version of PACKAGE that apt would install; fails where apt has none.
 apt_version() {
     command -v apt-cache >/dev/null || return 1
-    LC_ALL=C apt-cache policy "$1" 2>/dev/null |
+    # Container images turn apt's index off, and each question then takes seconds.
+    LC_ALL=C apt-cache -o Dir::Cache::pkgcache="$cache/apt-index" policy "$1" 2>/dev/null |
         awk -v heading="$1:" '
             # Given a name that it does not know, apt lists every package that contains it.
             /^[^ ]/ { is_ours = $0 == heading }
