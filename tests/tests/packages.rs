@@ -179,6 +179,11 @@ fn each_way_of_installing_boots_randomized_guests() {
         "--git",
         &format!("file://{}", repository().display()),
     ]);
+    // The optimized build is what the packages above hold, and a second one would take minutes.
+    install
+        .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
+        .env("CARGO_PROFILE_RELEASE_LTO", "off")
+        .env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "16");
     install.args(PROGRAMS).arg("--root").arg(user.path("cargo"));
     output_of(
         install
