@@ -1,5 +1,6 @@
 //! One microVM's life: its boot, its calls, and its end. Every wait on the guest has a timer of the host's.
 
+mod allowance;
 mod job;
 mod link;
 mod machine;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde_json::json;
 use tokio::time::Instant;
 
+use super::allowance::Allowance;
 use crate::log::Level;
 use crate::pool::Served;
 
@@ -13,9 +14,6 @@ use crate::pool::Served;
 const TAIL: usize = 4096;
 /// A longer line is split.
 const MAX_LINE: usize = 256 << 10;
-/// In bytes of log. A sandbox may print a burst of `BURST`, and then `RATE` each second.
-const BURST: f64 = 4e6;
-const RATE: f64 = 1e6;
 const LINE_OVERHEAD: usize = 200;
 
 pub struct Output {
@@ -24,8 +22,7 @@ pub struct Output {
     pub request: Option<String>,
     line: Vec<u8>,
     tail: VecDeque<u8>,
-    allowance: f64,
-    allowed_at: Instant,
+    allowance: Allowance,
     dropped: u64,
 }
 
@@ -37,8 +34,7 @@ impl Output {
             request: None,
             line: Vec::new(),
             tail: VecDeque::new(),
-            allowance: BURST,
-            allowed_at: Instant::now(),
+            allowance: Allowance::full(Instant::now()),
             dropped: 0,
         }
     }
@@ -74,18 +70,15 @@ impl Output {
     }
 
     fn log_line(&mut self) {
-        let (line, now) = (std::mem::take(&mut self.line), Instant::now());
-        let earned = RATE * (now - std::mem::replace(&mut self.allowed_at, now)).as_secs_f64();
-        self.allowance = (self.allowance + earned).min(BURST);
+        let line = std::mem::take(&mut self.line);
         let text = String::from_utf8_lossy(&line);
         let escapes = text.chars().filter(|it| it.is_control()).count();
-        let cost = (text.len() + 5 * escapes + LINE_OVERHEAD) as f64;
-        if cost > self.allowance {
+        let cost = text.len() + 5 * escapes + LINE_OVERHEAD;
+        if !self.allowance.take(cost, Instant::now()) {
             self.dropped += 1;
             self.served.server.metrics.dropped_lines.inc();
             return;
         }
-        self.allowance -= cost;
         let details = json!({"sandbox": self.sandbox, "request": self.request, "text": text.trim_end_matches(['\r', '\n'])});
         self.served.log(Level::Output, "output", details);
     }
