@@ -77,6 +77,10 @@ func act(e event) (string, error) {
 		for {
 			hoard = append(hoard, []byte(strings.Repeat("x", 4<<20)))
 		}
+	case "starve":
+		return "", starve()
+	case "scan":
+		return "", scan(e.On, time.Duration(e.Size)*time.Second)
 	case "fill":
 		return strings.Repeat("x", e.Size), nil
 	case "read":

@@ -54,6 +54,27 @@ fn an_error_keeps_its_sandbox_and_a_crash_or_a_lack_of_memory_costs_it() {
 }
 
 #[test]
+fn a_function_left_without_room_for_its_code_is_out_of_memory_but_one_that_reads_a_lot_is_not() {
+    let set_up = |stage: &Stage| {
+        go_function(stage);
+        let script = "install -D files/app/handler files/var/task/bootstrap
+            yes | head -c 96M >files/large; chmod -R a+rX files
+            /sbin/mke2fs -q -t ext4 -d files go.ext4 128M";
+        shell(stage, script);
+    };
+    with_kvm(set_up, |stage| {
+        let flags =
+            "--kernel kernel --function go=go.ext4 --concurrency 1 --memory 96M --timeout 5m";
+        let server = Server::start(stage, flags);
+        let mut client = server.client();
+        success(client.invoke("go", &json!({"Do": "scan", "On": "/large", "Size": 5})));
+        let error = function_error(client.invoke("go", &json!({"Do": "starve"})));
+        assert!(error.starts_with("Runtime.OutOfMemory"), "{error}");
+        success(client.invoke("go", &json!({})));
+    });
+}
+
+#[test]
 fn the_hosts_timer_ends_a_call_even_if_its_whole_machine_stands_still() {
     with_server("--concurrency 1 --timeout 5", |server| {
         let mut client = server.client();

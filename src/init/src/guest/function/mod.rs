@@ -3,6 +3,7 @@
 mod api;
 mod host;
 mod http;
+mod memory;
 mod runtime;
 mod secrecy;
 
@@ -55,6 +56,7 @@ fn serve(host: &Arc<Host>) -> Result<()> {
     let (for_api, for_output) = (host.clone(), host.clone());
     thread::spawn(move || api::serve(&listener, for_api));
     thread::spawn(move || for_output.pass_output());
+    thread::spawn(memory::kill_when_starved);
     let (status, ran_out_of_memory) = runtime::wait(pid)?;
     Ok(host.send(
         Kind::Ended,

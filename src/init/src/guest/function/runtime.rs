@@ -1,7 +1,6 @@
 //! The runtime's process.
 
 use std::ffi::OsString;
-use std::fs;
 use std::io::{self, ErrorKind, PipeWriter};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -12,6 +11,8 @@ use jumpjack_init::function::USER;
 use jumpjack_init::job::Job;
 use rustix::io::Errno;
 use rustix::process::{self, Pid, WaitOptions};
+
+use super::memory;
 
 const BOOTSTRAPS: [&str; 2] = ["/var/runtime/bootstrap", "/var/task/bootstrap"];
 const TASK_FOLDER: &str = "/var/task";
@@ -55,19 +56,15 @@ pub fn start(job: &Job, folder: &Path, output: PipeWriter) -> Result<Pid> {
     Ok(Pid::from_child(&child))
 }
 
-/// Reaps orphans until the runtime ends. Gives its status, and whether the kernel has killed for memory.
+/// Reaps orphans until the runtime ends. Gives its status, and whether it was killed for memory.
 pub fn wait(runtime: Pid) -> io::Result<(i32, bool)> {
     loop {
         match process::wait(WaitOptions::empty()) {
             Ok(Some((pid, status))) if pid == runtime => {
-                let counts = fs::read_to_string("/proc/vmstat").unwrap_or_default();
-                let has_killed = counts
-                    .lines()
-                    .any(|line| line.strip_prefix("oom_kill ").is_some_and(|it| it != "0"));
                 // A shell that wraps the runtime passes a kill on as a status.
                 let was_killed = status.terminating_signal() == Some(libc::SIGKILL)
                     || status.exit_status() == Some(128 + libc::SIGKILL);
-                return Ok((status.as_raw(), has_killed && was_killed));
+                return Ok((status.as_raw(), was_killed && memory::has_run_out()));
             }
             Ok(_) | Err(Errno::INTR) => {}
             Err(errno) => return Err(errno.into()),

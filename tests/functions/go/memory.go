@@ -1,0 +1,61 @@
+package main
+
+import (
+	"io"
+	"os"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+)
+
+// Takes memory until little is left for files, and then only reads its own program, for ever.
+// Linux finds something to free each time, so it does not kill.
+func starve() error {
+	for {
+		if err := readThrough("/proc/self/exe"); err != nil {
+			return err
+		}
+		spare, err := cachedBytes()
+		if err != nil {
+			return err
+		}
+		if spare -= 2 << 20; spare > 0 {
+			flags := syscall.MAP_PRIVATE | syscall.MAP_ANONYMOUS | syscall.MAP_POPULATE
+			if _, err := syscall.Mmap(-1, 0, spare/2, syscall.PROT_WRITE, flags); err != nil {
+				return err
+			}
+		}
+	}
+}
+
+// Reads a file once, and then over and over for a while.
+func scan(path string, while time.Duration) error {
+	err := readThrough(path)
+	for start := time.Now(); err == nil && time.Since(start) < while; {
+		err = readThrough(path)
+	}
+	return err
+}
+
+func readThrough(path string) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	_, err = io.Copy(io.Discard, file)
+	return err
+}
+
+func cachedBytes() (int, error) {
+	text, err := os.ReadFile("/proc/vmstat")
+	pages := 0
+	for _, line := range strings.Split(string(text), "\n") {
+		if name, value, _ := strings.Cut(line, " "); name == "nr_active_file" || name == "nr_inactive_file" {
+			count, _ := strconv.Atoi(value)
+			pages += count
+		}
+	}
+	return pages * os.Getpagesize(), err
+}
