@@ -23,6 +23,27 @@ downloaded_tarball() (
     echo "$folder/$name"
 )
 
+# Downloads the upstream tarball of SERIES from Debian's source package, and prints its path.
+# Returns 1 where Debian has none.
+debians_tarball() (
+    local series=$1 folder=$cache/tarballs version tarball
+    use_suite "$(suite_of_linux "$series")" || return 1
+    version=$(apt-cache madison linux | awk -v prefix="$series." 'index($3, prefix) == 1 { print $3 }' | sort -V | tail -n 1)
+    [ -n "$version" ] || return 1
+    tarball=$folder/linux_${version%-*}.orig.tar.xz
+    lock "$folder"
+    if [ ! -f "$tarball" ]; then
+        say "downloading Debian's source of Linux ${version%-*}"
+        rm -rf "$folder/source.part"
+        mkdir -p "$folder/source.part"
+        (cd "$folder/source.part" && apt-get source -qq --download-only "linux=$version" >&2) ||
+            fail "cannot download the source package linux $version" "$apt_advice"
+        mv "$folder/source.part/${tarball##*/}" "$tarball"
+        rm -r "$folder/source.part"
+    fi
+    echo "$tarball"
+)
+
 # Prints the tarball to use for SERIES when the user names no source.
 default_tarball() {
     local package=linux-source-$1 folder
@@ -32,7 +53,7 @@ default_tarball() {
         folder=$(unpacked_package "$package") || exit
         echo "$folder/usr/src/$package.tar.xz"
     else
-        downloaded_tarball "$1"
+        debians_tarball "$1" || downloaded_tarball "$1"
     fi
 }
 

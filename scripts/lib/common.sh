@@ -16,13 +16,10 @@ fail() {
     exit 1
 }
 
-# Fails unless each command is on the path.
-need() {
-    local command
-    for command in "$@"; do
-        command -v "$command" >/dev/null || fail "$command is not installed" "run scripts/setup"
-    done
-}
+# shellcheck source=scripts/lib/tools.sh
+. "$checkout/scripts/lib/tools.sh"
+# shellcheck source=scripts/lib/debian.sh
+. "$checkout/scripts/lib/debian.sh"
 
 # Holds the lock of PATH until the calling (sub)shell ends, so that two builds can share the cache.
 lock() {
@@ -46,38 +43,6 @@ build_programs() {
         fail "the programs did not build"
     echo "$(target_folder)/release"
 }
-
-# Prints the version of PACKAGE that apt would install; fails where apt has none.
-apt_version() {
-    command -v apt-cache >/dev/null || return 1
-    # Container images turn apt's index off, and each question then takes seconds.
-    LC_ALL=C apt-cache -o Dir::Cache::pkgcache="$cache/apt-index" policy "$1" 2>/dev/null |
-        awk -v heading="$1:" '
-            # Given a name that it does not know, apt lists every package that contains it.
-            /^[^ ]/ { is_ours = $0 == heading }
-            is_ours && $1 == "Candidate:" && $2 != "(none)" { print $2; found = 1 }
-            END { exit !found }'
-}
-
-# Downloads PACKAGE and unpacks it into the cache, without installing it. Prints the folder.
-unpacked_package() (
-    local package=$1 version folder
-    version=$(apt_version "$package") || fail "apt has no package $package" "run apt-get update"
-    folder=$cache/packages/${package}_${version//[^A-Za-z0-9.+]/-}
-    lock "$folder"
-    if [ ! -d "$folder" ]; then
-        say "downloading $package $version"
-        rm -rf "$folder.part"
-        mkdir -p "$folder.part"
-        cd "$folder.part" || exit
-        apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$package" >&2 ||
-            fail "cannot download $package" "run apt-get update"
-        dpkg-deb -x ./*.deb . || fail "cannot unpack $package into $folder.part"
-        rm ./*.deb
-        mv "$folder.part" "$folder"
-    fi
-    echo "$folder"
-)
 
 # Builds all that a plain `jumpjack run` needs, and sets $programs to the programs' folder.
 get_ready_to_run() {
