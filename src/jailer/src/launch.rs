@@ -115,6 +115,8 @@ fn giving_up_rights(
     // A change of user clears this signal, with which a caller makes sure that no monitor outlives it.
     let tie = process::parent_process_death_signal()?.filter(|_| !is_child);
     let parent = process::getppid();
+    // When the leader of a terminal's session ends, as the jailer is about to, its children get SIGHUP.
+    let needs_session = daemonize || is_child && leads_session();
     Ok(move || {
         for (resource, limit) in [
             (Resource::Fsize, max_file_size),
@@ -130,7 +132,7 @@ fn giving_up_rights(
                 )?;
             }
         }
-        if daemonize {
+        if needs_session {
             process::setsid()?;
         }
         thread::set_thread_groups(&[])?;
@@ -145,4 +147,10 @@ fn giving_up_rights(
         }
         Ok(())
     })
+}
+
+/// rustix cannot express the 0 that stands for a leader outside this PID namespace.
+fn leads_session() -> bool {
+    // SAFETY: neither call takes a pointer.
+    unsafe { libc::getsid(0) == libc::getpid() }
 }

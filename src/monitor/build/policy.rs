@@ -33,6 +33,10 @@ pub fn document() -> Value {
         ),
         ("entropy", [any(&["getrandom"]), interrupts()].concat()),
         ("balloon", interrupts()),
+        (
+            "timer",
+            vec![ioctl("KVM_REINJECT_CONTROL", _IO(KVMIO, 0x71))],
+        ),
     ];
     let filter = |(thread, own): (&str, Rules)| {
         let rules = [own, every_thread()].concat();
@@ -158,6 +162,8 @@ fn owner() -> Rules {
         ioctl("KVM_GET_TSC_KHZ", _IO(KVMIO, 0xa3)),
         ioctl("KVM_GET_XSAVE", _IOR::<kvm_xsave>(KVMIO, 0xa4)),
         ioctl("KVM_GET_XCRS", _IOR::<kvm_xcrs>(KVMIO, 0xa6)),
+        ioctl("KVM_GET_ONE_REG", _IOW::<kvm_one_reg>(KVMIO, 0xab)),
+        ioctl("KVM_GET_XSAVE2", _IOR::<kvm_xsave>(KVMIO, 0xcf)),
     ]);
     rules.extend(
         [TCGETS, TCGETS2, TCSETS, TCSETS2]

@@ -59,7 +59,19 @@ fn share_one_heap() {
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
 }
 
+/// Once there are threads, Linux waits tens of milliseconds each time that the table has to grow.
+fn grow_descriptor_table() {
+    /// More than a machine with every device and connection has open.
+    const DESCRIPTORS: u64 = 2048;
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    let count = limit.unwrap_or(DESCRIPTORS).min(DESCRIPTORS);
+    let highest = i32::try_from(count).expect("it is small") - 1;
+    // Where this fails, the table still grows on demand.
+    let _ = rustix::io::fcntl_dupfd_cloexec(io::stderr(), highest);
+}
+
 fn run(mut settings: Settings) -> Result<()> {
+    grow_descriptor_table();
     if let Some(path) = &settings.trace_file {
         settings.options.trace = Trace::to_file(path)?;
     }

@@ -16,6 +16,8 @@ pub const SOURCE: &str = include_str!(concat!(env!("OUT_DIR"), "/filters.json"))
 pub const API: &str = "api";
 /// A file must have these. The first also serves every thread that it has no filter for.
 const REQUIRED: [&str; 3] = ["vmm", API, "vcpu"];
+/// This thread takes no input, and keeps the built-in filter unless a file has one for it.
+const TIMER: &str = "timer";
 const MAX_FILE_KIB: u64 = 1024;
 /// Linux's limit.
 const MAX_INSTRUCTIONS: usize = 4096;
@@ -36,6 +38,7 @@ pub fn name_of(kind: ThreadKind) -> &'static str {
         ThreadKind::Vsock => "vsock",
         ThreadKind::Entropy => "entropy",
         ThreadKind::Balloon => "balloon",
+        ThreadKind::Timer => TIMER,
         _ => REQUIRED[0],
     }
 }
@@ -70,7 +73,8 @@ impl Filters {
             .ok_or_else(|| Error::new("it is not a compiled filter"))?;
         let own =
             |(name, program): (String, Vec<u64>)| (name.to_lowercase().into(), program.into());
-        let filters = Self(programs.into_iter().map(own).collect());
+        let timer = Self::built_in().0.into_iter().filter(|it| it.0 == TIMER);
+        let filters = Self(programs.into_iter().map(own).chain(timer).collect());
         for (name, program) in &filters.0 {
             if !BUILT_IN.iter().any(|(known, _)| known == name) {
                 return Err(Error::new(format!("there is no kind of thread \"{name}\"")));

@@ -2,12 +2,9 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, Mutex, PoisonError};
-use std::time::Duration;
 
+use crate::cpu::kick_intervals;
 use crate::lock;
-
-/// A signal that comes just before a thread enters the guest is lost, so it is sent again.
-pub(crate) const HURRY_AGAIN: Duration = Duration::from_micros(100);
 
 #[derive(Default)]
 pub(crate) struct Gate {
@@ -47,9 +44,12 @@ impl Gate {
     pub fn close(&self, hurry: impl Fn()) {
         let mut state = lock(&self.state);
         self.is_closed.store(true, Ordering::SeqCst);
-        while state.inside > 0 {
+        for interval in kick_intervals() {
+            if state.inside == 0 {
+                break;
+            }
             hurry();
-            let woken = self.emptied.wait_timeout(state, HURRY_AGAIN);
+            let woken = self.emptied.wait_timeout(state, interval);
             state = woken.unwrap_or_else(PoisonError::into_inner).0;
         }
     }
@@ -81,6 +81,7 @@ impl Drop for Pass<'_> {
 mod tests {
     use std::sync::atomic::AtomicUsize;
     use std::thread;
+    use std::time::Duration;
 
     use super::*;
 

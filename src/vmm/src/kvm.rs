@@ -1,19 +1,26 @@
 //! The VM in the host's kernel, apart from its vCPUs.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::time::{Duration, SystemTime};
 
 use jumpjack_error::{Context, Error, Result};
 use kvm_bindings::{
     KVM_CAP_PMU_CAPABILITY, KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE,
-    KVM_PIT_SPEAKER_DUMMY, KVM_PMU_CAP_DISABLE, kvm_clock_data, kvm_enable_cap, kvm_irqchip,
-    kvm_pit_config, kvm_pit_state2, kvm_userspace_memory_region,
+    KVM_PIT_SPEAKER_DUMMY, KVM_PMU_CAP_DISABLE, KVMIO, kvm_clock_data, kvm_enable_cap, kvm_irqchip,
+    kvm_pit_config, kvm_pit_state2, kvm_reinject_control, kvm_userspace_memory_region,
 };
 use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
+use rustix::event::PollFlags;
 use serde::{Deserialize, Serialize};
+use vmm_sys_util::ioctl::ioctl_with_ref;
+use vmm_sys_util::ioctl_io_nr;
 
+use crate::cpu::request_amx;
 use crate::devices::Doorbell;
+use crate::exit::Ending;
 use crate::memory_map::KVM_TSS;
+use crate::{check_call, wait};
 
 const ASK_THE_DOCTOR: &str = "`jumpjack doctor` says what this host lacks";
 
@@ -32,7 +39,8 @@ pub(crate) fn create(
     slots: &[kvm_userspace_memory_region],
     doorbells: &[Doorbell],
 ) -> Result<VmFd> {
-    let vm = kvm.create_vm().map_err(failed("create a VM"))?;
+    request_amx();
+    let vm = until_uninterrupted(|| kvm.create_vm()).map_err(failed("create a VM"))?;
     // AMD's counters work whatever CPUID says. Hosts before Linux 5.18 cannot take them away.
     if vm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) > 0 {
         let no_counters = kvm_enable_cap {
@@ -71,6 +79,34 @@ pub(crate) fn create(
     Ok(vm)
 }
 
+/// Making a VM locks every mapping of the process. That gives up whenever the thread has work
+/// pending, as on a busy host, even if no signal comes.
+fn until_uninterrupted<T>(
+    mut call: impl FnMut() -> std::result::Result<T, kvm_ioctls::Error>,
+) -> std::result::Result<T, kvm_ioctls::Error> {
+    loop {
+        match call() {
+            Err(errno) if errno.errno() == libc::EINTR => {}
+            result => return result,
+        }
+    }
+}
+
+ioctl_io_nr!(KVM_REINJECT_CONTROL, KVMIO, 0x71);
+
+/// KVM keeps AMD's interrupt acceleration (AVIC) off for as long as the PIT makes up for lost ticks.
+/// Changing that takes some 20 ms, during which the guest cannot use the PIT, so the boot goes first.
+pub(crate) fn stop_timer_reinjection(vm: &VmFd, ending: &Ending) -> Result<()> {
+    let boot = Duration::from_secs(1);
+    if wait([(ending.as_fd(), PollFlags::IN)], Some(boot))? == [true] {
+        return Ok(());
+    }
+    let off = kvm_reinject_control::default();
+    // SAFETY: KVM only reads the structure, which is the one that this request takes.
+    let result = check_call(unsafe { ioctl_with_ref(vm, KVM_REINJECT_CONTROL(), &off) });
+    (result.map(drop)).context(|| "KVM cannot stop the timer's reinjection")
+}
+
 /// The part of a snapshot that KVM's own devices hold.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct VmState {
@@ -107,16 +143,20 @@ impl VmState {
         })
     }
 
-    /// With `catch_up`, the guest's clock jumps by the time since the snapshot.
-    pub fn restore(&self, vm: &VmFd, catch_up: bool) -> Result<()> {
+    /// The time since the snapshot, by the hosts' clocks.
+    pub fn age(&self) -> Duration {
+        time_of_day().saturating_sub(self.saved_at)
+    }
+
+    /// The guest's clock jumps by `passed`.
+    pub fn restore(&self, vm: &VmFd, passed: Duration) -> Result<()> {
         vm.set_pit2(&self.timer).map_err(failed("set the timer"))?;
         for chip in &self.interrupt_controllers {
             vm.set_irqchip(chip)
                 .map_err(failed("set an interrupt controller"))?;
         }
         // KVM can add this by itself, but only on hosts whose own clock is the TSC.
-        let passed = time_of_day().saturating_sub(self.saved_at).as_nanos();
-        let passed = u64::try_from(passed).ok().filter(|_| catch_up).unwrap_or(0);
+        let passed = u64::try_from(passed.as_nanos()).unwrap_or(0);
         let clock = kvm_clock_data {
             clock: self.clock_ns.wrapping_add(passed),
             ..Default::default()
@@ -138,4 +178,16 @@ pub(crate) fn open() -> Result<Kvm> {
         };
         Err(error).context(|| "cannot open /dev/kvm").help(help)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_interrupted_call_is_made_again() {
+        let mut errors = [libc::EINTR, libc::EINTR, libc::ENOMEM, libc::EINTR].into_iter();
+        let call = || Err::<(), _>(kvm_ioctls::Error::new(errors.next().unwrap()));
+        assert_eq!(until_uninterrupted(call).unwrap_err().errno(), libc::ENOMEM);
+    }
 }

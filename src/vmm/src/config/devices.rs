@@ -182,7 +182,7 @@ impl Balloon {
             return Err(Error::new(
                 "a balloon takes pages of 4 KiB, and cannot free huge pages of 2 MiB",
             )
-            .help("set amount_mib to 0 and use free_page_reporting, or do without huge_pages"));
+            .help("set amount_mib to 0, or use \"huge_pages\": \"Transparent\""));
         }
         if u64::from(target_mib) > memory.mib() {
             let size = memory.mib();

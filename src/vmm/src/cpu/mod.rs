@@ -1,12 +1,23 @@
 //! The vCPUs: what they claim to be, how they start, the loop that runs them, and their saved state.
 
+mod amx;
+#[cfg(test)]
+mod hosts;
+mod kick;
 mod model;
+mod msrs;
+mod offer;
 mod state;
 mod template;
 mod topology;
+mod tsc;
 mod vcpu;
+mod xsave;
 
+pub(crate) use amx::request_amx;
+pub(crate) use kick::{allow_kicks, kick, kick_intervals};
 pub(crate) use model::CpuModel;
-pub(crate) use state::VcpuState;
+pub(crate) use offer::{Offer, host_is_amd};
+pub(crate) use state::{VcpuState, restore_vcpus};
 pub use template::{BitChange, CpuTemplate, LeafChange};
-pub(crate) use vcpu::{Counters, Vcpu, allow_interruption, interrupt};
+pub(crate) use vcpu::{Counters, Vcpu};

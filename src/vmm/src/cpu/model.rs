@@ -2,11 +2,10 @@
 
 use jumpjack_error::{Error, Result};
 use jumpjack_rando::MIB;
-use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
-use kvm_ioctls::{Cap, Kvm};
+use kvm_bindings::{CpuId, kvm_cpuid_entry2};
 
-use super::topology;
-use crate::kvm::failed;
+use super::offer::L1_CACHES;
+use super::{Offer, amx, topology};
 use crate::{MachineConfig, MemoryMap, Topology};
 
 pub(super) const FEATURES: u32 = 1;
@@ -15,6 +14,11 @@ const PERFORMANCE_CAPABILITIES: u32 = 1 << 15;
 const TSC_DEADLINE: u32 = 1 << 24;
 const RDRAND: u32 = 1 << 30;
 const HYPERVISOR: u32 = 1 << 31;
+
+pub(super) const STRUCTURED_FEATURES: u32 = 7;
+const WAITPKG: u32 = 1 << 5;
+const SHADOW_STACKS: u32 = 1 << 7;
+const CR4_CET: u64 = 1 << 23;
 
 pub(super) const EXTENDED_FEATURES: u32 = 0x8000_0001;
 const SVM: u32 = 1 << 2;
@@ -34,17 +38,13 @@ pub(crate) struct CpuModel {
 }
 
 impl CpuModel {
-    pub fn of_host(kvm: &Kvm, config: &MachineConfig) -> Result<Self> {
-        config.cpu_template.check_capabilities(kvm)?;
-        let supported = kvm
-            .get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)
-            .map_err(failed("list the CPU's features"))?;
-        let deadline_timer = if kvm.check_extension(Cap::TscDeadlineTimer) {
+    pub fn new(offer: Offer, config: &MachineConfig) -> Result<Self> {
+        let deadline_timer = if offer.has_deadline_timer {
             TSC_DEADLINE
         } else {
             0
         };
-        let mut leaves = supported.as_slice().to_vec();
+        let mut leaves = offer.leaves;
         // Nested guests and performance counters both widen the attack on the host.
         for leaf in &mut leaves {
             match leaf.function {
@@ -52,17 +52,18 @@ impl CpuModel {
                     leaf.ecx =
                         leaf.ecx & !(VMX | PERFORMANCE_CAPABILITIES) | HYPERVISOR | deadline_timer
                 }
+                // With these instructions a guest puts the physical core to sleep, unseen by the host.
+                STRUCTURED_FEATURES if leaf.index == 0 => leaf.ecx &= !WAITPKG,
                 EXTENDED_FEATURES => leaf.ecx &= !(SVM | CORE_COUNTERS),
-                INTEL_COUNTERS | AMD_COUNTERS | SVM_FEATURES => {
-                    [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx] = [0; 4]
-                }
-                FIRST_BRAND_LEAF..=LAST_BRAND_LEAF => {
-                    [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx] = brand(leaf.function)
-                }
+                INTEL_COUNTERS | AMD_COUNTERS | SVM_FEATURES => set_registers(leaf, [0; 4]),
+                FIRST_BRAND_LEAF..=LAST_BRAND_LEAF => set_registers(leaf, brand(leaf.function)),
+                L1_CACHES if leaf.ecx == 0 => set_registers(leaf, offer.l1_caches),
                 _ => {}
             }
         }
+        amx::complete_subleaves(&mut leaves);
         config.cpu_template.change_leaves(&mut leaves)?;
+        amx::hide_unless_whole(&mut leaves);
         let model = Self {
             leaves,
             topology: config.topology,
@@ -110,6 +111,18 @@ impl CpuModel {
     }
 }
 
+pub(super) fn set_registers(leaf: &mut kvm_cpuid_entry2, registers: [u32; 4]) {
+    [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx] = registers;
+}
+
+/// Whether a vCPU with these leaves and this CR4 has a shadow-stack pointer that counts.
+pub(super) fn uses_shadow_stacks(leaves: &[kvm_cpuid_entry2], cr4: u64) -> bool {
+    let offers = |leaf: &kvm_cpuid_entry2| {
+        (leaf.function, leaf.index) == (STRUCTURED_FEATURES, 0) && leaf.ecx & SHADOW_STACKS != 0
+    };
+    cr4 & CR4_CET != 0 && leaves.iter().any(offers)
+}
+
 fn brand(function: u32) -> [u32; 4] {
     let start = (function - FIRST_BRAND_LEAF) as usize * 16;
     std::array::from_fn(|register| {
@@ -117,4 +130,106 @@ fn brand(function: u32) -> [u32; 4] {
             BRAND.get(start + register * 4 + byte).copied().unwrap_or(0)
         }))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::hosts::{self, Host, Linux};
+    use crate::{BitChange, LeafChange};
+
+    fn guest_on(host: &Host, changes: &[LeafChange]) -> Vec<kvm_cpuid_entry2> {
+        let mut config = MachineConfig::default();
+        config.cpu_template.leaves = changes.to_vec();
+        let model = CpuModel::new(host.offer(), &config).unwrap();
+        model.cpuid(0).unwrap().as_slice().to_vec()
+    }
+
+    fn registers(leaves: &[kvm_cpuid_entry2], function: u32, index: u32) -> [u32; 4] {
+        let leaf = (leaves.iter()).find(|leaf| (leaf.function, leaf.index) == (function, index));
+        leaf.map_or([0; 4], |leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx])
+    }
+
+    /// Each place that tells of AMX, and whether it does.
+    fn signs_of_amx(guest: &[kvm_cpuid_entry2]) -> [bool; 9] {
+        let get = |function, index| registers(guest, function, index);
+        [
+            get(0xd, 0)[0] & 1 << 17,
+            get(0xd, 0)[0] & 1 << 18,
+            get(0xd, 17)[0],
+            get(0xd, 18)[0],
+            get(7, 0)[3] & 0x0340_0000,
+            get(7, 1)[0] & 1 << 21,
+            get(7, 1)[3] & 1 << 8,
+            get(0x1d, 1)[0],
+            get(0x1e, 0)[1],
+        ]
+        .map(|bits| bits != 0)
+    }
+
+    fn clearing(leaf: u32, subleaf: u32, mask: u64) -> LeafChange {
+        let mut registers = [BitChange::default(); 4];
+        registers[0].mask = mask;
+        LeafChange {
+            leaf,
+            subleaf,
+            flags: 1,
+            registers,
+        }
+    }
+
+    #[test]
+    fn a_guest_has_all_of_amx_or_none_of_it() {
+        for host in hosts::all() {
+            let guest = guest_on(&host, &[]);
+            let expected = host.has_amx() && host.permits_amx;
+            assert_eq!(signs_of_amx(&guest), [expected; 9], "{host:?}");
+            // Its neighbours in the same registers stay.
+            assert_eq!(registers(&guest, 0xd, 0)[0] & 0x207, 0x207, "{host:?}");
+            assert_ne!(registers(&guest, 7, 0)[3] & 1 << 26, 0, "{host:?}");
+            assert_ne!(registers(&guest, 7, 1)[0] & 1 << 5, 0, "{host:?}");
+        }
+    }
+
+    #[test]
+    fn a_template_that_takes_part_of_amx_away_takes_all_of_it() {
+        let mut host = hosts::SAPPHIRE_RAPIDS.under(Linux::V6_1);
+        for permits_amx in [true, false] {
+            host.permits_amx = permits_amx;
+            let changes = [clearing(0xd, 0, 1 << 18), clearing(0xd, 18, u64::MAX)];
+            assert_eq!(signs_of_amx(&guest_on(&host, &changes)), [false; 9]);
+            let mut no_tiles = clearing(7, 0, 0);
+            no_tiles.registers[3].mask = 1 << 24;
+            assert_eq!(signs_of_amx(&guest_on(&host, &[no_tiles])), [false; 9]);
+        }
+    }
+
+    #[test]
+    fn no_guest_can_nest_count_events_or_put_its_core_to_sleep() {
+        for host in hosts::all() {
+            let guest = guest_on(&host, &[]);
+            let ecx = |function| registers(&guest, function, 0)[2];
+            assert_eq!(ecx(1), 0xf700_0001, "{host:?}");
+            assert_eq!(ecx(7) & WAITPKG, 0, "{host:?}");
+            assert_eq!(ecx(0x8000_0001), 0x21, "{host:?}");
+            assert_eq!(registers(&guest, 0xa, 0), [0; 4], "{host:?}");
+        }
+    }
+
+    #[test]
+    fn an_amd_guest_learns_its_first_level_caches_under_every_kernel() {
+        for host in hosts::all().filter(Host::is_amd) {
+            let caches = registers(&guest_on(&host, &[]), L1_CACHES, 0);
+            assert_eq!(caches, hosts::AMD_L1_CACHES, "{host:?}");
+        }
+    }
+
+    #[test]
+    fn the_shadow_stack_pointer_counts_where_it_is_offered_and_turned_on() {
+        for host in hosts::all() {
+            let guest = guest_on(&host, &[]);
+            let is_used = [0x20, 0x20 | CR4_CET].map(|cr4| uses_shadow_stacks(&guest, cr4));
+            assert_eq!(is_used, [false, host.has_shadow_stacks()], "{host:?}");
+        }
+    }
 }

@@ -1,32 +1,19 @@
 //! A vCPU's part of a snapshot.
 
-use std::collections::BTreeMap;
+use std::time::Duration;
 
 use jumpjack_error::{Context, Error, Result};
 use kvm_bindings::{
     CpuId, kvm_cpuid_entry2, kvm_debugregs, kvm_lapic_state, kvm_mp_state, kvm_regs, kvm_sregs,
-    kvm_vcpu_events, kvm_xcrs, kvm_xsave,
+    kvm_vcpu_events, kvm_xcrs,
 };
-use kvm_ioctls::{Cap, Kvm, VmFd};
+use kvm_ioctls::{Kvm, VmFd};
 use serde::{Deserialize, Serialize};
 
-use super::Vcpu;
+use super::model::uses_shadow_stacks;
+use super::{Vcpu, msrs, tsc, xsave};
 use crate::kvm::failed;
 
-const TSC: u32 = 0x10;
-const TSC_DEADLINE: u32 = 0x6e0;
-/// KVM keeps the MTRRs, but leaves them off its list.
-const MTRRS: [std::ops::RangeInclusive<u32>; 5] = [
-    0x200..=0x20f,
-    0x250..=0x250,
-    0x258..=0x259,
-    0x268..=0x26f,
-    0x2ff..=0x2ff,
-];
-/// Those of nested virtualization and of Hyper-V, which a guest is not offered.
-const NOT_OFFERED: [std::ops::RangeInclusive<u32>; 2] = [0x480..=0x493, 0x4000_0000..=0x4000_01ff];
-/// The most that KVM puts up with, without scaling the TSC: 250 in a million.
-const TSC_TOLERANCE: u32 = 4000;
 const SAME_HOST: &str =
     "load it on a host with the processor and the kernel of the one that took it";
 
@@ -37,36 +24,46 @@ pub(crate) struct VcpuState {
     run_state: kvm_mp_state,
     general: kvm_regs,
     special: kvm_sregs,
-    extended: Box<kvm_xsave>,
+    /// The XSAVE area. What is missing at its end is zeros.
+    extended: Vec<u8>,
     extended_control: kvm_xcrs,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    shadow_stack_pointer: Option<u64>,
     debug: kvm_debugregs,
     local_apic: Box<kvm_lapic_state>,
-    /// In this order the TSC comes before the deadline that is measured against it.
-    msrs: BTreeMap<u32, u64>,
+    msrs: msrs::Values,
     events: kvm_vcpu_events,
 }
 
 impl VcpuState {
     pub fn save(kvm: &Kvm, vcpu: &Vcpu) -> Result<Self> {
         let (fd, failed) = (&vcpu.fd, || failed("read a vCPU's state"));
+        let listed = kvm.get_msr_index_list().map_err(failed())?;
         // Reading the run state takes in pending start-up signals, so it is first; events are last.
+        let run_state = fd.get_mp_state().map_err(failed())?;
+        let special = fd.get_sregs().map_err(failed())?;
+        let shadow_stack_pointer = match uses_shadow_stacks(vcpu.cpuid.as_slice(), special.cr4) {
+            true => xsave::shadow_stack_pointer(fd)?,
+            false => None,
+        };
         Ok(Self {
-            run_state: fd.get_mp_state().map_err(failed())?,
+            run_state,
+            special,
+            shadow_stack_pointer,
             cpuid: vcpu.cpuid.as_slice().to_vec(),
             tsc_khz: fd.get_tsc_khz().ok(),
             general: fd.get_regs().map_err(failed())?,
-            special: fd.get_sregs().map_err(failed())?,
-            extended: Box::new(fd.get_xsave().map_err(failed())?),
+            extended: vcpu.xsave_size.read(fd)?,
             extended_control: fd.get_xcrs().map_err(failed())?,
             debug: fd.get_debug_regs().map_err(failed())?,
             local_apic: Box::new(fd.get_lapic().map_err(failed())?),
-            msrs: save_msrs(kvm, vcpu)?,
+            msrs: msrs::save(listed.as_slice(), &vcpu.changed_msrs, |it| vcpu.msr(it)),
             events: fd.get_vcpu_events().map_err(failed())?,
         })
     }
 
-    /// A vCPU that claims to be what the saved one did.
-    pub fn create(&self, vm: &VmFd, number: u8) -> Result<Vcpu> {
+    /// A vCPU that claims to be what the saved one did, and whose TSC runs as fast.
+    fn create(&self, vm: &VmFd, number: u8) -> Result<Vcpu> {
         let ours = std::arch::x86_64::__cpuid(0);
         let is_foreign = |leaf: &kvm_cpuid_entry2| leaf.function == 0 && leaf.ebx != ours.ebx;
         if self.cpuid.iter().any(is_foreign) {
@@ -74,45 +71,30 @@ impl VcpuState {
                 Error::new("the snapshot was taken on another maker's processor").help(SAME_HOST),
             );
         }
-        Vcpu::new(
-            vm,
-            number,
-            CpuId::from_entries(&self.cpuid).map_err(Error::new)?,
-        )
+        let cpuid = CpuId::from_entries(&self.cpuid).map_err(Error::new)?;
+        let vcpu = Vcpu::new(vm, number, cpuid)?;
+        if let Some(khz) = self.tsc_khz {
+            tsc::set_rate(&vcpu, khz).help(SAME_HOST)?;
+        }
+        Ok(vcpu)
     }
 
-    pub fn restore(&self, vm: &VmFd, vcpu: &mut Vcpu) -> Result<()> {
-        let failed = || |errno| Error::new(failed("set a vCPU's state")(errno)).help(SAME_HOST);
-        let fd = &vcpu.fd;
-        if let (Some(saved), Ok(ours)) = (self.tsc_khz, fd.get_tsc_khz())
-            && saved.abs_diff(ours) > ours / TSC_TOLERANCE
-        {
-            fd.set_tsc_khz(saved).map_err(|_| {
-                Error::new(format!("the guest's TSC runs at {saved} kHz, and this host cannot scale its own {ours} kHz")).help(SAME_HOST)
-            })?;
-        }
-        if usize::try_from(vm.check_extension_int(Cap::Xsave2))
-            .is_ok_and(|size| size > size_of::<kvm_xsave>())
-        {
-            return Err(Error::new(
-                "this process has asked for AMX in guests, which snapshots do not hold",
-            ));
-        }
+    fn restore(&self, vcpu: &mut Vcpu) -> Result<()> {
+        let (fd, failed) = (&vcpu.fd, || failed("set a vCPU's state"));
         // The APIC needs its base from the special registers, the deadline timer needs the APIC, and
         // setting the general registers drops pending events.
         fd.set_mp_state(self.run_state).map_err(failed())?;
         fd.set_regs(&self.general).map_err(failed())?;
         fd.set_sregs(&self.special).map_err(failed())?;
-        // SAFETY: KVM reads no more than the structure holds, as was checked above.
-        unsafe { fd.set_xsave(&self.extended) }.map_err(failed())?;
+        vcpu.xsave_size.write(fd, &self.extended)?;
         fd.set_xcrs(&self.extended_control).map_err(failed())?;
         fd.set_debug_regs(&self.debug).map_err(failed())?;
         fd.set_lapic(&self.local_apic).map_err(failed())?;
-        for (&index, &value) in &self.msrs {
-            // Some registers can be read but not written, and some hosts lack one that was never used.
-            if vcpu.msr(index).unwrap_or(0) != value {
-                vcpu.set_msr(index, value).help(SAME_HOST)?;
-            }
+        for (index, value) in msrs::writes(&self.msrs, |index| vcpu.msr(index)) {
+            vcpu.set_msr(index, value)?;
+        }
+        if let Some(pointer) = self.shadow_stack_pointer {
+            xsave::set_shadow_stack_pointer(fd, pointer)?;
         }
         fd.set_vcpu_events(&self.events).map_err(failed())?;
         vcpu.announce_pause();
@@ -121,27 +103,26 @@ impl VcpuState {
     }
 }
 
-fn save_msrs(kvm: &Kvm, vcpu: &Vcpu) -> Result<BTreeMap<u32, u64>> {
-    let listed = kvm
-        .get_msr_index_list()
-        .map_err(failed("list a vCPU's registers"))?;
-    let offered = listed
-        .as_slice()
-        .iter()
-        .filter(|index| !NOT_OFFERED.iter().any(|range| range.contains(index)));
-    let indices = offered
-        .chain(&vcpu.changed_msrs)
-        .copied()
-        .chain(MTRRS.into_iter().flatten());
-    let mut msrs: BTreeMap<u32, u64> = indices
-        .filter_map(|index| Some((index, vcpu.msr(index)?)))
-        .collect();
-    // A deadline that has just passed reads as 0, while its interrupt may not be in the APIC yet.
-    // A timer interrupt too many does no harm, but a guest that misses one can sleep for ever.
-    if let Some(&now) = msrs.get(&TSC)
-        && let Some(deadline @ 0) = msrs.get_mut(&TSC_DEADLINE)
-    {
-        *deadline = now;
+/// Makes the vCPUs of a snapshot. Their TSC jumps by what `passed` gives.
+pub(crate) fn restore_vcpus(
+    vm: &VmFd,
+    saved: &[VcpuState],
+    passed: impl FnOnce() -> Duration,
+) -> Result<Vec<Vcpu>> {
+    // A new vCPU resets the TSC that all of them share, so every one exists before any is set.
+    let create = |(state, number): (&VcpuState, u8)| state.create(vm, number);
+    let mut vcpus = (saved.iter().zip(0..).map(create)).collect::<Result<Vec<_>>>()?;
+
+    // Other registers touch guest RAM, and a slow page server between two writes would part the TSCs.
+    let count_of = |state: &VcpuState| state.msrs.get(&msrs::TSC).copied();
+    let counts: Vec<u64> = saved.iter().filter_map(count_of).collect();
+    let khz = saved.first().and_then(|state| state.tsc_khz).unwrap_or(0);
+    for (number, count) in tsc::writes(&counts, khz, passed()) {
+        vcpus[number].set_msr(msrs::TSC, count).help(SAME_HOST)?;
     }
-    Ok(msrs)
+
+    for (state, vcpu) in saved.iter().zip(&mut vcpus) {
+        (state.restore(vcpu)).map_err(|error| Error::new(error).help(SAME_HOST))?;
+    }
+    Ok(vcpus)
 }

@@ -48,7 +48,7 @@ impl BitChange {
 }
 
 impl CpuTemplate {
-    pub(super) fn check_capabilities(&self, kvm: &Kvm) -> Result<()> {
+    pub(crate) fn check_capabilities(&self, kvm: &Kvm) -> Result<()> {
         let is_missing = |&&number: &&u32| kvm.check_extension_raw(number.into()) <= 0;
         self.capabilities
             .iter()

@@ -3,6 +3,7 @@
 use kvm_bindings::{KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2};
 
 use super::model::{ADDRESS_SIZES, EXTENDED_FEATURES, FEATURES};
+use super::offer;
 use crate::Topology;
 
 const INTEL_CACHES: u32 = 4;
@@ -29,9 +30,7 @@ pub(super) fn describe(
     // APIC ids are split into bit fields, so counts of ids are powers of two.
     let ids = vcpus.next_power_of_two();
     let has = |function| leaves.iter().any(|leaf| leaf.function == function);
-    let is_amd = leaves
-        .iter()
-        .any(|leaf| leaf.function == 0 && [*b"Auth", *b"Hygo"].contains(&leaf.ebx.to_le_bytes()));
+    let is_amd = (leaves.iter()).any(|leaf| leaf.function == 0 && offer::is_amd(leaf.ebx));
     // A core has its own first two levels of cache, and the package shares the rest.
     let sharers = |cache: u32, package: u32| {
         if (cache >> 5) & 7 <= 2 {

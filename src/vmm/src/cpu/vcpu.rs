@@ -1,14 +1,14 @@
 //! One vCPU and its thread.
 
 use std::sync::Mutex;
-use std::thread::JoinHandle;
+use std::time::Duration;
 
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_rando::PhysAddr;
 use kvm_bindings::{CpuId, Msrs, kvm_dtable, kvm_msr_entry, kvm_regs};
 use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
-use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
+use super::xsave::XsaveSize;
 use crate::boot::{CODE_SEGMENT, DATA_SEGMENT, GDT_LIMIT, TASK_SEGMENT};
 use crate::devices::Bus;
 use crate::exit::Ending;
@@ -29,12 +29,18 @@ const CR4_PAE: u64 = 1 << 5;
 const EFER_LONG_MODE: u64 = 1 << 8 | 1 << 10;
 const INTERRUPTS_OFF: u64 = 2;
 
+/// How often, a millisecond apart, KVM may turn the first vCPU away before that ends the machine.
+const MAX_REFUSALS: u32 = 100;
+
 pub(crate) struct Vcpu {
     pub(super) fd: VcpuFd,
     number: u8,
     pub(super) cpuid: CpuId,
     /// Those that a template has set, which KVM may not list as worth saving.
     pub(super) changed_msrs: Vec<u32>,
+    pub(super) xsave_size: XsaveSize,
+    /// How many entries in a row have failed with EAGAIN.
+    refusals: u32,
 }
 
 impl Vcpu {
@@ -49,6 +55,8 @@ impl Vcpu {
             number,
             cpuid,
             changed_msrs: Vec::new(),
+            xsave_size: XsaveSize::of(vm),
+            refusals: 0,
         })
     }
 
@@ -158,7 +166,7 @@ impl Vcpu {
     /// Returns true if the exit was not the guest's doing.
     // No message gives the guest's registers: they would show where its kernel is.
     fn run_to_next_exit(&mut self, bus: &Bus, counters: &Counters) -> Result<bool> {
-        let number = self.number;
+        let (number, refusals) = (self.number, std::mem::take(&mut self.refusals));
         match self.fd.run() {
             Ok(VcpuExit::IoIn(port, data)) => {
                 counters.exit_io_in.bump();
@@ -181,21 +189,50 @@ impl Vcpu {
                 return Err(Error::new(format!("the guest had a triple fault on vCPU {number}"))
                     .help("add earlyprintk=serial console=ttyS0 to boot_args to see how far it gets; reboot=t also ends this way"));
             }
-            Ok(VcpuExit::InternalError | VcpuExit::FailEntry(..)) => {
-                return Err(Error::new(format!("KVM could not run the guest's code on vCPU {number}"))
-                    .help("if `jumpjack doctor` finds no hardware virtualization, run the monitor under `jumpjack emulate`"));
+            Ok(VcpuExit::FailEntry(reason, _)) => {
+                let cause = format!("the processor refused to enter it, for reason {reason:#x}");
+                return Err(cannot_run(number, &cause));
+            }
+            Ok(VcpuExit::InternalError) => {
+                // SAFETY: KVM has filled in this member of the union, for this kind of exit.
+                let suberror = unsafe { self.fd.get_kvm_run().__bindgen_anon_1.internal.suberror };
+                return Err(cannot_run(number, &format!("internal error {suberror}")));
             }
             Ok(other) => {
                 return Err(Error::new(format!(
                     "vCPU {number} stopped for a reason that the monitor does not handle: {other:?}"
                 )));
             }
-            // A signal, or the start of a vCPU that was waiting for one.
-            Err(errno) if matches!(errno.errno(), libc::EINTR | libc::EAGAIN) => return Ok(true),
+            Err(errno) if errno.errno() == libc::EINTR => return Ok(true),
+            Err(errno) if errno.errno() == libc::EAGAIN => {
+                self.refusals = refusals.saturating_add(1);
+                return self.wait_after_refusal().map(|()| true);
+            }
             Err(errno) => return Err(failed("run a vCPU")(errno)),
         }
         Ok(false)
     }
+
+    /// EAGAIN tells of the start of a vCPU that was waiting for one, which the first never is. It also
+    /// tells that KVM cannot start its own thread, which since Linux 6.12 counts as one of ours.
+    fn wait_after_refusal(&self) -> Result<()> {
+        if self.number == 0 && self.refusals >= MAX_REFUSALS {
+            return Err(
+                Error::new("KVM cannot start the thread that it needs for this guest").help(
+                    "raise pids.max of the monitor's cgroup, or its user's limit on processes",
+                ),
+            );
+        }
+        if self.refusals > 1 {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
+    }
+}
+
+fn cannot_run(vcpu: u8, cause: &str) -> Error {
+    Error::new(format!("KVM could not run the guest's code on vCPU {vcpu}: {cause}"))
+        .help("if `jumpjack doctor` finds no hardware virtualization, run the monitor under `jumpjack emulate`")
 }
 
 fn one_msr(index: u32, data: u64) -> Msrs {
@@ -205,18 +242,4 @@ fn one_msr(index: u32, data: u64) -> Msrs {
         ..Default::default()
     }])
     .expect("there is room for one")
-}
-
-/// Lets a signal bring a vCPU's thread out of the guest, without ending the process.
-pub(crate) fn allow_interruption() -> Result<()> {
-    extern "C" fn nothing(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
-    Ok(register_signal_handler(SIGRTMIN(), nothing).map_err(std::io::Error::from)?)
-}
-
-/// Brings the vCPUs that are in the guest out of it.
-pub(crate) fn interrupt(threads: &[JoinHandle<()>]) {
-    for thread in threads {
-        // It can fail only for a thread that has just finished.
-        let _ = thread.kill(SIGRTMIN());
-    }
 }

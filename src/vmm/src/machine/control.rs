@@ -14,9 +14,7 @@ use crate::{BalloonStatistics, BlockBackend, RateLimit, cpu};
 impl Machine {
     /// Returns once the vCPUs and the devices have all stopped. The guest's clock goes on.
     pub fn pause(&mut self) {
-        self.parts()
-            .gate
-            .close(|| cpu::interrupt(&self.threads.vcpus));
+        self.parts().gate.close(|| cpu::kick(&self.threads.vcpus));
     }
 
     /// Lets a paused machine go on.

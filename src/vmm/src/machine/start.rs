@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use jumpjack_error::{Error, Result};
+use jumpjack_error::{Context, Error, Result};
 use jumpjack_rando::{Mode, spawn_beside};
 use jumpjack_telemetry::trace::Trace;
 use kvm_bindings::kvm_userspace_memory_region;
@@ -13,13 +13,17 @@ use kvm_ioctls::{Kvm, VmFd};
 use super::threads::Roster;
 use super::{Machine, Parts};
 use crate::boot::{self, Platform};
-use crate::cpu::{CpuModel, Vcpu};
+use crate::cpu::{CpuModel, Offer, Vcpu, restore_vcpus};
 use crate::devices::{BootTimer, Bus, BusState, Doorbell, VirtioDevices};
 use crate::exit::Ending;
 use crate::gate::Gate;
 use crate::memory::{FreshMemory, Memory};
 use crate::snapshot::{Bases, map_memory};
-use crate::{BootSource, Console, MachineConfig, MemorySource, Randomization, Snapshot, kvm, lock};
+use crate::{BootSource, Console, MachineConfig, MemorySource, Randomization, Snapshot, kvm};
+
+fn join<T>(thread: thread::ScopedJoinHandle<T>) -> T {
+    (thread.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
 
 /// A VM whose vCPUs have not run.
 struct NewVm {
@@ -50,31 +54,25 @@ impl Machine {
         let mut memory = FreshMemory::new(config)?;
         let (slots, doorbells) = (memory.slots(), virtio.doorbells());
 
-        let roster = Mutex::new(Some(Roster::new(config, &virtio, &console)));
+        let roster = Roster::new(config, &virtio, &console);
 
         // KVM's set-up mostly waits, so it hides behind the loading of the kernel.
-        let (loaded, load_time, created) = thread::scope(|scope| {
-            let create = || -> Result<_> {
-                let new =
-                    trace.time("KVM set-up", || NewVm::for_boot(config, &slots, &doorbells))?;
-                let roster = lock(&roster).take().expect("this runs once");
-                Ok((new, roster.spawn()?))
-            };
+        let (loaded, load_time, created, waiting) = thread::scope(|scope| {
+            let create =
+                || trace.time("KVM set-up", || NewVm::for_boot(config, &slots, &doorbells));
             let creating = spawn_beside(scope, create);
+            // Not on that thread, which may have set its affinity, and not on this one, which loads.
+            let spawning = thread::Builder::new().spawn_scoped(scope, || roster.spawn());
             let started = Instant::now();
             let loaded = boot::load(source, &platform, &mut memory, trace);
-            let join = |thread: thread::ScopedJoinHandle<_>| {
-                thread
-                    .join()
-                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            };
             (
                 loaded,
                 started.elapsed(),
                 creating.map_or_else(|_| create(), join),
+                (spawning.context(|| "cannot start a thread")).and_then(join),
             )
         });
-        let (loaded, ((new, has_rdrand), waiting)) = (loaded?, created?);
+        let (loaded, (new, has_rdrand), waiting) = (loaded?, created?, waiting?);
         if loaded.mode > Mode::None && !has_rdrand {
             log::warn!(
                 "the guest has no RDRAND, so its direct map, vmalloc area and modules are only weakly randomized"
@@ -118,17 +116,12 @@ impl Machine {
         let memory = map_memory(config, memory, snapshot.stamp)?;
         let kvm = kvm::open()?;
         let vm = kvm::create(&kvm, &memory.slots(), &virtio.doorbells())?;
-        // A new vCPU resets the TSC that all of them share, so every one exists before any is set.
-        let vcpus = snapshot
-            .vcpus
-            .iter()
-            .zip(0..)
-            .map(|(saved, number)| saved.create(&vm, number));
-        let mut vcpus = vcpus.collect::<Result<Vec<_>>>()?;
-        for (saved, vcpu) in snapshot.vcpus.iter().zip(&mut vcpus) {
-            saved.restore(&vm, vcpu)?;
-        }
-        snapshot.vm.restore(&vm, catch_up)?;
+        let passed = || match catch_up {
+            true => snapshot.vm.age(),
+            false => Duration::ZERO,
+        };
+        let vcpus = restore_vcpus(&vm, &snapshot.vcpus, passed)?;
+        snapshot.vm.restore(&vm, passed())?;
         let parts = NewVm { kvm, vm, vcpus }.with_devices(
             memory,
             &console,
@@ -153,7 +146,8 @@ impl NewVm {
     ) -> Result<(Self, bool)> {
         let kvm = kvm::open()?;
         let vm = kvm::create(&kvm, slots, doorbells)?;
-        let model = CpuModel::of_host(&kvm, config)?;
+        config.cpu_template.check_capabilities(&kvm)?;
+        let model = CpuModel::new(Offer::of_host(&kvm)?, config)?;
         let create = |number| {
             let mut vcpu = Vcpu::new(&vm, number, model.cpuid(number)?)?;
             vcpu.power_on(&config.cpu_template).map(|()| vcpu)

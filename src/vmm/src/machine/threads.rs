@@ -8,8 +8,7 @@ use jumpjack_error::{Context, Error, Result};
 use super::Parts;
 use crate::cpu::{self, Vcpu};
 use crate::devices::VirtioDevices;
-use crate::gate::HURRY_AGAIN;
-use crate::{Console, MachineConfig};
+use crate::{Console, MachineConfig, kvm};
 
 /// What a thread of a machine does, which decides the system calls that it needs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,6 +30,8 @@ pub enum ThreadKind {
     Entropy,
     /// It serves the balloon.
     Balloon,
+    /// It changes one setting of KVM's timer soon after the start, and ends.
+    Timer,
 }
 
 /// Takes rights away from the thread that calls it. See [`MachineConfig::confine`].
@@ -68,12 +69,18 @@ impl Roster {
                 move |parts: &Parts| parts.bus.serial().feed(&input, &parts.gate, &parts.ending);
             jobs.push(("console".into(), ThreadKind::Console, Box::new(feed)));
         }
+        if cpu::host_is_amd() {
+            let settle = |parts: &Parts| kvm::stop_timer_reinjection(&parts.vm, &parts.ending);
+            jobs.push(("timer".into(), ThreadKind::Timer, Box::new(settle)));
+        }
         let confine = config.confine.clone();
         Self { jobs, confine }
     }
 
+    /// The threads inherit the caller's affinity, so it must never have set its own: Linux would go
+    /// on applying that mask when the cpuset grows.
     pub fn spawn(self) -> Result<Waiting> {
-        cpu::allow_interruption()?;
+        cpu::allow_kicks()?;
         let (report, reports) = mpsc::sync_channel(self.jobs.len());
         let spawn = |(name, kind, work): (String, ThreadKind, Work)| {
             let (start, started) = mpsc::sync_channel::<Arc<Parts>>(1);
@@ -146,9 +153,12 @@ impl Threads {
         self.parts.gate.abandon();
         // The console's thread is stuck in a read if another process took the input that woke it.
         self.vcpus.extend(self.console.take());
-        while !self.vcpus.iter().all(JoinHandle::is_finished) {
-            cpu::interrupt(&self.vcpus);
-            thread::sleep(HURRY_AGAIN);
+        for interval in cpu::kick_intervals() {
+            if self.vcpus.iter().all(JoinHandle::is_finished) {
+                break;
+            }
+            cpu::kick(&self.vcpus);
+            thread::sleep(interval);
         }
         for thread in self.vcpus.drain(..).chain(self.devices.drain(..)) {
             // A thread that panicked has said so already.

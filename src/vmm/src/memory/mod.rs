@@ -18,6 +18,7 @@ pub(crate) use pages::PageSet;
 pub(crate) use userfault::PageServer;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
+use crate::memory_map::PAGE;
 use crate::{MemoryMap, to_usize};
 
 /// Where RAM lies in the monitor's address space.
@@ -29,7 +30,6 @@ struct Placement {
     /// Where RAM begins in the mapping.
     start: usize,
     host_address: usize,
-    /// The least that the host takes back.
     page_size: usize,
 }
 
@@ -141,6 +141,11 @@ impl Memory {
             .offsets(start, length)
             .ok_or_else(|| io::Error::other("it is not RAM"))?;
         let page = self.placement.page_size;
+        // Linux 6.1 drops the reservation of a huge page with it, and the guest would die if another
+        // took the page. Later hosts keep it reserved, so nobody would gain by it.
+        if page > to_usize(PAGE) {
+            return Ok(0);
+        }
         let pages = range.start.next_multiple_of(page)..range.end / page * page;
         if !pages.is_empty() {
             let offset = self.placement.start + pages.start;

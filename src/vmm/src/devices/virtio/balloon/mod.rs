@@ -58,6 +58,11 @@ pub(crate) struct BalloonDevice {
 impl BalloonDevice {
     pub fn new(config: Balloon, memory_map: MemoryMap, huge_pages: HugePages) -> Result<Self> {
         Balloon::check(config.target_mib, memory_map, huge_pages)?;
+        if config.free_page_reporting && huge_pages == HugePages::Reserved {
+            log::warn!(
+                "free_page_reporting frees no huge page of 2 MiB: each stays reserved for this guest"
+            );
+        }
         Ok(Self {
             config,
             memory_map,
