@@ -42,6 +42,10 @@ pub enum ErrorKind {
     NoTable,
     #[error("it is not a whole relocation table: {0}")]
     BadTable(&'static str),
+    #[error(
+        "it is not a whole relocation table: its list of {list} sites leaves out a run of them, from offset {from:#x} of the kernel"
+    )]
+    MissingSites { list: &'static str, from: usize },
     #[error("it is the relocation table of another kernel: {0}")]
     ForeignTable(String),
     #[error(
@@ -96,7 +100,7 @@ impl Error {
                 "build the kernel with CONFIG_RANDOMIZE_BASE=y, and give its bzImage, or its vmlinux \
                  with arch/x86/boot/compressed/vmlinux.relocs"
             }
-            Kind::BadTable(_) | Kind::ForeignTable(_) => {
+            Kind::BadTable(_) | Kind::MissingSites { .. } | Kind::ForeignTable(_) => {
                 "use arch/x86/boot/compressed/vmlinux.relocs from the build that made this kernel"
             }
             Kind::PatchedLinuxTable => {

@@ -203,8 +203,11 @@ fn with_parts(bytes: &[u8]) -> Vec<u8> {
         .elf(),
     )
     .expect("a sample is sound");
-    elf_writer::with_section(&kernel, &section::encode([bases, functions]))
-        .expect("it has few sections")
+    elf_writer::with_section(
+        &kernel,
+        &section::encode(section::VERSION, [bases, functions]),
+    )
+    .expect("it has few sections")
 }
 
 /// A sound input for [`prepared_section`]: three functions, with a row in each table.
@@ -218,7 +221,7 @@ pub fn section_seeds() -> Vec<Vec<u8>> {
         mcount: 0x1400,
         symbol_addresses: 0x1500,
         symbol_names: 0x1600,
-        symbols_count_down: 1,
+        symbol_encoding: 1,
         first_symbol: 0,
         symbol_count: 3,
         kallsyms_names: 0x1600,

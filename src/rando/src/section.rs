@@ -13,7 +13,8 @@ use crate::image::Image;
 use crate::load::PIECE;
 
 pub(crate) const NAME: &str = ".jumpjack";
-pub(crate) const VERSION: u32 = 1;
+/// Format 2 added self-relative symbols.
+pub(crate) const VERSION: u32 = 2;
 const MAGIC: [u8; 8] = *b"JUMPJACK";
 const MAX_PART_MIB: u64 = 256;
 
@@ -149,7 +150,7 @@ pub(crate) fn encode_part(arrays: &[&[u32]]) -> Vec<u8> {
 
 /// The bytes of a section whose two parts hold these arrays.
 #[cfg(feature = "prepare")]
-pub(crate) fn encode(parts: [&[&[u32]]; 2]) -> Vec<u8> {
+pub(crate) fn encode(version: u32, parts: [&[&[u32]]; 2]) -> Vec<u8> {
     let parts = parts.map(encode_part);
     let describe = |part: &Vec<u8>| PartHeader {
         length: crate::bytes::word(part.len()),
@@ -157,7 +158,7 @@ pub(crate) fn encode(parts: [&[&[u32]]; 2]) -> Vec<u8> {
     };
     let mut header = Header {
         magic: MAGIC,
-        version: VERSION,
+        version,
         parts: parts.each_ref().map(describe),
         checksum: 0,
     };

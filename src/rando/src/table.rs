@@ -17,6 +17,9 @@ const REACH: u64 = 16 << 20;
 /// Any real stretch of kernel code this long uses an absolute address.
 const CODE_SAMPLE: usize = 32 << 10;
 
+/// Fewer than any Linux has. A small program may well have sites of one kind only.
+const FEW_SITES: usize = 4096;
+
 /// Three ascending lists of offsets, each site known to lie in the image.
 #[derive(Debug)]
 pub(crate) struct Table {
@@ -86,6 +89,7 @@ impl Table {
             .for_each(|site| *site = site.wrapping_sub(base));
         let lists = lists.map(|list| list.start..list.start + drop_notes(&mut words[list], image));
         let table = Self::new(buffer, lists, image)?;
+        table.check_lists(image)?;
         table.check_end(image, kernel)?;
         Ok(table)
     }
@@ -146,6 +150,18 @@ impl Table {
             misfits.inverse += usize::from(target >= per_cpu_size);
         }
         misfits
+    }
+
+    fn check_lists(&self, image: &Image) -> Result<()> {
+        let lists = self.lists();
+        let lacking = match (lists.wide, lists.inverse, lists.narrow) {
+            _ if self.len() < FEW_SITES => return Ok(()),
+            ([], _, _) => "its list of 64-bit sites is empty",
+            (_, [], _) if image.per_cpu.is_some() => "its list of per-CPU sites is empty",
+            (_, _, []) => "its list of 32-bit sites is empty",
+            _ => return Ok(()),
+        };
+        Err(ErrorKind::BadTable(lacking).into())
     }
 
     /// A table has no length field, so a cut in its last list shows only in the code that follows

@@ -32,7 +32,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let default_output =
         || Path::new(vmlinux.file_name().unwrap_or_default()).with_added_extension("prepared");
     let output = arguments.output.clone().unwrap_or_else(default_output);
-    for input in [Some(&vmlinux), arguments.relocs.as_ref()]
+    let unstripped = vmlinux.with_added_extension("unstripped");
+    for input in [Some(&vmlinux), Some(&unstripped), arguments.relocs.as_ref()]
         .into_iter()
         .flatten()
     {

@@ -17,11 +17,14 @@ mod census;
 pub(crate) mod elf_writer;
 mod facts;
 pub(crate) mod functions;
+mod gaps;
 mod symbols;
 mod unpack;
 mod vmlinux;
 
 use std::path::{Path, PathBuf};
+
+use zerocopy::{FromBytes, IntoBytes};
 
 pub use census::Census;
 pub use facts::{ConfigOption, Facts, OPTIONS};
@@ -36,7 +39,7 @@ use crate::error::{ErrorKind, Result};
 use crate::file::InputFile;
 use crate::kernel::MAX_ZERO_RUNS;
 use crate::section::{self, Part, Section};
-use crate::shuffle::PLAN_ARRAYS;
+use crate::shuffle::{PLAN_ARRAYS, Places, SymbolEncoding};
 use crate::table::Table;
 
 /// Where a kernel build leaves its table.
@@ -59,7 +62,7 @@ pub struct Options {
 /// the folder that a kernel was built in, which gets function shuffling too.
 pub fn prepare(input: &Path, options: &Options) -> Result<Vec<u8>> {
     let build_folder = input.is_dir().then_some(input);
-    let path = build_folder.map_or_else(|| input.to_owned(), |folder| folder.join("vmlinux"));
+    let path = build_folder.map_or_else(|| input.to_owned(), linked_in);
     let prepare = || {
         let kernel = Vmlinux::open(&path)?;
         let old_section = Section::find(kernel.file.as_slice(), &kernel.image)?;
@@ -79,13 +82,38 @@ pub fn prepare(input: &Path, options: &Options) -> Result<Vec<u8>> {
     prepare().map_err(|error| error.about(&path))
 }
 
+/// Newer builds strip the relocations from `vmlinux`, and keep what the linker wrote beside it.
+fn linked_in(build_folder: &Path) -> PathBuf {
+    let unstripped = build_folder.join("vmlinux.unstripped");
+    if unstripped.exists() {
+        unstripped
+    } else {
+        build_folder.join("vmlinux")
+    }
+}
+
+/// The oldest format that can hold `plan`, so that older releases boot all that they are able to.
+fn format_of(plan: &[&[u32]]) -> u32 {
+    let places = plan
+        .first()
+        .and_then(|it| Places::ref_from_bytes(it.as_bytes()).ok());
+    if places.is_some_and(|it| it.symbol_encoding == SymbolEncoding::FromRow as u32) {
+        2
+    } else {
+        1
+    }
+}
+
 pub(crate) fn assemble(kernel: &Vmlinux, table: &Table, plan: &[Vec<u32>]) -> Result<Vec<u8>> {
     let lists = table.lists();
     let plan: Vec<&[u32]> = plan.iter().map(Vec::as_slice).collect();
-    let section = section::encode([
-        &[lists.wide, lists.inverse, lists.narrow, &zero_runs(kernel)],
-        &plan,
-    ]);
+    let section = section::encode(
+        format_of(&plan),
+        [
+            &[lists.wide, lists.inverse, lists.narrow, &zero_runs(kernel)],
+            &plan,
+        ],
+    );
     elf_writer::with_section(kernel, &section)
 }
 
@@ -109,7 +137,10 @@ fn find_table(
     if let Some(section) = section {
         let (words, [wide, inverse, narrow, _]) =
             section.read(kernel.file.as_slice(), Part::Bases)?;
-        return Table::new(words, [wide, inverse, narrow], &kernel.image);
+        return proven(
+            kernel,
+            Table::new(words, [wide, inverse, narrow], &kernel.image)?,
+        );
     }
     if !kernel.appended().is_empty() {
         return table_from_bytes(kernel, kernel.appended());
@@ -136,7 +167,7 @@ pub(crate) fn table_from_bytes(kernel: &Vmlinux, bytes: &[u8]) -> Result<Table> 
     )
 }
 
-/// Holds every site against the bytes there, so that no boot has to.
+/// Holds every site against the bytes there, and the bytes against the sites, so that no boot has to.
 fn proven(kernel: &Vmlinux, table: Table) -> Result<Table> {
     let everywhere = |_| 0..kernel.loaded.len();
     table
@@ -148,6 +179,7 @@ fn proven(kernel: &Vmlinux, table: Table) -> Result<Table> {
             everywhere,
         )
         .judge(table.len())?;
+    gaps::check(kernel, &table)?;
     Ok(table)
 }
 

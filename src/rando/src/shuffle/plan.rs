@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 use super::{Rebuilt, Sorted};
 use crate::buffer::Buffer;
@@ -28,8 +28,8 @@ pub(crate) struct Places {
     pub mcount: u32,
     pub symbol_addresses: u32,
     pub symbol_names: u32,
-    /// 1 where a higher address is a lower number in `kallsyms_offsets`, as on SMP.
-    pub symbols_count_down: u32,
+    /// A [`SymbolEncoding`].
+    pub symbol_encoding: u32,
     /// The index of the first symbol that belongs to a unit.
     pub first_symbol: u32,
     pub symbol_count: u32,
@@ -37,6 +37,18 @@ pub(crate) struct Places {
     pub kallsyms_markers: u32,
     /// 0 in a kernel that has no `kallsyms_seqs_of_names`.
     pub kallsyms_order: u32,
+}
+
+/// How a row of `kallsyms_offsets` gives its symbol's address.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, TryFromBytes)]
+#[repr(u32)]
+pub(crate) enum SymbolEncoding {
+    /// As the distance from `kallsyms_relative_base`.
+    UpFromBase = 0,
+    /// As the complement of that distance. The other values are per-CPU symbols, which count from 0.
+    DownFromBase = 1,
+    /// As the distance from the row itself.
+    FromRow = 2,
 }
 
 /// A piece of text that moves as a whole, by a multiple of its alignment.
@@ -101,6 +113,7 @@ pub(crate) struct Plan {
     words: Buffer,
     arrays: [Range<usize>; PLAN_ARRAYS],
     pub places: Places,
+    pub symbol_encoding: SymbolEncoding,
 }
 
 impl Plan {
@@ -108,7 +121,11 @@ impl Plan {
         let bad = || ErrorKind::BadSection("its plan for shuffling does not fit the kernel");
         let places = Places::read_from_bytes(words.words()[arrays[0].clone()].as_bytes())
             .map_err(|_| bad())?;
+        let symbol_encoding =
+            SymbolEncoding::try_read_from_bytes(places.symbol_encoding.as_bytes())
+                .map_err(|_| bad())?;
         let plan = Self {
+            symbol_encoding,
             words,
             arrays,
             places,

@@ -3,7 +3,7 @@
 //! A unit has a few rows, and no branch predicts how many. So a block of one size is gathered for
 //! each, and the next unit's rows overwrite what was too much.
 
-use super::{Order, Part, Places, Plan, Rows};
+use super::{Order, Part, Places, Plan, Rows, SymbolEncoding};
 use crate::bytes::word;
 use crate::error::Result;
 use crate::watch::Step;
@@ -70,10 +70,6 @@ pub(super) fn gather(plan: &Plan, order: &Order, table: Sorted, part: Part) -> R
         bounds: plan.bounds(table.rows()),
         row_size: word(table.row_size()),
     };
-    let sign = match plan.places.symbols_count_down {
-        0 => 1,
-        _ => u32::MAX,
-    };
     // A self-relative field also loses the distance that its own row moves.
     part.loader.time(Step::Tables, || match table {
         // The fix-up code may be in any unit, so its move came in as a site.
@@ -85,7 +81,14 @@ pub(super) fn gather(plan: &Plan, order: &Order, table: Sorted, part: Part) -> R
         // Every text address has the same upper half.
         Sorted::Mcount => runs.write::<16, _>(old, new, |code, _| [code, 0]),
         Sorted::SymbolAddresses => {
-            runs.write::<16, _>(old, new, |code, _| [code.wrapping_mul(sign)])
+            let [by_code, by_row] = match plan.symbol_encoding {
+                SymbolEncoding::UpFromBase => [1, 0],
+                SymbolEncoding::DownFromBase => [u32::MAX, 0],
+                SymbolEncoding::FromRow => [1, 1],
+            };
+            runs.write::<16, _>(old, new, |code, row| {
+                [code.wrapping_mul(by_code).wrapping_sub(row * by_row)]
+            })
         }
         Sorted::SymbolNames => runs.write::<48, _>(old, new, |_, _| []),
     });

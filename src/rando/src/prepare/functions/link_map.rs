@@ -63,9 +63,9 @@ pub(super) fn parse(map: &str) -> Result<TextMap<'_>> {
                     text.sections.push(section);
                 }
             }
-            [address, name, "=", "."] => text.markers.push((name, hex(address)?)),
             // A global symbol, or the script moving its own position.
             [address, _] | [address, ".", "=", ..] => drop(hex(address)?),
+            [address, name, "=", "."] => text.markers.push((name, hex(address)?)),
             _ => return Err(unknown()),
         }
     }
@@ -88,6 +88,7 @@ mod tests {
  .text.with_a_long_name
                 0xffffffff81000010       0x20 lib/b.o
                 0xffffffff81000030                . = ALIGN (0x10)
+                0xffffffff81000030                . = .
 
 .rodata         0xffffffff81001000       0x10
 ";

@@ -23,8 +23,6 @@ use crate::file::{InputFile, Source};
 use crate::shuffle::{Order, PLAN_ARRAYS, Plan, Site};
 use crate::{Seed, section};
 
-/// The series whose tables have been checked against their source.
-const KNOWN_SERIES: [&str; 2] = ["6.1", "6.12"];
 const MAX_BUILD_FILE_MIB: u64 = 4096;
 /// If this many orders in a row fit, a boot will find one at once.
 const TRIAL_ORDERS: u8 = 16;
@@ -47,11 +45,26 @@ impl Linked<'_> {
             .get(name)
             .map(|&address| self.offset(address))
     }
+
+    /// Those of the symbols `names` that the kernel's code or data refers to.
+    fn used<'a>(&self, names: &[&'a str]) -> Vec<&'a str> {
+        let symbols = self.elf.syms.iter().enumerate();
+        let numbers: Vec<(usize, &str)> = symbols
+            .filter_map(|(number, symbol)| {
+                let name = self.elf.strtab.get_at(symbol.st_name)?;
+                Some((number, *names.iter().find(|&&wanted| wanted == name)?))
+            })
+            .collect();
+        let relocations = self.elf.shdr_relocs.iter().flat_map(|(_, list)| list);
+        relocations
+            .filter_map(|it| numbers.iter().find(|(number, _)| *number == it.r_sym))
+            .map(|&(_, name)| name)
+            .collect()
+    }
 }
 
 /// Returns the arrays of a [`Plan`].
 pub(super) fn plan(folder: &Path, kernel: &Vmlinux) -> Result<Vec<Vec<u32>>> {
-    check_series(kernel)?;
     if kernel.loaded.len() >> Site::OFFSET_BITS != 0 {
         return Err(refuse(format!(
             "it is larger than the limit of {} MiB",
@@ -89,23 +102,6 @@ pub(super) fn plan(folder: &Path, kernel: &Vmlinux) -> Result<Vec<Vec<u32>>> {
     arrays.extend(tables.bounds);
     try_out(kernel, &arrays)?;
     Ok(arrays)
-}
-
-fn check_series(kernel: &Vmlinux) -> Result<()> {
-    let release = kernel
-        .release()
-        .ok_or_else(|| refuse("its Linux version cannot be found"))?;
-    let numbers: Vec<&str> = release
-        .split(|character: char| !character.is_ascii_digit())
-        .take(2)
-        .collect();
-    if !KNOWN_SERIES.contains(&numbers.join(".").as_str()) {
-        return Err(refuse(format!(
-            "it is Linux {release}, and only the table formats of {} are known",
-            KNOWN_SERIES.join(" and ")
-        )));
-    }
-    Ok(())
 }
 
 /// Reads the plan back as a boot would, and draws some orders.

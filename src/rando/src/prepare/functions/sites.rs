@@ -51,7 +51,7 @@ const ORDER_FREE: &[&str] = &[
     ".apicdrivers",
     ".tracedata",
 ];
-const ORDER_FREE_PREFIXES: &[&str] = &["runtime_ptr_", "runtime_shift_"];
+const ORDER_FREE_PREFIXES: &[&str] = &["runtime_mask_", "runtime_ptr_", "runtime_shift_"];
 
 /// In code, a PC-relative word counts from the end of its instruction, and the addend allows for that.
 pub(super) fn end_of_instruction(kind: u32, patched: &SectionHeader) -> i64 {

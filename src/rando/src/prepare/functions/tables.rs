@@ -1,6 +1,7 @@
 //! The tables that the build sorts after linking. Their relocations are stale or absent, so their
 //! bytes are decoded, and each row is given to the unit whose address it holds.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use super::units::Text;
@@ -8,7 +9,7 @@ use super::{Linked, refuse};
 use crate::bytes::{index, u32_at, word};
 use crate::error::Result;
 use crate::shuffle::{
-    Places, SYMBOL_ORDER_ROW, SYMBOLS_PER_MARKER, Site, Sorted, name_record_size,
+    Places, SYMBOL_ORDER_ROW, SYMBOLS_PER_MARKER, Site, Sorted, SymbolEncoding, name_record_size,
 };
 
 #[derive(Default)]
@@ -220,9 +221,6 @@ impl Finder<'_> {
         let addresses = array("kallsyms_offsets", count * 4)?;
         let names = array("kallsyms_names", count)?;
         let markers = array("kallsyms_markers", count.div_ceil(SYMBOLS_PER_MARKER) * 4)?;
-        let base = self
-            .linked
-            .offset(self.u64_at(array("kallsyms_relative_base", 8)?));
         let order = match self.linked.symbol("kallsyms_seqs_of_names") {
             Some(_) => array("kallsyms_seqs_of_names", count * SYMBOL_ORDER_ROW)?,
             None => 0,
@@ -231,25 +229,9 @@ impl Finder<'_> {
         if order != 0 && !lists_each_once(&self.bytes[order..][..count * SYMBOL_ORDER_ROW]) {
             return Err(unknown(NAME, "kallsyms_seqs_of_names has another format"));
         }
-        if self.text.offsets.contains(&base) {
-            return Err(unknown(NAME, "its base is a function"));
-        }
 
-        // With per-CPU symbols at absolute addresses, the others count down from the base.
-        let values: Vec<i32> = (0..count)
-            .map(|row| {
-                u32_at(self.bytes, addresses + row * 4)
-                    .unwrap_or_default()
-                    .cast_signed()
-            })
-            .collect();
-        let counts_down = values.iter().any(|&value| value < 0);
-        let owner = |&value: &i32| match (counts_down, value) {
-            (true, 0..) => Ok(0),
-            (true, _) => self.owner(NAME, base.wrapping_add((!value).cast_unsigned() as usize)),
-            (false, _) => self.owner(NAME, base.wrapping_add(value.cast_unsigned() as usize)),
-        };
-        let owners = values.iter().map(owner).collect::<Result<Vec<_>>>()?;
+        let rows: Vec<usize> = (0..count).map(|row| addresses + row * 4).collect();
+        let (encoding, owners) = self.symbol_owners(&rows)?;
         let positions = self
             .name_positions(names, markers, count)
             .ok_or_else(|| unknown(NAME, "its markers do not match its names"))?;
@@ -264,7 +246,7 @@ impl Finder<'_> {
         self.tables.places = Places {
             symbol_addresses: word(addresses + first * 4),
             symbol_names: word(names + positions[first]),
-            symbols_count_down: counts_down.into(),
+            symbol_encoding: encoding as u32,
             first_symbol: word(first),
             symbol_count: word(count),
             kallsyms_names: word(names),
@@ -273,6 +255,38 @@ impl Finder<'_> {
             ..self.tables.places
         };
         Ok(())
+    }
+
+    /// How the `rows` of `kallsyms_offsets` give an address, and the owner of each.
+    fn symbol_owners(&self, rows: &[usize]) -> Result<(SymbolEncoding, Vec<usize>)> {
+        const NAME: &str = "kallsyms";
+        let value = |row: usize| u32_at(self.bytes, row).unwrap_or_default().cast_signed();
+        let base = (self.linked.symbol("kallsyms_relative_base"))
+            .map(|place| self.linked.offset(self.u64_at(place)));
+        let encoding = match base {
+            None => SymbolEncoding::FromRow,
+            Some(base) if self.text.offsets.contains(&base) => {
+                return Err(unknown(NAME, "its base is a function"));
+            }
+            Some(_) if rows.iter().any(|&row| value(row) < 0) => SymbolEncoding::DownFromBase,
+            Some(_) => SymbolEncoding::UpFromBase,
+        };
+        let past_base = |by: i32| (base.unwrap_or(0)).wrapping_add(by.cast_unsigned() as usize);
+        let offset = |&row: &usize| match (encoding, value(row)) {
+            (SymbolEncoding::FromRow, _) => Some(self.self_relative(row)),
+            (SymbolEncoding::UpFromBase, value) => Some(past_base(value)),
+            (SymbolEncoding::DownFromBase, 0..) => None,
+            (SymbolEncoding::DownFromBase, value) => Some(past_base(!value)),
+        };
+        // An encoding that is read wrongly gives addresses at which the linker has no symbol.
+        let symbols = self.linked.elf.syms.iter();
+        let named: HashSet<usize> = symbols.map(|it| self.linked.offset(it.st_value)).collect();
+        let owners = rows.iter().map(offset).map(|offset| match offset {
+            None => Ok(0),
+            Some(offset) if named.contains(&offset) => self.owner(NAME, offset),
+            Some(_) => Err(unknown(NAME, "its addresses are not those of the symbols")),
+        });
+        Ok((encoding, owners.collect::<Result<_>>()?))
     }
 
     /// Where each name begins, and the last one ends, if the markers agree.

@@ -20,9 +20,20 @@ use crate::shuffle::{MAX_ALIGNMENT, Site, TRAP, Unit};
 
 const BOOT_CODE: &str = ".head.text";
 const ENTRY_CODE: &str = ".entry.text";
+/// Two thunks whose addresses must differ in just the bits that make a branch predictor confuse them.
+const PINNED_THUNKS: &str = "__x86.rethunk_";
+/// These ranges only group code for profilers. As blocks, they would keep all cold code in one order.
+const GROUPINGS: [&str; 6] = [
+    "__split_text_start",
+    "__split_text_end",
+    "__unlikely_text_start",
+    "__unlikely_text_end",
+    "__hot_text_start",
+    "__hot_text_end",
+];
 
 pub(super) struct Text {
-    /// From the end of the boot code to the page of the entry code, spare room included.
+    /// Where units can go, spare room included.
     pub offsets: Range<usize>,
     pub units: Vec<Unit>,
     pub census: Census,
@@ -57,17 +68,7 @@ pub(super) fn cut(linked: &Linked, map: &TextMap, folder: &Path) -> Result<Text>
         start..start.saturating_add(index(section.size))
     };
     check_map(linked, map, offsets)?;
-    let boot_end = map
-        .sections
-        .iter()
-        .filter(|section| section.name == BOOT_CODE)
-        .map(|section| offsets(section).end)
-        .max();
-    let entry = linked
-        .symbol("__entry_text_start")
-        .ok_or_else(|| refuse("it has no __entry_text_start"))?;
-    // Page table isolation shows every process the whole 2 MiB page of the entry code.
-    let movable = boot_end.unwrap_or(0)..entry - entry % index(SLOT_SIZE);
+    let movable = movable(linked, map, offsets)?;
     if movable.is_empty()
         || movable.end > linked.kernel.loaded.len()
         || movable.contains(&linked.kernel.image.entry)
@@ -116,6 +117,30 @@ pub(super) fn cut(linked: &Linked, map: &TextMap, folder: &Path) -> Result<Text>
     })
 }
 
+/// The text but for the boot code, the entry code and the thunks beside that. Page table isolation
+/// shows every process the whole 2 MiB page of the entry code, so no function moves into it.
+fn movable(
+    linked: &Linked,
+    map: &TextMap,
+    offsets: impl Fn(&InputSection) -> Range<usize>,
+) -> Result<Range<usize>> {
+    let symbol = |name| (linked.symbol(name)).ok_or_else(|| refuse(format!("it has no {name}")));
+    let end_of = |is_pinned: fn(&str) -> bool| {
+        let pinned = map.sections.iter().filter(|it| is_pinned(it.name));
+        pinned.map(|it| offsets(it).end).max().unwrap_or(0)
+    };
+    let entry = symbol("__entry_text_start")?;
+    let entry_page = entry - entry % index(SLOT_SIZE);
+    if entry_page > 0 {
+        return Ok(end_of(|name| name == BOOT_CODE)..entry_page);
+    }
+    // The entry code comes first. A section that touches its end stays too, since that end has a name.
+    let pinned_end = end_of(|name| name == ENTRY_CODE || name.contains(PINNED_THUNKS));
+    let mut starts = map.sections.iter().map(|it| offsets(it).start);
+    let end = symbol("_etext")?;
+    Ok(starts.find(|&start| start > pinned_end).unwrap_or(end)..end)
+}
+
 fn check_map(
     linked: &Linked,
     map: &TextMap,
@@ -153,7 +178,7 @@ fn fixed_count<'a>(census: &'a mut Census, section: &str) -> &'a mut u32 {
     match section {
         BOOT_CODE => &mut census.boot,
         ENTRY_CODE => &mut census.entry,
-        _ if section.contains("__x86.rethunk_") => &mut census.pinned_thunks,
+        _ if section.contains(PINNED_THUNKS) => &mut census.pinned_thunks,
         _ => &mut census.behind_entry,
     }
 }
@@ -168,15 +193,22 @@ fn marked_ranges(linked: &Linked, map: &TextMap, movable: &Range<usize>) -> Resu
     let partner = |name: &str, own: &str, other: &str| {
         inside.get(format!("{}{other}", name.strip_suffix(own)?).as_str())
     };
+    let span = |start, end: usize| Span {
+        offsets: start..end + 1,
+        alignment: 1,
+        functions: 0,
+        code: 0,
+    };
+    if let Some(name) = linked.used(&GROUPINGS).first() {
+        return Err(refuse(format!(
+            "its use of the linker script's symbol {name} is not understood"
+        )));
+    }
     let mut spans = Vec::new();
     for (name, &start) in &inside {
         match partner(name, "_start", "_end") {
-            Some(&end) if start <= end => spans.push(Span {
-                offsets: start..end + 1,
-                alignment: 1,
-                functions: 0,
-                code: 0,
-            }),
+            _ if GROUPINGS.contains(name) => spans.push(span(start, start)),
+            Some(&end) if start <= end => spans.push(span(start, end)),
             None if partner(name, "_end", "_start").is_some() => {}
             _ => {
                 return Err(refuse(format!(
