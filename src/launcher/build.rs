@@ -1,4 +1,4 @@
-//! Builds the guest's init, which the launcher embeds. Cargo has no stable way to depend on a
+//! Builds the guests' programs, which the launcher embeds. Cargo has no stable way to depend on a
 //! program, so this runs a second cargo.
 
 use std::env;
@@ -27,7 +27,7 @@ fn main() {
             "--manifest-path",
             "../init/Cargo.toml",
         ])
-        .args(["--bin", "jumpjack-init", "--target", TARGET, "--target-dir"])
+        .args(["--bins", "--target", TARGET, "--target-dir"])
         .arg(&target_folder)
         .envs(SETTINGS)
         // Sharing the outer build's folder would mean waiting for its lock for ever.
@@ -35,10 +35,10 @@ fn main() {
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()
         .expect("cannot start cargo");
-    assert!(status.success(), "the guest's init did not build");
+    assert!(status.success(), "the guests' programs did not build");
 
-    let init = target_folder.join(TARGET).join("release/jumpjack-init");
-    println!("cargo::rustc-env=JUMPJACK_INIT={}", init.display());
+    let programs = target_folder.join(TARGET).join("release");
+    println!("cargo::rustc-env=GUEST_PROGRAMS={}", programs.display());
     for input in ["../init", "../error", "../../Cargo.lock"] {
         println!("cargo::rerun-if-changed={input}");
     }

@@ -15,6 +15,8 @@ use crate::interface::Address;
 pub const JOB_FILE: &str = "job";
 /// The initramfs folder whose modules are loaded, in the order of their names.
 pub const MODULES_FOLDER: &str = "modules";
+/// In [`Job::module_folder`]: lines of a name that the kernel may ask for, and the modules to load for it.
+pub const MODULE_INDEX: &str = "index";
 /// The host's vsock port that a microVM's init connects to.
 pub const VSOCK_PORT: u32 = 1;
 /// The 9p tag of the real host's root.
@@ -77,6 +79,8 @@ pub struct Job {
     pub scratch_folders: Vec<PathBuf>,
     /// On the emulated host: the place of [`WRITABLE_SHARE`], in which the command starts.
     pub writable_folder: Option<PathBuf>,
+    /// On the emulated host: the real host's folder of modules that are loaded on demand.
+    pub module_folder: Option<PathBuf>,
     /// The disks beside the root.
     pub drives: Vec<Drive>,
     /// On the emulated host, the card is only led to [`RELAYED_TAP`].
@@ -112,6 +116,9 @@ impl Job {
         }
         if let Some(folder) = &self.writable_folder {
             record("writable", &[folder.as_os_str()]);
+        }
+        if let Some(folder) = &self.module_folder {
+            record("modules", &[folder.as_os_str()]);
         }
         for drive in &self.drives {
             let keyword = if drive.is_read_only {
@@ -151,6 +158,7 @@ impl Job {
                 b"variable" => job.environment.push((value()?, value()?)),
                 b"scratch" => job.scratch_folders.push(value()?.into()),
                 b"writable" => job.writable_folder = Some(value()?.into()),
+                b"modules" => job.module_folder = Some(value()?.into()),
                 b"drive" | b"read-only-drive" => job.drives.push(Drive {
                     device: value()?.into(),
                     is_read_only: keyword != b"drive",
@@ -193,6 +201,7 @@ mod tests {
             environment: vec![("A".into(), not_utf8), ("B".into(), "".into())],
             scratch_folders: vec!["/tmp".into()],
             writable_folder: Some("/a, b".into()),
+            module_folder: Some("/modules".into()),
             is_traced: true,
             drives: [(true, None), (false, Some("/drive".into()))]
                 .map(|(is_read_only, mount_point)| Drive {

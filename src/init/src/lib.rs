@@ -6,9 +6,13 @@
 #![deny(unsafe_code)]
 
 pub mod function;
+pub mod http;
 #[expect(unsafe_code, reason = "it wraps ioctls")]
 pub mod interface;
 pub mod job;
 #[expect(unsafe_code, reason = "it writes to a port")]
 pub mod marker;
+pub mod self_test;
+#[expect(unsafe_code, reason = "rustix has no vsock address")]
+pub mod vsock;
 pub mod wire;

@@ -8,7 +8,8 @@ use crate::modules::Module;
 /// Its name in a machine's scratch folder.
 pub const FILE: &str = "initramfs";
 
-const INIT: &[u8] = include_bytes!(env!("JUMPJACK_INIT"));
+const INIT: &[u8] = include_bytes!(concat!(env!("GUEST_PROGRAMS"), "/jumpjack-init"));
+const SELF_TEST: &[u8] = include_bytes!(concat!(env!("GUEST_PROGRAMS"), "/jumpjack-self-test"));
 
 /// `modules` are loaded in the order given.
 pub fn build(job: &Job, modules: &[Module]) -> Vec<u8> {
@@ -20,28 +21,42 @@ pub fn for_functions(modules: &[Module]) -> Vec<u8> {
     with_file(jumpjack_init::function::MARK_FILE, &[], modules)
 }
 
+/// For the guests of `jumpjack doctor --self-test`.
+pub fn for_self_test() -> Vec<u8> {
+    Archive::with_init(SELF_TEST).finish()
+}
+
 fn with_file(name: &str, content: &[u8], modules: &[Module]) -> Vec<u8> {
-    let mut archive = Archive::default();
-    archive.add("dev", S_IFDIR | 0o755, &[]);
-    // Linux opens this as init's standard streams, before anything is mounted.
-    archive.add_entry("dev/console", S_IFCHR | 0o600, (5, 1), &[]);
-    // Without a console, Rust's runtime opens this instead, or aborts.
-    archive.add_entry("dev/null", S_IFCHR | 0o666, (1, 3), &[]);
-    archive.add("init", S_IFREG | 0o755, INIT);
+    let mut archive = Archive::with_init(INIT);
     archive.add(name, S_IFREG | 0o600, content);
     archive.add(MODULES_FOLDER, S_IFDIR | 0o755, &[]);
     for (index, module) in modules.iter().enumerate() {
         let name = format!("{MODULES_FOLDER}/{index:03}-{}.ko", module.name);
         archive.add(&name, S_IFREG | 0o600, &module.image);
     }
-    archive.add("TRAILER!!!", 0, &[]);
-    archive.0
+    archive.finish()
 }
 
 #[derive(Default)]
 struct Archive(Vec<u8>);
 
 impl Archive {
+    fn with_init(program: &[u8]) -> Self {
+        let mut archive = Self::default();
+        archive.add("dev", S_IFDIR | 0o755, &[]);
+        // Linux opens this as init's standard streams, before anything is mounted.
+        archive.add_entry("dev/console", S_IFCHR | 0o600, (5, 1), &[]);
+        // Without a console, Rust's runtime opens this instead, or aborts.
+        archive.add_entry("dev/null", S_IFCHR | 0o666, (1, 3), &[]);
+        archive.add("init", S_IFREG | 0o755, program);
+        archive
+    }
+
+    fn finish(mut self) -> Vec<u8> {
+        self.add("TRAILER!!!", 0, &[]);
+        self.0
+    }
+
     fn add(&mut self, name: &str, mode: u32, content: &[u8]) {
         self.add_entry(name, mode, (0, 0), content);
     }

@@ -42,20 +42,6 @@ pub fn check_device() -> Result<()> {
     Err(Error::new(error).context("cannot open /dev/kvm").help(help))
 }
 
-/// Words for the kernel of a guest that is on the emulated host, or is about to be.
-///
-/// QEMU 7.2 can leave junk in the flags after `cmpxchg16b`, and an interrupt just then crashes the guest.
-/// Bit 141 is that instruction. Only the kernel does without it: programs still see it.
-pub fn emulator_workaround(falls_back: bool) -> &'static str {
-    let hypervisor = std::arch::x86_64::__cpuid(0x4000_0000);
-    let is_emulated = hypervisor.ebx.to_le_bytes() == *b"TCGT";
-    if falls_back || is_emulated {
-        " clearcpuid=141"
-    } else {
-        ""
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -33,20 +33,28 @@ impl Module {
             .collect())
     }
 
-    fn info(&self, key: &str) -> Result<&str> {
-        let elf = Elf::parse(&self.image).map_err(Error::new)?;
-        (elf.section_headers.iter())
-            .find(|section| elf.shdr_strtab.get_at(section.sh_name) == Some(".modinfo"))
-            .and_then(|section| self.image.get(section.file_range()?))
-            .into_iter()
-            .flat_map(|info| info.split(|byte| *byte == 0))
-            .find_map(|entry| {
-                str::from_utf8(entry)
-                    .ok()?
-                    .strip_prefix(key)?
-                    .strip_prefix('=')
-            })
+    /// The other names by which the kernel asks for it.
+    pub fn aliases(&self) -> Result<Vec<String>> {
+        Ok(self.infos("alias")?.map(canonical_name).collect())
+    }
+
+    fn info<'a>(&'a self, key: &'a str) -> Result<&'a str> {
+        (self.infos(key)?.next())
             .ok_or_else(|| Error::new(format!("its .modinfo section has no \"{key}\"")))
+    }
+
+    fn infos<'a>(&'a self, key: &'a str) -> Result<impl Iterator<Item = &'a str>> {
+        let elf = Elf::parse(&self.image).map_err(Error::new)?;
+        let section = (elf.section_headers.iter())
+            .find(|section| elf.shdr_strtab.get_at(section.sh_name) == Some(".modinfo"))
+            .and_then(|section| self.image.get(section.file_range()?));
+        let entries = section.unwrap_or_default().split(|byte| *byte == 0);
+        Ok(entries.filter_map(move |entry| {
+            str::from_utf8(entry)
+                .ok()?
+                .strip_prefix(key)?
+                .strip_prefix('=')
+        }))
     }
 }
 
@@ -71,6 +79,14 @@ impl ModuleFolder {
 
     pub fn has(&self, name: &str) -> bool {
         self.files.contains_key(name)
+    }
+
+    /// The modules whose paths in the kernel's tree begin with one of `places`.
+    pub fn names_under(&self, places: &[&str]) -> Vec<&str> {
+        let places: Vec<_> = places.iter().map(|it| format!("/kernel/{it}")).collect();
+        let is_there = |path: &Path| places.iter().any(|it| path.to_string_lossy().contains(it));
+        let found = self.files.iter().filter(|(_, path)| is_there(path));
+        found.map(|(name, _)| name.as_str()).collect()
     }
 
     /// Reads the modules `names` and all that they need, in an order in which they can be loaded.

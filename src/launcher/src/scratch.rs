@@ -1,9 +1,10 @@
 //! Private temporary folders that go away however the launcher ends.
 
 use std::fs::{File, Permissions};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -76,13 +77,20 @@ pub fn temporary_folder() -> PathBuf {
     named.map_or_else(|| "/tmp".into(), PathBuf::from)
 }
 
-/// Listens on the socket `name` in `folder`, whose path may be longer than a socket's can.
+/// Listens on the socket `name` in `folder`.
 pub fn listen_in(folder: &Path, name: &str) -> Result<UnixListener> {
-    let listen = || {
-        let handle = File::open(folder)?;
-        UnixListener::bind(format!("/proc/self/fd/{}/{name}", handle.as_raw_fd()))
-    };
-    listen()
+    by_short_path(folder, name, UnixListener::bind)
         .context(|| format!("cannot make a socket in {folder:?}"))
         .help("point TMPDIR at a local folder")
+}
+
+/// Connects to the socket `name` in `folder`.
+pub fn connect_in(folder: &Path, name: &str) -> io::Result<UnixStream> {
+    by_short_path(folder, name, UnixStream::connect)
+}
+
+/// The folder's own path may be longer than a socket's can.
+fn by_short_path<T>(folder: &Path, name: &str, open: fn(String) -> io::Result<T>) -> io::Result<T> {
+    let handle = File::open(folder)?;
+    open(format!("/proc/self/fd/{}/{name}", handle.as_raw_fd()))
 }

@@ -8,6 +8,7 @@ use jumpjack_error::{Context, Result};
 use jumpjack_init::job::{Job, ROOT_SHARE, WRITABLE_SHARE};
 use rustix::mount::MountFlags;
 
+use crate::modules;
 use crate::mounts::{self, NEW_ROOT};
 
 /// The real root with nothing mounted over it.
@@ -18,6 +19,11 @@ pub fn enter(job: &Job) -> Result<()> {
     mounts::bind(REAL_ROOT.as_ref(), NEW_ROOT.as_ref())?;
     mounts::mount_system_folders(NEW_ROOT.as_ref())?;
     mounts::mount_memory(&under(NEW_ROOT, "/run".as_ref()), "755")?;
+    if let Some(folder) = &job.module_folder {
+        let target = under(NEW_ROOT, modules::ON_DEMAND_FOLDER.as_ref());
+        mounts::bind(&under(REAL_ROOT, folder), &target)?;
+        modules::answer_requests()?;
+    }
     for (index, folder) in job.scratch_folders.iter().enumerate() {
         let layers = PathBuf::from(format!("/layers/{index}"));
         mounts::mount_overlay(&under(REAL_ROOT, folder), &under(NEW_ROOT, folder), &layers)?;

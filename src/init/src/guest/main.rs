@@ -38,7 +38,8 @@ fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-/// `/proc/1/exe mark BYTE` gives any root a way to write a marker.
+/// `/proc/1/exe mark BYTE` gives any root a way to write a marker, and the kernel asks for a module
+/// with modprobe's arguments.
 fn as_command() -> Result<()> {
     let words: Vec<_> = std::env::args_os().skip(1).collect();
     match &words[..] {
@@ -46,6 +47,9 @@ fn as_command() -> Result<()> {
             let byte = marker::parse(&byte.to_string_lossy()).map_err(Error::new)?;
             (marker::write(byte).context(|| "cannot write the marker"))
                 .help("it takes root, and a kernel with CONFIG_X86_IOPL_IOPERM")
+        }
+        [quiet, end, name] if quiet == "-q" && end == "--" => {
+            modules::load_requested(&name.to_string_lossy())
         }
         _ => Err(
             Error::new("this program only runs as the first process of a guest")

@@ -1,37 +1,29 @@
-//! The emulated host's kernel: one built for the purpose, else Debian's, fetched once.
+//! The emulated host's kernel: one that is named, else one built for the purpose, else Debian's,
+//! fetched once.
 
 use std::env::{self, VarError};
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_rando::prepare::unpack;
 use jumpjack_rando::{BzImage, CommandLine, InputFile};
+use sha2::{Digest, Sha256};
 
+use super::apt::{self, Lists};
+use super::host_modules;
 use crate::child::output_of;
 use crate::kernel::output::{PUBLIC, write_whole};
 use crate::modules::{Module, ModuleFolder};
 use crate::places;
-use crate::scratch::Scratch;
 use crate::terminal::say;
 
-/// What the emulated host needs, where it is not built in. The cloud flavour has no 9p.
-const MODULES: [&str; 7] = [
-    "virtio_pci",
-    "virtio_console",
-    "9pnet_virtio",
-    "9p",
-    "overlay",
-    "kvm_amd",
-    "tun",
-];
-const DISK_MODULE: &str = "virtio_blk";
-const NETWORK_MODULE: &str = "virtio_net";
 const META_PACKAGES: [&str; 2] = ["linux-image-6.12-amd64", "linux-image-amd64"];
-const CACHE_FOLDER: &str = "emulated-host";
-/// Count this up when what is kept of the package changes.
-const KEPT_FOLDER: &str = "debian-2";
+/// Names a folder with `vmlinuz` and `modules` in it.
+const KERNEL_VARIABLE: &str = "JUMPJACK_EMULATED_HOST_KERNEL";
+/// Count this up when what is kept of a kernel changes.
+const KEPT_FOLDER: &str = "debian-3";
 const IMAGE: &str = "vmlinuz";
 const UNPACKED_IMAGE: &str = "vmlinux";
 
@@ -44,27 +36,35 @@ const MAX_ARGS_BYTES: usize = 1900;
 pub struct HostKernel {
     pub image: PathBuf,
     pub modules: Vec<Module>,
+    /// Holds the modules that are loaded on demand.
+    pub module_folder: Option<PathBuf>,
     pub command_line: CommandLine,
 }
 
 impl HostKernel {
     pub fn get(has_disks: bool, has_network: bool) -> Result<Self> {
         let command_line = command_line()?;
-        if let Ok(image) = places::HOST_KERNEL.find() {
+        let folder = if let Some(named) = named() {
+            keep_named(&named)
+                .context(|| format!("cannot use {named:?} as the emulated host's kernel"))
+                .help(&format!(
+                    "set {KERNEL_VARIABLE} to what kernels/debian SERIES --generic prints, or unset it"
+                ))?
+        } else if let Ok(image) = places::HOST_KERNEL.find() {
             return Ok(Self {
                 image,
                 modules: Vec::new(),
+                module_folder: None,
                 command_line,
             });
-        }
-        let folder = kept_folder()?;
-        if !folder.exists() {
-            fetch(&folder)
+        } else {
+            keep_debians()
                 .context(|| "cannot fetch a kernel for the emulated host")
-                .help("run apt-get update, or build one with kernels/build host")?;
-        }
+                .help("run apt-get update, or build one with kernels/build host")?
+        };
         let way_out = format!("remove {folder:?} to fetch it again");
-        let modules = read_modules(&folder, has_disks, has_network).help(&way_out)?;
+        let modules = host_modules::at_boot(&ModuleFolder::scan(&folder), has_disks, has_network)
+            .help(&way_out)?;
         // The kernel's own loader takes seconds under emulation, and only KASLR needs it.
         let image = if command_line.has_flag("nokaslr") {
             unpacked_in(&folder).help(&way_out)?
@@ -74,9 +74,16 @@ impl HostKernel {
         Ok(Self {
             image,
             modules,
+            module_folder: Some(folder.canonicalize()?),
             command_line,
         })
     }
+}
+
+fn named() -> Option<PathBuf> {
+    env::var_os(KERNEL_VARIABLE)
+        .filter(|path| !path.is_empty())
+        .map(PathBuf::from)
 }
 
 fn command_line() -> Result<CommandLine> {
@@ -114,8 +121,10 @@ fn unpacked_in(folder: &Path) -> Result<PathBuf> {
 
 /// The kernel that would be used, if there is one yet.
 pub fn present() -> Option<PathBuf> {
-    (places::HOST_KERNEL.find().ok())
-        .or_else(|| Some(kept_folder().ok()?.join(IMAGE)).filter(|image| image.exists()))
+    let image_in = |folder: PathBuf| Some(folder.join(IMAGE)).filter(|image| image.exists());
+    (named().and_then(image_in))
+        .or_else(|| places::HOST_KERNEL.find().ok())
+        .or_else(|| image_in(apt::kept_path(KEPT_FOLDER).ok()?))
 }
 
 /// The package that would be fetched.
@@ -134,68 +143,34 @@ pub fn debian_package() -> Result<String> {
     })
 }
 
-fn kept_folder() -> Result<PathBuf> {
-    Ok(places::cache()?.join(CACHE_FOLDER).join(KEPT_FOLDER))
+fn keep_named(source: &Path) -> Result<PathBuf> {
+    let image = fs::read(source.join(IMAGE)).context(|| format!("cannot read its {IMAGE}"))?;
+    let hash = u64::from_be_bytes(*Sha256::digest(&image).first_chunk().expect("it is longer"));
+    let folder = apt::kept_path(&format!("{KEPT_FOLDER}-{hash:016x}"))?;
+    apt::keep_once(&folder, |_, kept| {
+        fs::write(kept.join(IMAGE), &image)?;
+        let modules = source.join("modules").canonicalize();
+        host_modules::keep(&modules.context(|| "cannot find its modules")?, kept)
+    })?;
+    Ok(folder)
 }
 
-fn read_modules(folder: &Path, has_disks: bool, has_network: bool) -> Result<Vec<Module>> {
-    let modules = ModuleFolder::scan(folder);
-    let names: Vec<_> = MODULES
-        .into_iter()
-        .chain(has_disks.then_some(DISK_MODULE))
-        .chain(has_network.then_some(NETWORK_MODULE))
-        .filter(|name| modules.has(name))
-        .collect();
-    modules.read(&names)
-}
-
-fn fetch(destination: &Path) -> Result<()> {
-    let cache = places::cache_folder(CACHE_FOLDER)?;
-    // Of several launchers, one downloads and the others wait for it.
-    let lock = File::open(&cache)?;
-    lock.lock()?;
-    if destination.exists() {
-        return Ok(());
-    }
-    let package = debian_package()?;
-    say(format_args!(
-        "jumpjack: fetching {package} for the emulated host, once, into {cache:?}"
-    ));
-    let scratch = Scratch::under(&cache)?;
-    let unpacked = download(&package, scratch.path())?;
-
-    let kept = scratch.path().join("kept");
-    fs::create_dir(&kept)?;
-    let release = package.trim_start_matches("linux-image-");
-    fs::rename(
-        unpacked.join(format!("boot/vmlinuz-{release}")),
-        kept.join(IMAGE),
-    )
-    .context(|| format!("{package} holds no kernel"))?;
-    for module in read_modules(&unpacked, true, true)? {
-        fs::write(kept.join(format!("{}.ko", module.name)), module.image)?;
-    }
-    for entry in fs::read_dir(&kept)? {
-        File::open(entry?.path())?.sync_all()?;
-    }
-    Ok(fs::rename(kept, destination)?)
-}
-
-/// Returns the folder of the package's files.
-fn download(package: &str, folder: &Path) -> Result<PathBuf> {
-    output_of(
-        Command::new("apt-get")
-            .args(["download", "-qq", package])
-            .current_dir(folder),
-    )?;
-    let archive = fs::read_dir(folder)?.next();
-    let archive = archive.ok_or_else(|| Error::new("apt-get downloaded nothing"))??;
-    let unpacked = folder.join("unpacked");
-    output_of(
-        Command::new("dpkg-deb")
-            .arg("--extract")
-            .arg(archive.path())
-            .arg(&unpacked),
-    )?;
-    Ok(unpacked)
+fn keep_debians() -> Result<PathBuf> {
+    let folder = apt::kept_path(KEPT_FOLDER)?;
+    apt::keep_once(&folder, |work, kept| {
+        let package = debian_package()?;
+        say(format_args!(
+            "jumpjack: fetching {package} for the emulated host, once, into {folder:?}"
+        ));
+        let unpacked = work.join("unpacked");
+        Lists::SYSTEM.unpack(&[&package], work, &unpacked)?;
+        let release = package.trim_start_matches("linux-image-");
+        fs::rename(
+            unpacked.join(format!("boot/vmlinuz-{release}")),
+            kept.join(IMAGE),
+        )
+        .context(|| format!("{package} holds no kernel"))?;
+        host_modules::keep(&unpacked, kept)
+    })?;
+    Ok(folder)
 }

@@ -1,6 +1,9 @@
 //! `jumpjack emulate`: a command of this host, on an emulated host whose KVM works.
 
+mod apt;
+pub mod emulator;
 pub mod host_kernel;
+mod host_modules;
 mod qemu;
 
 use std::env;
@@ -16,15 +19,12 @@ use crate::scratch::{self, Scratch};
 use crate::session::{Forward, Hypervisor, PortPair, Session};
 use crate::terminal::say;
 use crate::{initramfs, places};
+use emulator::Emulator;
 use host_kernel::HostKernel;
 
 /// Folders that the emulated host mounts afresh, hiding the real ones.
 const REPLACED_FOLDERS: [&str; 2] = ["/run", "/dev/shm"];
 
-/// With more, QEMU 7.2 now and then runs a stale translation of code that another processor has
-/// patched, and Linux, which patches itself whenever KVM makes its first VM, dies on an `int3`.
-/// QEMU's single-threaded mode is no way out: there, nested guests hang the machine.
-pub const SAFE_CPUS: u8 = 1;
 /// What the emulated host needs for itself, beside its microVMs.
 pub const EMULATED_HOST_MIB: u32 = 768;
 
@@ -38,8 +38,8 @@ pub fn announce_fallback(reason: &Error) -> Result<PathBuf> {
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Processors of the emulated host; with more than one, QEMU can crash its kernel
-    #[arg(long, value_name = "N", default_value_t = SAFE_CPUS, value_parser = clap::value_parser!(u8).range(1..=32))]
+    /// Processors of the emulated host
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=32))]
     cpus: u8,
     /// Its memory, such as 512M or 2G; only what it touches is taken from this host
     #[arg(long, value_name = "SIZE", default_value = "4G")]
@@ -85,6 +85,7 @@ impl Options {
 
 /// A command, and the emulated host for it.
 pub struct Emulation {
+    /// With more than one, even QEMU 10 now and then saves this host's registers as a guest's.
     pub cpus: u8,
     pub memory: MemorySize,
     pub counts_instructions: bool,
@@ -118,13 +119,14 @@ impl Emulation {
 
     /// QEMU's own files go in `scratch`.
     pub fn run_in(self, scratch: Scratch) -> Result<u8> {
-        let qemu = places::qemu()?;
+        let emulator = Emulator::get()?;
         let kernel = HostKernel::get(!self.disks.is_empty(), self.tap.is_some())?;
-        let job = self.job(scratch.path().parent().expect("a new folder has a parent"));
+        let temporary = scratch.path().parent().expect("a new folder has a parent");
+        let job = self.job(temporary, kernel.module_folder.clone());
         scratch.write(initramfs::FILE, &initramfs::build(&job, &kernel.modules))?;
         let session = Session {
             hypervisor: Hypervisor::Qemu,
-            command: qemu::command(&qemu, &self, &kernel, scratch.path()),
+            command: qemu::command(&emulator, &self, &kernel, scratch.path()),
             listener: scratch::listen_in(scratch.path(), qemu::SOCKET)?,
             boot_files: Some(scratch),
             program: self.command[0].clone(),
@@ -135,7 +137,7 @@ impl Emulation {
     }
 
     /// `temporary` is the real host's folder for temporary files.
-    fn job(&self, temporary: &Path) -> Job {
+    fn job(&self, temporary: &Path, module_folder: Option<PathBuf>) -> Job {
         let mut environment: Vec<_> = env::vars_os().collect();
         let mut scratch_folders: Vec<_> = Path::new("/tmp").canonicalize().into_iter().collect();
         let is_shared = |path: &Path| self.writable_folder.iter().any(|it| path.starts_with(it));
@@ -164,6 +166,7 @@ impl Emulation {
             writable_folder: self.writable_folder.clone(),
             drives: drives.collect(),
             is_traced: false,
+            module_folder,
             network: self.tap.as_ref().map(|tap| Network {
                 mtu: tap.mtu,
                 ..Network::default()

@@ -10,6 +10,7 @@ use std::process::Command;
 use jumpjack_init::job::{ROOT_SHARE, WRITABLE_SHARE};
 use rustix::io::{FdFlags, fcntl_setfd};
 
+use super::emulator::Emulator;
 use super::host_kernel::HostKernel;
 use super::{Disk, Emulation, Tap};
 use crate::initramfs;
@@ -17,8 +18,13 @@ use crate::initramfs;
 /// The launcher's socket, in the scratch folder.
 pub const SOCKET: &str = "link";
 
-pub fn command(qemu: &Path, emulation: &Emulation, kernel: &HostKernel, scratch: &Path) -> Command {
-    let mut command = Command::new(qemu);
+pub fn command(
+    emulator: &Emulator,
+    emulation: &Emulation,
+    kernel: &HostKernel,
+    scratch: &Path,
+) -> Command {
+    let mut command = emulator.command(emulation.cpus);
     command
         .current_dir(scratch)
         // Without the defaults there is no network card either.
@@ -30,10 +36,6 @@ pub fn command(qemu: &Path, emulation: &Emulation, kernel: &HostKernel, scratch:
             "none",
         ])
         .args(["-machine", "q35,sata=off,smbus=off", "-accel", "tcg"])
-        // The software processor offers AMD-V with nested paging, whatever the real one is.
-        // `check=off` drops the list of features that it lacks.
-        .args(["-cpu", "EPYC,+svm,+npt,check=off"])
-        .args(["-smp", &emulation.cpus.to_string()])
         .args(["-m", &format!("{}M", emulation.memory.mib)])
         .arg("-kernel")
         .arg(&kernel.image)

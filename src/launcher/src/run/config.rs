@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::seed::Seed;
 use super::{Attachments, Options};
+use crate::emulate::emulator;
 use crate::initramfs;
 
 pub const FILE: &str = "config.json";
@@ -26,10 +27,11 @@ pub fn build(
     is_emulated: bool,
 ) -> Result<String> {
     let extra_words = options.boot_args.as_deref().unwrap_or_default();
+    let workarounds = emulator::guest_args(is_emulated)?;
     let mut boot_source = json!({
         "kernel_image_path": text(kernel)?,
         "initrd_path": initramfs::FILE,
-        "boot_args": format!("{BOOT_ARGS}{} {extra_words}", crate::kvm::emulator_workaround(is_emulated)).trim_end(),
+        "boot_args": format!("{BOOT_ARGS}{workarounds} {extra_words}").trim_end(),
         "randomization": options.randomization.name(),
         // Init then restricts /proc/kallsyms to root.
         "expose_symbols": true,

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_init::job::{self, Job};
 
-use crate::emulate::{self, Disk, EMULATED_HOST_MIB, Emulation, SAFE_CPUS, Tap};
+use crate::emulate::{self, Disk, EMULATED_HOST_MIB, Emulation, Tap};
 use crate::image::Image;
 use crate::kernel::Randomization;
 use crate::memory_size::MemorySize;
@@ -201,7 +201,7 @@ impl Options {
         let trace_output = outbox.as_ref().map(|it| it.path().join("trace.json"));
         boot.report.trace_output.clone_from(&trace_output);
         let emulation = Emulation {
-            cpus: SAFE_CPUS,
+            cpus: 1,
             memory: MemorySize {
                 mib: self.memory.mib.saturating_add(EMULATED_HOST_MIB),
             },

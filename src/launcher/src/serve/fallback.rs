@@ -8,7 +8,7 @@ use jumpjack_error::{Context, Error, Result};
 use jumpjack_serve::{Plan, StateFolder};
 use rustix::mount::{MountFlags, mount};
 
-use crate::emulate::{self, EMULATED_HOST_MIB, Emulation, SAFE_CPUS};
+use crate::emulate::{self, EMULATED_HOST_MIB, Emulation};
 use crate::memory_size::MemorySize;
 use crate::scratch::Scratch;
 use crate::session::Forward;
@@ -41,7 +41,7 @@ pub fn run(plan: &Plan, listener: TcpListener, state: &StateFolder, reason: &Err
         .chain([&plan.kernel, &plan.monitor, &launcher])
         .chain(&plan.jailer);
     let emulation = Emulation {
-        cpus: SAFE_CPUS,
+        cpus: 1,
         memory: memory_for(plan),
         counts_instructions: false,
         command: vec![

@@ -95,7 +95,7 @@ impl Options {
                 .unwrap_or(Randomization::Auto)
                 .name()
                 .into(),
-            extra_boot_args: kvm::emulator_workaround(own_kvm.is_err()).into(),
+            extra_boot_args: crate::emulate::emulator::guest_args(own_kvm.is_err())?.into(),
             initramfs,
             region,
             credentials: settings.auth.clone(),

@@ -11,6 +11,7 @@ use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
 use super::events::{Event, Events};
 use super::forward::{self, Forward};
+use super::heartbeat::Heartbeat;
 use super::{Interruption, stdio};
 use crate::terminal::{self, RawMode, say};
 
@@ -31,6 +32,7 @@ pub struct Conversation {
     stop_signals: u32,
     /// When to give up, and the signal that this is then put down to.
     deadline: Option<(Instant, u8)>,
+    heartbeat: Option<Heartbeat>,
 }
 
 impl Conversation {
@@ -38,6 +40,7 @@ impl Conversation {
         link: &Link,
         events: &Events,
         forwards: Vec<Forward>,
+        heartbeat: Option<Heartbeat>,
     ) -> Result<Status, Interruption> {
         let streams = stdio::describe();
         let raw_mode = streams.terminal.map(|_| RawMode::enter()).transpose();
@@ -55,6 +58,7 @@ impl Conversation {
             cut_outputs: 0,
             stop_signals: 0,
             deadline: None,
+            heartbeat,
         };
         let status = conversation.follow(events)?;
         connections.await_delivery();
@@ -66,15 +70,25 @@ impl Conversation {
             if let (Some(status), 0) = (self.status, self.open_outputs) {
                 return Ok(status);
             }
-            match events.next(self.deadline.map(|(time, _)| time)) {
+            let deadline = self.deadline.map(|(time, _)| time);
+            let ping = self.heartbeat.as_ref().map(|it| it.due);
+            let next = deadline.into_iter().chain(ping).min();
+            match events.next(next) {
                 Some(Event::Disconnected(error)) => {
                     self.await_last_output(events);
                     return Err(disconnection(&error));
                 }
                 Some(event) => self.handle(event)?,
-                None => return self.status.ok_or_else(|| self.give_up()),
+                None if next == deadline => return self.status.ok_or_else(|| self.give_up()),
+                None => self.ping()?,
             }
         }
+    }
+
+    fn ping(&mut self) -> Result<(), Interruption> {
+        (self.heartbeat.iter_mut().try_for_each(Heartbeat::ping)).map_err(Interruption::Lost)?;
+        self.tell(Message::Ping);
+        Ok(())
     }
 
     /// What a command printed just before its guest crashed is often the best clue.
@@ -109,8 +123,12 @@ impl Conversation {
 
     fn hear(&mut self, message: Message) -> Result<(), Interruption> {
         match (message, self.status) {
-            (Message::Pong, None) => self.deadline = None,
-            (Message::Pong, Some(_)) => {}
+            (Message::Pong, status) => {
+                self.heartbeat.iter_mut().for_each(Heartbeat::pong);
+                if status.is_none() {
+                    self.deadline = None;
+                }
+            }
             (Message::Ended(status), None) => {
                 self.status = Some(status);
                 self.deadline = match status {

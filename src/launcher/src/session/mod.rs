@@ -6,6 +6,7 @@
 mod conversation;
 mod events;
 mod forward;
+mod heartbeat;
 mod machine;
 mod stdio;
 
@@ -21,11 +22,13 @@ use crate::scratch::Scratch;
 use conversation::Conversation;
 use events::{Event, Events};
 pub use forward::{Forward, PortPair};
+use heartbeat::Heartbeat;
 pub use machine::Hypervisor;
 use machine::Machine;
 
 /// Far beyond any healthy boot, even an emulated one on a busy host.
 const BOOT_PATIENCE: Duration = Duration::from_secs(300);
+const BOOT_STEPS: u32 = 30;
 
 /// All that a session needs.
 pub struct Session {
@@ -57,6 +60,8 @@ impl Session {
     /// Boots the machine, runs the command and returns the status to exit with. The machine is
     /// killed, and as a rule not waited for: it has nothing left to flush.
     pub fn run(self) -> Result<u8> {
+        let is_emulated = self.hypervisor == Hypervisor::Qemu;
+        let heartbeat = is_emulated.then(Heartbeat::new).transpose()?;
         let events = Events::new();
         events.watch_signals()?;
         let mut machine = Machine::start(self.hypervisor, self.command, events.sender())?;
@@ -64,9 +69,9 @@ impl Session {
             machine.wait_on_drop();
         }
         events.watch_guest(self.listener);
-        let outcome = await_boot(&events).and_then(|link| {
+        let outcome = await_boot(&events, is_emulated).and_then(|link| {
             drop(self.boot_files);
-            Conversation::hold(&link, &events, self.forwards)
+            Conversation::hold(&link, &events, self.forwards, heartbeat)
         });
         match outcome {
             Ok(status) => Ok(exit_code(status, &self.program)),
@@ -77,8 +82,9 @@ impl Session {
     }
 }
 
-fn await_boot(events: &Events) -> Result<Link, Interruption> {
-    let deadline = Instant::now() + BOOT_PATIENCE;
+fn await_boot(events: &Events, is_emulated: bool) -> Result<Link, Interruption> {
+    // Steps are counted in place of time, so that a launcher which was stopped does not blame the machine.
+    let (mut deadline, mut steps) = (Instant::now() + BOOT_PATIENCE / BOOT_STEPS, 1);
     let lost = |why: &str| Err(Interruption::Lost(Error::new(why)));
     let mut connected = None;
     loop {
@@ -90,11 +96,15 @@ fn await_boot(events: &Events) -> Result<Link, Interruption> {
             (Some(Event::MachineEnded | Event::Disconnected(_)), _) => {
                 return lost("it ended before the command began");
             }
+            (None, _) if steps < BOOT_STEPS => {
+                (deadline, steps) = (Instant::now() + BOOT_PATIENCE / BOOT_STEPS, steps + 1);
+            }
             (None, _) => {
-                return lost(&format!(
-                    "it was not up after {} s",
-                    BOOT_PATIENCE.as_secs()
-                ));
+                let why = format!("it was not up after {} s", BOOT_PATIENCE.as_secs());
+                if is_emulated {
+                    return Err(Interruption::Lost(heartbeat::frozen(&why)));
+                }
+                return lost(&why);
             }
             _ => {}
         }

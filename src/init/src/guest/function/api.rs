@@ -7,9 +7,9 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use jumpjack_init::function::{Kind, MAX_RESPONSE};
+use jumpjack_init::http::{Request, respond};
 
 use super::host::Host;
-use super::http::{Request, respond};
 use super::{cut, lock};
 
 const MAX_CONNECTIONS: usize = 64;

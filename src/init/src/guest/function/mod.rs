@@ -2,7 +2,6 @@
 
 mod api;
 mod host;
-mod http;
 mod memory;
 mod runtime;
 mod secrecy;

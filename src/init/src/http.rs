@@ -2,20 +2,24 @@
 
 use std::io::{self, BufRead, Read, Write};
 
-use jumpjack_init::function::MAX_RESPONSE;
+use crate::function::MAX_RESPONSE;
 
 /// Runtimes put up to 1 MiB of an error's cause in a header.
 const MAX_HEAD: u64 = 2 << 20;
 const MAX_HEADERS: usize = 64;
 const ERROR_TRAILER: &str = "lambda-runtime-function-error-type";
 
+/// What a function's runtime has sent.
 pub struct Request {
+    /// Such as `GET`.
     pub method: String,
+    /// With any query.
     pub path: String,
     /// Nothing, if it is too large.
     pub body: Option<Vec<u8>>,
     /// The type of an error that came after the body had begun.
     pub late_error: Option<String>,
+    /// Whether the connection ends after the answer.
     pub closes: bool,
 }
 
@@ -45,6 +49,7 @@ fn value<'a>(headers: &[httparse::Header<'a>], name: &str) -> Option<&'a str> {
 }
 
 impl Request {
+    /// Reads one, and tells the runtime on `to` to go on if it asks.
     pub fn read(from: &mut impl BufRead, mut to: impl Write) -> io::Result<Self> {
         let (bytes, mut headers) = (lines(from)?, [httparse::EMPTY_HEADER; MAX_HEADERS]);
         let mut head = httparse::Request::new(&mut headers);

@@ -1,11 +1,15 @@
 //! `jumpjack doctor`: what this host has, and how to fix what it lacks.
 
+mod self_test;
+mod test_guest;
+
 use std::fs;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
 use jumpjack_error::{Error, Result};
 
+use crate::emulate::emulator::Emulator;
 use crate::emulate::host_kernel;
 use crate::{kvm, places};
 
@@ -16,11 +20,17 @@ pub struct Options {
     /// Print nothing, and exit with 0 only if this host's own KVM can boot Linux
     #[arg(long)]
     native: bool,
+    /// Boot guests, move data, restore a snapshot, check clocks and registers, and print a report
+    #[arg(long, conflicts_with = "native")]
+    self_test: bool,
 }
 
 impl Options {
     /// Exits with 0 if a plain `jumpjack run` can work, natively or not.
     pub fn run(self) -> Result<u8> {
+        if self.self_test {
+            return self_test::run();
+        }
         let is_native = kvm::check().is_ok();
         if self.native {
             return Ok(u8::from(!is_native));
@@ -35,8 +45,8 @@ impl Options {
             kvm::check_device().map(|()| "you may use /dev/kvm".into()),
         );
         report.add("huge pages", huge_pages());
-        let can_emulate =
-            report.add_file("QEMU", places::qemu()) & report.add("host kernel", host_kernel());
+        let emulator = Emulator::present().map(|it| it.describe());
+        let can_emulate = report.add("QEMU", emulator) & report.add("host kernel", host_kernel());
         report.add_file("mke2fs", places::mke2fs());
         let has_parts = report.add_file("monitor", places::monitor())
             & report.add_file("guest kernel", places::GUEST_KERNEL.find())
