@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod image;
+mod protocols;
 mod seeds;
 
 use jumpjack_api::fuzzing as api;
@@ -24,7 +25,7 @@ const fn target(name: &'static str, run: fn(&[u8]) -> bool, seeds: fn() -> Vec<V
 }
 
 /// All of them.
-pub const TARGETS: [Target; 14] = [
+pub const TARGETS: [Target; 17] = [
     target(
         "elf",
         |bytes| rando::elf(bytes) & machine::boot(bytes),
@@ -42,6 +43,9 @@ pub const TARGETS: [Target; 14] = [
     target("config", api::config_file, seeds::config_files),
     target("api", api::connection, seeds::requests),
     target("snapshot", machine::state_file, seeds::state_files),
+    target("signature", protocols::signature, protocols::signatures),
+    target("runtime", protocols::runtime, protocols::runtime_requests),
+    target("session", protocols::link, protocols::links),
     target(
         "block",
         |bytes| machine::device(Kind::Block, bytes),

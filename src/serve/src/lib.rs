@@ -18,6 +18,8 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 
+#[cfg(feature = "fuzzing")]
+pub use front::samples::{SIGNED_REQUEST, is_admitted};
 use front::{Front, Health};
 pub use host::StateFolder;
 use jumpjack_error::{Context, Error, Result};

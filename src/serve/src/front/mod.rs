@@ -4,6 +4,8 @@ mod auth;
 mod body;
 mod invoke;
 mod refusal;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod samples;
 
 use std::collections::HashMap;
 use std::convert::Infallible;
