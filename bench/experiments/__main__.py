@@ -11,6 +11,7 @@ def main() -> int:
     chosen = options.parse(sys.argv[1:])
     with RawData(chosen.out / "raw.jsonl") as raw:
         if not chosen.report_only:
+            inputs.check_tools([it for series in plan.series(chosen, True, True) for it in series.variants])
             programs = inputs.build_programs()
             has_kvm, is_native = host.has_kvm(), host.can_boot_linux(programs)
             if not has_kvm:

@@ -41,7 +41,7 @@ def describe(options: Options, programs: Programs, files: Files, is_native: bool
     if not has_kvm():
         hardware["/dev/kvm"] = "none"
     if not is_native:
-        versions["emulator"] = _first_line("qemu-system-x86_64", "--version")
+        versions["emulator"] = _emulator(programs, files)
     if options.peer:
         versions["peer"] = _first_line(options.peer, "--version")
     return Run(
@@ -53,6 +53,20 @@ def describe(options: Options, programs: Programs, files: Files, is_native: bool
         kernels=list(options.kernels),
         guest_clock="native" if is_native else "instructions",
     )
+
+
+def _emulator(programs: Programs, files: Files) -> str:
+    """The launcher may use another QEMU than the one on the path, and fetches that at its first boot."""
+
+    def report() -> str:
+        return subprocess.run(
+            [programs.launcher, "doctor"], capture_output=True, text=True, check=False
+        ).stdout
+
+    if "will be fetched" in report():
+        subprocess.run([programs.launcher, "emulate", "true"], cwd=files.folder, check=False)
+    match = re.search(r"QEMU .* is ([\d.]+)", report())
+    return f"QEMU {match[1]}" if match else "unknown"
 
 
 def _found(path: str, pattern: str) -> str:

@@ -56,6 +56,21 @@ def output_of(*command: str | Path, **environment: str) -> str:
     return done.stdout.strip()
 
 
+def check_tools(variants: list[Variant]) -> None:
+    """Before anything is built, since that takes minutes."""
+    for variant in _each_build(variants):
+        output_of(*_build_command(variant), "--check")
+
+
+def _each_build(variants: list[Variant]) -> list[Variant]:
+    return list({(it.kernel, it.image): it for it in variants}.values())
+
+
+def _build_command(variant: Variant) -> list[str | Path]:
+    how = ["--markers"] if variant.image == "vmlinux" else ["--loader", variant.image]
+    return [CHECKOUT / "kernels/build", variant.kernel, *how]
+
+
 def build_programs() -> Programs:
     if "JUMPJACK_PROGRAMS" in os.environ:
         release = Path(os.environ["JUMPJACK_PROGRAMS"]).absolute()
@@ -97,9 +112,8 @@ def gathered(options: Options, programs: Programs, planned: list[Series], is_nat
 
 
 def _add_kernels(files: Files, programs: Programs, variants: list[Variant]) -> None:
-    for variant in {(it.kernel, it.image): it for it in variants}.values():
-        how = ["--markers"] if variant.image == "vmlinux" else ["--loader", variant.image]
-        built = output_of(CHECKOUT / "kernels/build", variant.kernel, *how, JUMPJACK=str(programs.launcher))
+    for variant in _each_build(variants):
+        built = output_of(*_build_command(variant), JUMPJACK=str(programs.launcher))
         original = Path(built.splitlines()[-1])
         files.add(kernel_name(variant, "boot"), original)
         release = (original.parent / "include/config/kernel.release").read_text().strip()

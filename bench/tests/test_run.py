@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import tempfile
+import zlib
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -14,6 +15,7 @@ from experiments.inputs import CHECKOUT
 FEW = ["--quick", "--boots", "2", "--warm-ups", "1", "--emulated-boots", "1", "--layouts", "1"]
 # Without it there are no native boots, and a run must say so.
 HAS_KVM = Path("/dev/kvm").exists()
+LOST_HOST = '"its host '
 STAND_IN = r"""
 #include <stdio.h>
 #include <stdlib.h>
@@ -34,21 +36,38 @@ def out():
         yield Path(folder)
 
 
-def run(out, *words, status=0):
+def run(out, *words, status=0, **environment):
     done = subprocess.run(
-        [CHECKOUT / "bench/run", "--out", out, *words], capture_output=True, text=True, check=False
+        [CHECKOUT / "bench/run", "--out", out, *words],
+        capture_output=True,
+        text=True,
+        check=False,
+        env=os.environ | environment,
     )
-    # The emulator hangs now and then. That fails a run, which must still come to its end.
-    assert done.returncode == (status or int(b"its host hung" in (out / "raw.jsonl").read_bytes())), (
-        done.stderr
-    )
+    lost = [line for line in (out / "raw.jsonl").read_text().splitlines() if LOST_HOST in line]
+    for line in lost:
+        # The run has tried that boot again, which counts against the test runner's budget.
+        evidence = Path(os.environ["JUMPJACK_TEST_EVIDENCE"], f"bench.{zlib.crc32(line.encode())}.log")
+        if not evidence.exists():
+            assert "QEMU froze" in done.stderr, done.stderr
+            evidence.write_text(f"{line}\n{done.stderr}")
+    assert done.returncode == (status or int(bool(lost))), done.stderr
     return done.stderr
 
 
 def boots(out, scope):
-    entries = map(json.loads, (out / "raw.jsonl").read_text().splitlines())
-    found = [it["boot"] for it in entries if it.get("boot", {}).get("scope") == scope]
-    return [boot for boot in found if "its host hung" not in str(boot["error"])]
+    lines = [line for line in (out / "raw.jsonl").read_text().splitlines() if LOST_HOST not in line]
+    return [it["boot"] for it in map(json.loads, lines) if it.get("boot", {}).get("scope") == scope]
+
+
+def test_a_missing_tool_is_named_before_anything_is_built(out):
+    (tools := out / "tools").mkdir()
+    for folder in os.environ["PATH"].split(":"):
+        for tool in Path(folder).glob("*"):
+            if tool.name not in ("lzop", "cargo") and not (tools / tool.name).is_symlink():
+                (tools / tool.name).symlink_to(tool)
+    message = run(out, "--quick", status=2, PATH=str(tools))
+    assert "not installed: lzop\nhelp: run scripts/setup --tests" in message
 
 
 def test_a_quick_run_boots_every_loader_and_draws_every_figure(out):

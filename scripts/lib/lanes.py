@@ -1,27 +1,27 @@
-"""Runs every test program, two at a time, so that no core idles while a suite waits for its last test."""
+"""Runs the test programs, two at a time, so that no core idles while a suite waits for its last test."""
 
+import argparse
 import json
 import os
+import shutil
+import signal
 import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
+from suite import Rules, Suite, end, passes, running
+
 CHECKOUT = Path(__file__).resolve().parents[2]
+EVIDENCE = CHECKOUT / "target/test-evidence"
 CARGO_TEST = ["cargo", "test", "--locked", "--workspace", "--exclude", "fctools-client"]
 CORES = len(os.sched_getaffinity(0))
 LANES = min(2, CORES)
+TEST_LIMIT_S = 15 * 60
+RETRY_BUDGET = 2
 # Only the order: the longest go first, so that the lanes end together.
-LONGEST = ["serve", "safety", "guests", "launcher", "bench", "api", "packages", "clients", "images"]
-
-
-@dataclass(frozen=True)
-class Suite:
-    name: str
-    command: list[str]
-    folder: Path = CHECKOUT
+LONGEST = ["guests", "serve", "launcher", "bench", "safety", "packages", "images", "api", "clients"]
 
 
 def built_suites() -> list[Suite]:
@@ -36,51 +36,55 @@ def built_suites() -> list[Suite]:
     ]
 
 
-def run(suite: Suite) -> tuple[bool, str]:
-    """Whether it passed, and its report. That comes in one piece, so two never mix."""
-    print(f"starting {suite.name}", flush=True)
-    start = time.monotonic()
-    done = subprocess.run(
-        suite.command,
-        cwd=suite.folder,
-        env={"RUST_TEST_THREADS": str(CORES // LANES)} | os.environ,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-        check=False,
-    )
-    heading = f"== {suite.name}: status {done.returncode} after {time.monotonic() - start:.0f} s"
-    return done.returncode == 0, f"\n{heading}\n{done.stdout}"
-
-
-def main(wanted: list[str]) -> None:
-    suites = [
-        *built_suites(),
-        Suite("doc", [*CARGO_TEST, "--doc", "--no-fail-fast"]),
-        Suite("bench", [sys.executable, "-m", "pytest", "bench/tests"]),
-    ]
+def chosen_suites(wanted: list[str], only_long: bool) -> list[Suite]:
+    pytest = [sys.executable, "-m", "pytest", "--verbose"]
+    suites = built_suites()
+    if only_long:
+        suites = [replace(it, selection=["--ignored"]) for it in suites]
+    else:
+        suites += [
+            Suite("doc", [*CARGO_TEST, "--doc", "--no-fail-fast"], CHECKOUT),
+            Suite("bench", [*pytest, "bench/tests"], CHECKOUT),
+            Suite("runner", [*pytest, "test_lanes.py"], CHECKOUT / "scripts/lib"),
+        ]
     names = sorted({it.name for it in suites})
     if unknown := [name for name in wanted if name not in names]:
         sys.exit(f"error: there is no suite {unknown[0]!r}\nhelp: choose among {', '.join(names)}")
     suites = [it for it in suites if it.name in (wanted or names)]
-    suites.sort(key=lambda it: [*LONGEST, it.name].index(it.name))
-    failed = []
+    return sorted(suites, key=lambda it: [*LONGEST, it.name].index(it.name))
+
+
+def run(suites: list[Suite], rules: Rules) -> None:
     pool = ThreadPoolExecutor(LANES)
     try:
-        running = {pool.submit(run, suite): suite for suite in suites}
-        for future in as_completed(running):
-            has_passed, report = future.result()
-            print(report, flush=True)
-            failed += [running[future].name] * (not has_passed)
+        results = list(pool.map(lambda suite: passes(suite, rules), suites))
     finally:
-        # After Ctrl-C, no further suite starts.
-        pool.shutdown(cancel_futures=True)
-    if failed:
+        # After Ctrl-C no further suite starts. Those that run are in process groups of their own.
+        pool.shutdown(wait=False, cancel_futures=True)
+        for group in list(running):
+            end(group)
+    retries = len(list(rules.evidence.iterdir()))
+    print(f"retries after a frozen emulated host: {retries}, with a budget of {RETRY_BUDGET}")
+    if failed := [suite.name for suite, has_passed in zip(suites, results, strict=True) if not has_passed]:
         sys.exit(f"error: these suites failed: {', '.join(failed)}")
+    if retries > RETRY_BUDGET:
+        sys.exit(f"error: the emulated host froze too often\nhelp: the evidence is in {rules.evidence}")
     print(f"all {len(suites)} suites passed")
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--only-long", action="store_true", help="run the tests that are otherwise ignored")
+    parser.add_argument("--part", default="main", help="names the folder for this run's evidence")
+    parser.add_argument("suites", nargs="*")
+    options = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("error: the tests were stopped"))
+    evidence = EVIDENCE / options.part
+    shutil.rmtree(evidence, ignore_errors=True)
+    evidence.mkdir(parents=True)
+    environment = {"RUST_TEST_THREADS": str(CORES // LANES)} | os.environ
+    run(chosen_suites(options.suites, options.only_long), Rules(TEST_LIMIT_S, evidence, environment))
+
+
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -1,10 +1,9 @@
 //! An emulated host that runs one test after another, since its boot takes longer than most of them.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Lines, Write};
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
+use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::{Mutex, Once};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -14,30 +13,38 @@ use tempfile::TempDir;
 use crate::programs;
 use crate::stage::{STAGE_VARIABLE, with_test_environment};
 
-/// Keeps the file `pulse` growing, and answers each request with the test's exit status.
+/// Answers each request with the test's exit status.
 const SCRIPT: &str = r#"
-while echo >>pulse; do sleep 10; done >/dev/null 2>&1 &
 while read -r stage test; do
-    (cd "$stage" && export "$1=$PWD" && exec "$0" --exact "$test") </dev/null >report 2>&1
+    (cd "$stage" && export "$1=$PWD" && exec "$0" --include-ignored --exact "$test") </dev/null >report 2>&1
     echo $?
 done"#;
-const SILENCE: Duration = Duration::from_secs(180);
+const EXIT_PATIENCE: Duration = Duration::from_secs(120);
 
 static IDLE: Mutex<Vec<EmulatedHost>> = Mutex::new(Vec::new());
 
 pub struct EmulatedHost {
     launcher: Child,
-    statuses: Receiver<String>,
+    statuses: Lines<BufReader<ChildStdout>>,
+    cpus: u8,
     folder: TempDir,
 }
 
 impl EmulatedHost {
     /// One on which nothing has run.
-    pub fn fresh() -> Self {
+    pub fn fresh(cpus: u8) -> Self {
         let folder = tempfile::tempdir().expect("a temporary folder");
         let errors = File::create(folder.path().join("errors")).expect("the folder is writable");
         let mut launcher = with_test_environment(&mut Command::new(&programs().launcher))
-            .args(["emulate", "--", "sh", "-c", SCRIPT])
+            .args([
+                "emulate",
+                "--cpus",
+                &cpus.to_string(),
+                "--",
+                "sh",
+                "-c",
+                SCRIPT,
+            ])
             .arg(std::env::current_exe().expect("the test has a path"))
             .arg(STAGE_VARIABLE)
             .current_dir(&folder)
@@ -46,20 +53,20 @@ impl EmulatedHost {
             .stderr(errors)
             .spawn()
             .expect("the launcher starts");
-        let lines = BufReader::new(launcher.stdout.take().expect("it is piped")).lines();
-        let (sender, statuses) = channel();
-        thread::spawn(move || (lines.map_while(Result::ok)).try_for_each(|line| sender.send(line)));
+        let statuses = BufReader::new(launcher.stdout.take().expect("it is piped")).lines();
         Self {
             launcher,
             statuses,
+            cpus,
             folder,
         }
     }
 
     /// One that an earlier test has left, else a fresh one.
-    pub fn any() -> Self {
-        let idle = IDLE.lock().expect("no holder panics").pop();
-        idle.unwrap_or_else(Self::fresh)
+    pub fn any(cpus: u8) -> Self {
+        let mut idle = IDLE.lock().expect("no holder panics");
+        let found = idle.iter().position(|host| host.cpus == cpus);
+        found.map_or_else(|| Self::fresh(cpus), |index| idle.swap_remove(index))
     }
 
     /// Leaves it for a later test.
@@ -78,32 +85,25 @@ impl EmulatedHost {
         self.folder.path()
     }
 
-    /// Runs `test` of this program, which must pass, and returns what it printed. Gives nothing if the
-    /// host hangs: QEMU 7.2 does that now and then under a nested guest, and no timeout inside it can fire.
-    pub fn run(&mut self, test: &str, stage: &Path) -> Option<String> {
+    /// Runs `test` of this program, which must pass, and returns what it printed. If the host
+    /// freezes, the launcher ends it and says so.
+    pub fn run(&mut self, test: &str, stage: &Path) -> String {
         let stage = stage.file_name().expect("it has a name").display();
         let requests = self.launcher.stdin.as_mut().expect("it is piped");
         // If the launcher has ended, its errors say why.
         let _ = writeln!(requests, "{stage} {test}");
-        let (mut last, mut changed) = (String::new(), Instant::now());
-        let status = loop {
-            match self.statuses.recv_timeout(Duration::from_secs(5)) {
-                Ok(status) => break status,
-                Err(RecvTimeoutError::Disconnected) => break "its host's end".to_owned(),
-                Err(RecvTimeoutError::Timeout) => {}
-            }
-            // Before the first beat, the launcher may be fetching a kernel.
-            let beat = self.read("pulse");
-            if beat.is_empty() || beat != last {
-                (last, changed) = (beat, Instant::now());
-            } else if changed.elapsed() > SILENCE {
-                self.launcher.kill().expect("it is our child");
-                return None;
-            }
-        };
+        let status = self
+            .statuses
+            .next()
+            .and_then(Result::ok)
+            .unwrap_or_else(|| {
+                // Its message is whole only once it has ended.
+                let _ = self.launcher.wait();
+                "its host's end".into()
+            });
         let report = self.read("report") + &self.read("errors");
         assert!(status == "0", "{test} ended with {status}:\n{report}");
-        Some(report)
+        report
     }
 
     fn read(&self, name: &str) -> String {
@@ -117,7 +117,7 @@ impl Drop for EmulatedHost {
         // The script ends with its input, and the launcher then removes its own files.
         drop(self.launcher.stdin.take());
         let start = Instant::now();
-        while matches!(self.launcher.try_wait(), Ok(None)) && start.elapsed() < SILENCE {
+        while matches!(self.launcher.try_wait(), Ok(None)) && start.elapsed() < EXIT_PATIENCE {
             thread::sleep(Duration::from_millis(20));
         }
         let _ = self.launcher.kill();

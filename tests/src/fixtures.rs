@@ -75,7 +75,12 @@ fn last_line_of(script: &str, arguments: &[&str]) -> PathBuf {
 
 /// One of our kernels, prepared. It lies in its build folder.
 pub fn kernel(name: &str) -> PathBuf {
-    made_by("kernels/build", &[name])
+    kernel_of(name, "6.12")
+}
+
+/// As [`kernel`], from that series of Linux.
+pub fn kernel_of(name: &str, series: &str) -> PathBuf {
+    made_by("kernels/build", &[name, "--linux", series])
 }
 
 /// The `minimal` kernel with boot markers, packed for `loader`.
@@ -86,6 +91,11 @@ pub fn marked_bzimage(loader: &str) -> PathBuf {
 /// The folder of one of Debian's cloud kernels, with `vmlinuz`, `config` and `modules` in it.
 pub fn debian_kernel(series: &str) -> PathBuf {
     made_by("kernels/debian", &[series])
+}
+
+/// As [`debian_kernel`], for the generic kernel that can be the emulated host's.
+pub fn debian_host_kernel(series: &str) -> PathBuf {
+    made_by("kernels/debian", &[series, "--generic"])
 }
 
 /// The BusyBox root, as an ext4 image.

@@ -7,8 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{Monitor, Outcome, Running, Stage};
 
-/// The emulated processor causes a warning unless XSAVE is off.
-const ARGUMENTS: &str = "console=ttyS0 loglevel=3 reboot=k panic=-1 noxsave";
+const ARGUMENTS: &str = "console=ttyS0 loglevel=3 reboot=k panic=-1";
 
 const PROLOGUE: &str = "#!/bin/busybox sh
 export PATH=/bin

@@ -19,8 +19,8 @@ mod vm;
 
 pub use api::{Answer, Api};
 pub use fixtures::{
-    Programs, build_go, busybox, busybox_folder, checkout, debian_kernel, kernel, marked_bzimage,
-    programs, python_example,
+    Programs, build_go, busybox, busybox_folder, checkout, debian_host_kernel, debian_kernel,
+    kernel, kernel_of, marked_bzimage, programs, python_example,
 };
 pub use guest::Guest;
 pub use monitor::Monitor;
@@ -28,8 +28,30 @@ pub use network::{GUEST_ADDRESS, HOST_ADDRESS, MMDS_ADDRESS, make_tap, with_netw
 pub use running::{Outcome, PATIENCE, Running, eventually};
 pub use server::{Client, Server};
 pub use shell::{SHELL_PORT, Shell};
-pub use stage::{Stage, is_native, with_emulated_host, with_kvm};
+pub use stage::{Stage, is_native, with_emulated_host, with_kvm, with_two_processors};
 pub use vm::{Snapshot, Vm};
+
+/// Makes a test of each function for each series of Linux, which the function is given. Building a
+/// kernel takes minutes, so only the default series and the newest are in every run.
+#[macro_export]
+macro_rules! for_each_linux {
+    ($($test:ident),+ $(,)?) => {
+        $crate::for_each_linux!(@ linux_6_12 "6.12" cfg(test); $($test)+);
+        $crate::for_each_linux!(@ linux_6_18 "6.18" ignore = "scripts/test --long runs it"; $($test)+);
+        $crate::for_each_linux!(@ linux_7_3 "7.3" cfg(test); $($test)+);
+    };
+    (@ $module:ident $series:literal $attribute:meta; $($test:ident)+) => {
+        mod $module {
+            $(
+                #[test]
+                #[$attribute]
+                fn $test() {
+                    super::$test($series);
+                }
+            )+
+        }
+    };
+}
 
 /// Runs a command that must succeed, and returns its standard output.
 pub fn output_of(command: &mut std::process::Command) -> String {

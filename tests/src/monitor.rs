@@ -85,14 +85,15 @@ impl<'a> Monitor<'a> {
         names_in(format!("/proc/{}/fd", self.pid())).len()
     }
 
-    /// The id and the name of each of its threads, without those that KVM adds.
+    /// The id and the name of each of its threads, without those that KVM adds, or that soon end.
     pub fn threads(&self) -> Vec<(u32, String)> {
         let ids = names_in(format!("/proc/{}/task", self.pid()));
         let named = ids.iter().filter_map(|id| {
             let name = fs::read_to_string(format!("/proc/{id}/comm")).ok()?;
             Some((id.parse().ok()?, name.trim().to_owned()))
         });
-        named.filter(|it| !it.1.starts_with("kvm-")).collect()
+        let is_lasting = |name: &str| !name.starts_with("kvm-") && name != "timer";
+        named.filter(|it| is_lasting(&it.1)).collect()
     }
 
     /// Its console and log so far, and its status if it has ended.

@@ -14,8 +14,9 @@ use crate::{busybox_folder, output_of, programs};
 
 /// Set for a test that has been started again on the emulated host.
 pub(crate) const STAGE_VARIABLE: &str = "JUMPJACK_TEST_STAGE";
-/// Set for a test whose first emulated host has hung.
-const SECOND_TRY_VARIABLE: &str = "JUMPJACK_TEST_SECOND_TRY";
+
+/// Whoever names a kernel for the emulated host wants the guests on it, even if they could boot natively.
+const HOST_KERNEL_VARIABLE: &str = "JUMPJACK_EMULATED_HOST_KERNEL";
 
 /// A test's own folder. The monitor runs in it, so config files name files by their names here.
 pub struct Stage {
@@ -86,15 +87,24 @@ impl Stage {
 /// the emulated host, the test is started again there, and `body` may use only what is on the stage.
 /// Other tests use either host too.
 pub fn with_kvm(set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)) {
+    with_processors(1, set_up, body);
+}
+
+/// As [`with_kvm`], for a test in which threads must really run at the same time.
+pub fn with_two_processors(set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)) {
+    with_processors(2, set_up, body);
+}
+
+fn with_processors(cpus: u8, set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)) {
     if let Some(stage) = inherited_stage() {
         body(&stage);
-    } else if is_native() {
+    } else if is_native() && std::env::var_os(HOST_KERNEL_VARIABLE).is_none() {
         Stage::here(|stage| {
             prepare(stage, set_up);
             body(stage);
         });
-    } else if let Some(host) = repeat_on(EmulatedHost::any(), set_up) {
-        host.keep();
+    } else {
+        repeat_on(EmulatedHost::any(cpus), set_up).keep();
     }
 }
 
@@ -103,7 +113,7 @@ pub fn with_kvm(set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)) {
 pub fn with_emulated_host(set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)) {
     match inherited_stage() {
         Some(stage) => body(&stage),
-        None => drop(repeat_on(EmulatedHost::fresh(), set_up)),
+        None => drop(repeat_on(EmulatedHost::fresh(1), set_up)),
     }
 }
 
@@ -135,29 +145,18 @@ pub fn is_native() -> bool {
     })
 }
 
-/// Runs the current test on `host`, and gives that back unless it has hung.
-fn repeat_on(mut host: EmulatedHost, set_up: impl FnOnce(&Stage)) -> Option<EmulatedHost> {
+/// Runs the current test on `host`, and gives that back.
+fn repeat_on(mut host: EmulatedHost, set_up: impl FnOnce(&Stage)) -> EmulatedHost {
     let folder = tempfile::tempdir_in(host.folder()).expect("a temporary folder");
     prepare(&Stage::at(folder.path()), set_up);
-    let test = test_name();
-    if let Some(report) = host.run(&test, folder.path()) {
-        assert_ran(&report);
-        return Some(host);
-    }
-    let is_first = std::env::var_os(SECOND_TRY_VARIABLE).is_none();
-    assert!(is_first, "the emulated host hung twice");
-    let _ = writeln!(
-        std::io::stderr(),
-        "the emulated host hung, so {test} gets a second one"
-    );
-    let this = std::env::current_exe().expect("the test has a path");
-    repeat_test(Command::new(this).env(SECOND_TRY_VARIABLE, "yes"));
-    None
+    assert_ran(&host.run(&test_name(), folder.path()));
+    host
 }
 
 /// Has `command`, which starts this test program, run the current test alone.
 pub(crate) fn repeat_test(command: &mut Command) {
-    let command = with_test_environment(command).args(["--exact", &test_name()]);
+    let command =
+        with_test_environment(command).args(["--include-ignored", "--exact", &test_name()]);
     assert_ran(&output_of(command));
 }
 

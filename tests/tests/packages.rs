@@ -145,6 +145,7 @@ fn repository() -> PathBuf {
 
 /// One user tries all three, so that the emulated host's kernel is fetched once.
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn each_way_of_installing_boots_randomized_guests() {
     let user = User::new();
     let made =
@@ -169,6 +170,9 @@ fn each_way_of_installing_boots_randomized_guests() {
     for (prefix, zsh_folder) in unpacked {
         user.assert_documented(&prefix, zsh_folder);
         user.assert_randomizes(&prefix, &[]);
+        let mut doctor = user.command(prefix.join("bin/jumpjack"));
+        let report = output_of(doctor.args(["doctor", "--self-test"]));
+        assert!(report.ends_with("Every check passed.\n"), "{report}");
     }
 
     // This builds without the checkout's settings and so with dynamic linking.

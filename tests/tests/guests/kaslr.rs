@@ -2,7 +2,9 @@
 
 use jumpjack_machine::MemoryMap;
 use jumpjack_rando::{GIB, Kernel, Layout, MIB};
-use jumpjack_tests::{Guest, Outcome, Stage, busybox, debian_kernel, kernel, seed, with_kvm};
+use jumpjack_tests::{
+    Guest, Outcome, Stage, busybox, debian_kernel, for_each_linux, kernel, seed, with_kvm,
+};
 use serde_json::json;
 
 const LINKED_TEXT: u64 = 0xffff_ffff_8100_0000;
@@ -91,6 +93,7 @@ fn prepare_debian(stage: &Stage, series: &str) {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn debian_6_1_gets_new_bases_unless_it_is_given_a_seed() {
     with_kvm(
         |stage| prepare_debian(stage, "6.1"),
@@ -98,10 +101,11 @@ fn debian_6_1_gets_new_bases_unless_it_is_given_a_seed() {
     );
 }
 
-#[test]
-fn debian_6_12_gets_new_bases_unless_it_is_given_a_seed() {
+for_each_linux!(debians_kernel_gets_new_bases_unless_it_is_given_a_seed);
+
+fn debians_kernel_gets_new_bases_unless_it_is_given_a_seed(series: &str) {
     with_kvm(
-        |stage| prepare_debian(stage, "6.12"),
+        |stage| prepare_debian(stage, series),
         assert_layouts_differ_and_repeat,
     );
 }
@@ -183,7 +187,7 @@ fn a_bzimage_randomizes_itself_unless_the_mode_is_none() {
 
             let off = guest().boot("randomization", "none").finish();
             assert_eq!(seen(&off), FIXED);
-            assert_eq!(off.value("arguments"), "noxsave one two words");
+            assert_eq!(off.value("arguments"), "one two words");
         },
     );
 }

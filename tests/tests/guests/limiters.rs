@@ -18,19 +18,12 @@ fn bucket_for(total: usize) -> Value {
     json!({"size": total / PARTS as usize, "refill_time": REFILL_TIME.as_millis()})
 }
 
-/// Asserts that `work` takes as long as a bucket of [`bucket_for`] needs.
-fn assert_slowed<'a>(vm: Vm<'a>, work: impl FnOnce(Vm<'a>) -> Vm<'a>) -> Vm<'a> {
-    let started = Instant::now();
+/// Asserts that `work` takes as long as a bucket of [`bucket_for`] needs, and that `counter` tells of it.
+fn assert_limited<'a>(vm: Vm<'a>, counter: &str, work: impl FnOnce(Vm<'a>) -> Vm<'a>) -> Vm<'a> {
+    let (events, started) = (vm.metric(counter), Instant::now());
     let vm = work(vm);
     // The bucket starts full.
     assert!(started.elapsed() >= REFILL_TIME * (PARTS - 1));
-    vm
-}
-
-/// Asserts also that `counter` tells of it.
-fn assert_limited<'a>(vm: Vm<'a>, counter: &str, work: impl FnOnce(Vm<'a>) -> Vm<'a>) -> Vm<'a> {
-    let events = vm.metric(counter);
-    let vm = assert_slowed(vm, work);
     assert!(vm.metric(counter) > events, "{counter} did not rise");
     vm
 }
@@ -61,19 +54,24 @@ fn net_carries_the_payload_under_a_limiter_that_was_put_or_patched() {
         let request = json!({"iface_id": "eth0", "tx_rate_limiter": limiter});
         vm.api.patch("/network-interfaces/eth0", request).done();
 
-        let vm = assert_slowed(vm, |vm| Stream::Tcp.send_to_guest(vm, identity));
-        let vm = assert_slowed(vm, |vm| Stream::Tcp.receive_from_guest(vm, identity));
+        let vm = Stream::Tcp.send_to_guest(vm, identity);
+        let mut vm = Stream::Tcp.receive_from_guest(vm, identity);
 
-        // A busy emulated host can be slower than those limits, but not than this one.
-        let one_an_hour = json!({"ops": {"size": 1, "refill_time": 3_600_000}});
+        // An emulated host can be slower than those limits unaided. These 100 frames of 1000 bytes
+        // would take it a moment.
+        let ping = format!("ping -A -c 100 -s 958 {HOST_ADDRESS} | grep -c 'bytes from'");
         for way in ["rx", "tx"] {
-            let counter = format!("/net/{way}_rate_limiter_throttled");
-            let events = vm.metric(&counter);
-            let request = json!({"iface_id": "eth0", format!("{way}_rate_limiter"): one_an_hour});
-            vm.api.patch("/network-interfaces/eth0", request).done();
-            let ping = format!("ping -c 3 -W 1 {HOST_ADDRESS} | grep -c 'bytes from' || true");
-            assert!(vm.shell.number(&ping) <= 1.0, "{way}");
-            assert!(vm.metric(&counter) > events, "{counter} did not rise");
+            let limit = |vm: &Vm, bucket: Value| {
+                let limiter = json!({"bandwidth": bucket});
+                let request = json!({"iface_id": "eth0", format!("{way}_rate_limiter"): limiter});
+                vm.api.patch("/network-interfaces/eth0", request).done();
+            };
+            limit(&vm, bucket_for(100 * 1000));
+            vm = assert_limited(vm, &format!("/net/{way}_rate_limiter_throttled"), |vm| {
+                assert_eq!(vm.shell.run(&ping), "100");
+                vm
+            });
+            limit(&vm, json!({"size": 0, "refill_time": 0}));
         }
     });
 }

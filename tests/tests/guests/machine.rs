@@ -253,7 +253,7 @@ fn a_root_that_does_not_mount_and_a_missing_init_are_named_in_the_log() {
             (Some("empty"), "", "no \"/sbin/init\""),
         ] {
             // With no console, as by default.
-            let arguments = format!("reboot=k panic=-1 noxsave 8250.nr_uarts=0 {arguments}");
+            let arguments = format!("reboot=k panic=-1 8250.nr_uarts=0 {arguments}");
             let mut guest = Guest::new(stage, "kernel").boot("boot_args", arguments);
             if let Some(root) = root {
                 guest = guest.drive(root, json!({"is_root_device": true, "is_read_only": true}));

@@ -3,6 +3,7 @@
 mod balloon;
 mod devices;
 mod diffs;
+mod hosts;
 mod kaslr;
 mod limiters;
 mod machine;
@@ -17,7 +18,9 @@ mod transfers;
 mod vsock;
 mod ways;
 
-use jumpjack_tests::{Guest, HOST_ADDRESS, Stage, kernel, make_tap, with_kvm, with_network};
+use jumpjack_tests::{
+    Guest, HOST_ADDRESS, Stage, kernel, make_tap, with_kvm, with_network, with_two_processors,
+};
 use serde_json::json;
 
 /// Puts on the stage what a [`jumpjack_tests::Vm`] needs.
@@ -34,6 +37,13 @@ fn small_guest(stage: &Stage) -> Guest<'_> {
 /// Calls `body` with a guest that is not yet booted.
 fn with_guest(body: impl FnOnce(&Stage, Guest)) {
     with_kvm(kernel_and_probe, |stage| body(stage, small_guest(stage)));
+}
+
+/// As [`with_guest`], with two vCPUs that run at the same time.
+fn with_parallel_guest(body: impl FnOnce(&Stage, Guest)) {
+    with_two_processors(kernel_and_probe, |stage| {
+        body(stage, small_guest(stage).machine("vcpu_count", 2));
+    });
 }
 
 /// As [`with_guest`], in a network of its own. The guest has the interface `eth0`, on `tap0`.

@@ -93,12 +93,24 @@ fn huge_pages_are_refused_until_reserved_and_then_hold_a_guest_and_its_clone() {
         let refusal = guest().configure().api.action("InstanceStart").fault();
         assert!(refusal.contains("huge pages"), "{refusal}");
 
-        if let Err(error) = fs::write("/proc/sys/vm/nr_hugepages", "64") {
+        if let Err(error) = fs::write("/proc/sys/vm/nr_hugepages", "96") {
             // The kernel of `kernels/build host` has none to give, so the refusal is all there is.
             let known = fs::read_to_string("/proc/filesystems").unwrap();
             return assert!(!known.contains("hugetlbfs"), "{error}");
         }
-        let parent = Vm::boot(with_payload_drive(stage, guest(), "disk", LENGTH));
+        let balloon =
+            json!({"amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true});
+        // With less memory, Linux has too little to spare to report any.
+        let guest = guest()
+            .machine("mem_size_mib", 192)
+            .with("balloon", balloon);
+        let mut parent = Vm::boot(with_payload_drive(stage, guest, "disk", LENGTH));
+        // Another guest could take a page that went back, and this one would die at its next touch.
+        eventually("the guest reports free pages", || {
+            (parent.metric("/balloon/free_page_report_count") > 0).then_some(())
+        });
+        assert_eq!(parent.metric("/balloon/free_page_report_freed"), 0);
+        assert!(parent.monitor.outcome().log.contains("frees no huge page"));
         parent.shell.run("cat /dev/vda >/kept");
         let [huge, small] =
             ["HugetlbPages", "RssAnon"].map(|field| parent.monitor.status_mib(field));

@@ -3,8 +3,13 @@
 use std::collections::HashSet;
 
 use goblin::elf::Elf;
-use jumpjack_tests::{Guest, Outcome, Stage, kernel, seed, with_kvm};
+use jumpjack_tests::{Guest, Outcome, Stage, for_each_linux, kernel, kernel_of, seed, with_kvm};
 use serde_json::json;
+
+for_each_linux!(
+    stacks_faults_tracing_and_modules_are_as_in_an_unshuffled_guest,
+    each_table_left_stale_fails_its_check,
+);
 
 const BAD_POINTER: &str = "/probe bad-pointer\n";
 
@@ -18,7 +23,7 @@ sed 's/.* /stack=/' /proc/$!/stack
 /// Probing a function's first instruction goes through ftrace, which searches `__mcount_loc`.
 const KPROBES: &str = r#"
 mount -t tracefs tracefs /sys/kernel/tracing; cd /sys/kernel/tracing
-for function in do_sys_openat2 vfs_read do_mkdirat ksys_write; do
+for function in do_sys_openat2 vfs_read vfs_mkdir ksys_write; do
     echo "p:probe_$function $function" >>kprobe_events
 done
 echo 1 >events/kprobes/enable; mkdir /made; head /init >/dev/null; echo 0 >events/kprobes/enable
@@ -26,7 +31,7 @@ echo probed=$(grep -o 'probe_[a-z0-9_]*: ([a-z0-9_]*+0x[0-9a-f]*' trace | sort -
 "#;
 
 const THE_REST: &str = r#"
-echo >trace; echo do_mkdirat vfs_mkdir >set_ftrace_filter; echo function >current_tracer
+echo >trace; echo __x64_sys_mkdir vfs_mkdir >set_ftrace_filter && echo function >current_tracer
 mkdir /traced; echo traced=$(grep -o '[a-z_]* <-[a-z0-9_]*' trace); echo nop >current_tracer
 echo traceable=$(grep -v invalid_address available_filter_functions | sort | md5sum)
 
@@ -36,13 +41,16 @@ for on in 1 0; do
 done
 insmod /dummy.ko numdummies=1 && ip link set dummy0 up && echo module=$(cat /sys/class/net/dummy0/type) && rmmod dummy
 cat /proc/kallsyms >/dev/vda; sync
-dmesg -r | grep '^<[0-4]>' | grep -v -E 'hrtimer: interrupt took|clocksource|sched: DL|tsc|TSC|rcu' | sed 's/^/warning=/'
+# These tell only that the host has kept a vCPU waiting.
+late='hrtimer: interrupt took|sched: DL replenish lagged|clocksource: (Long readout interval|Watchdog .* timed out)'
+dmesg -r | grep '^<[0-4]>' | grep -v -E "^<.>($late)" | sed 's/^/warning=/'
+echo its=$(cat /sys/devices/system/cpu/vulnerabilities/indirect_target_selection)
 echo tainted=$(cat /proc/sys/kernel/tainted)
 drain; echo c >/proc/sysrq-trigger
 "#;
 
-fn debug_kernel(stage: &Stage) {
-    let prepared = kernel("debug");
+fn debug_kernel(stage: &Stage, series: &str) {
+    let prepared = kernel_of("debug", series);
     stage.link("dummy.ko", prepared.with_file_name("drivers/net/dummy.ko"));
     stage.link("probe", env!("CARGO_BIN_EXE_probe"));
     stage.link("kernel", prepared);
@@ -73,7 +81,7 @@ fn exercise(stage: &Stage, mode: &str, byte: u8) -> (Outcome, String) {
     let guest = Guest::new(stage, "kernel")
         .machine("vcpu_count", 2)
         .drive("symbols", json!({}))
-        .arguments("retbleed=stuff");
+        .arguments("retbleed=stuff indirect_target_selection=force tsc=reliable");
     let guest = guest
         .boot("randomization", mode)
         .boot("randomization_seed", seed(byte))
@@ -96,11 +104,10 @@ fn function_order(symbols: &str) -> Vec<&str> {
     names.filter(|name| name.starts_with("vfs_")).collect()
 }
 
-#[test]
-fn stacks_faults_tracing_and_modules_are_as_in_an_unshuffled_guest() {
+fn stacks_faults_tracing_and_modules_are_as_in_an_unshuffled_guest(series: &str) {
     const SEEDS: [u8; 3] = [1, 2, 3];
     let set_up = |stage: &Stage| {
-        debug_kernel(stage);
+        debug_kernel(stage, series);
         for byte in SEEDS {
             stage.write(
                 &format!("map{byte}"),
@@ -120,10 +127,7 @@ fn stacks_faults_tracing_and_modules_are_as_in_an_unshuffled_guest() {
             4,
             "{plain}"
         );
-        assert!(
-            plain.value("traced").contains("vfs_mkdir <-do_mkdirat"),
-            "{plain}"
-        );
+        assert!(plain.value("traced").contains("_mkdirat"), "{plain}");
         assert_eq!(
             (plain.values("static_key").concat(), plain.value("module")),
             ("10".into(), "1"),
@@ -135,6 +139,8 @@ fn stacks_faults_tracing_and_modules_are_as_in_an_unshuffled_guest() {
                 .any(|frame| frame.contains("write_sysrq_trigger")),
             "{plain}"
         );
+
+        assert!(plain.value("its").starts_with("Mitigation"), "{plain}");
 
         let mut orders = HashSet::from([function_order(&plain_symbols).join(" ")]);
         for byte in SEEDS {
@@ -202,8 +208,8 @@ fn kallsyms_is_hidden_unless_it_is_asked_for_and_traces_keep_their_names() {
 
 /// Writes a shuffled kernel that boots as it is, and for each table a copy in which that table is as
 /// it would be without its rebuild: slid, but in link order.
-fn write_kernels_with_stale_tables(stage: &Stage) {
-    debug_kernel(stage);
+fn write_kernels_with_stale_tables(stage: &Stage, series: &str) {
+    debug_kernel(stage, series);
     let [shuffled, plain] = ["fgkaslr", "kaslr"].map(|mode| {
         stage.jumpjack(&[
             "kernel",
@@ -259,9 +265,9 @@ fn write_kernels_with_stale_tables(stage: &Stage) {
 }
 
 /// Shows that the checks above can fail, and so that each rebuild is needed and tested.
-#[test]
-fn each_table_left_stale_fails_its_check() {
-    with_kvm(write_kernels_with_stale_tables, |stage| {
+fn each_table_left_stale_fails_its_check(series: &str) {
+    let set_up = |stage: &Stage| write_kernels_with_stale_tables(stage, series);
+    with_kvm(set_up, |stage| {
         let run = |kernel: &str, script: &str| {
             Guest::new(stage, kernel)
                 .arguments("loglevel=0")

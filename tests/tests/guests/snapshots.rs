@@ -5,23 +5,18 @@ use std::os::unix::net::UnixListener;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use jumpjack_tests::{Snapshot, Vm, eventually, payload};
+use jumpjack_tests::{Guest, Snapshot, Stage, Vm, eventually, payload};
 use serde_json::json;
 
 use crate::balloon::resize_balloon;
 use crate::page_server::restore_through_server;
 use crate::ways::with_payload_drive;
-use crate::{small_guest, with_guest};
+use crate::{small_guest, with_guest, with_parallel_guest};
 
 #[test]
 fn a_paused_guest_does_nothing_until_it_is_resumed() {
-    with_guest(|stage, guest| {
-        let vm = Vm::boot(with_payload_drive(
-            stage,
-            guest.machine("vcpu_count", 2),
-            "disk",
-            4096,
-        ));
+    with_parallel_guest(|stage, guest| {
+        let vm = Vm::boot(with_payload_drive(stage, guest, "disk", 4096));
         vm.shell.begin("while echo >/dev/vda; do sync; done");
         let writes = || vm.metric("/block/write_count");
         let wait_for_more =
@@ -100,37 +95,41 @@ fn clones_share_their_parents_layout_and_say_so() {
 
 #[test]
 fn both_vcpus_work_on_in_a_clone_of_a_clone() {
+    with_guest(|stage, guest| assert_both_work_on(stage, guest.machine("vcpu_count", 2)));
+}
+
+/// On two emulated processors, QEMU 10.0 corrupts a vCPU in about one restore in fifty.
+#[test]
+#[ignore = "scripts/test --long runs it"]
+fn both_vcpus_work_on_side_by_side_in_a_clone_of_a_clone() {
+    with_parallel_guest(assert_both_work_on);
+}
+
+fn assert_both_work_on(stage: &Stage, guest: Guest) {
     const LENGTH: usize = 4 << 20;
-    with_guest(|stage, guest| {
-        let vm = Vm::boot(with_payload_drive(
-            stage,
-            guest.machine("vcpu_count", 2),
-            "disk",
-            LENGTH,
-        ));
-        // A sum that loses a register, and a sleep that loses its timer, never come right.
-        vm.shell.begin(
+    let vm = Vm::boot(with_payload_drive(stage, guest, "disk", LENGTH));
+    // A sum that loses a register, and a sleep that loses its timer, never come right.
+    vm.shell.begin(
             "for cpu in 1 2; do taskset $cpu sh -c 'until [ -e /stop ]; do /probe receive /dev/vda; usleep 10000; done >/sums$0' $cpu & done; wait",
         );
-        let wait_for_more_sums = |vm: &Vm| {
-            for file in ["/sums1", "/sums2"] {
-                let count = || vm.shell.number(&format!("cat {file} 2>/dev/null | wc -l"));
-                let before = count();
-                eventually("each vCPU goes on", || (count() > before).then_some(()));
-            }
-        };
-        let vm = (0..2).fold(vm, |vm, _| {
-            wait_for_more_sums(&vm);
-            vm.moved()
-        });
+    let wait_for_more_sums = |vm: &Vm| {
+        for file in ["/sums1", "/sums2"] {
+            let count = || vm.shell.number(&format!("cat {file} 2>/dev/null | wc -l"));
+            let before = count();
+            eventually("each vCPU goes on", || (count() > before).then_some(()));
+        }
+    };
+    let vm = (0..2).fold(vm, |vm, _| {
         wait_for_more_sums(&vm);
-        vm.shell.run("touch /stop");
-        assert_eq!(vm.shell.result(), "");
-        assert_eq!(
-            vm.shell.run("sort -u /sums1 /sums2"),
-            payload::checksum(LENGTH)
-        );
+        vm.moved()
     });
+    wait_for_more_sums(&vm);
+    vm.shell.run("touch /stop");
+    assert_eq!(vm.shell.result(), "");
+    assert_eq!(
+        vm.shell.run("sort -u /sums1 /sums2"),
+        payload::checksum(LENGTH)
+    );
 }
 
 #[test]
@@ -168,8 +167,14 @@ fn the_clock_skips_the_time_spent_in_a_snapshot_unless_clock_realtime_is_set() {
     /// The guest's clock is read to a hundredth, and may drift from the host's.
     const SLACK: f64 = 1.0;
     let uptime = |vm: &Vm| vm.shell.number("cut -d ' ' -f 1 /proc/uptime");
-    with_guest(|stage, guest| {
-        let parent = Vm::boot(guest.arguments("clocksource=kvm-clock"));
+    let check = |stage: &Stage, source: &str| {
+        // Under emulation the TSC drifts, and Linux would stop trusting it.
+        let arguments = format!("clocksource={source} tsc=reliable");
+        let parent = Vm::boot(small_guest(stage).arguments(&arguments));
+        eventually("the guest takes that clock", || {
+            let current = "cat /sys/devices/system/clocksource/clocksource0/current_clocksource";
+            (parent.shell.run(current) == source).then_some(())
+        });
         let started = Instant::now();
         let before = uptime(&parent);
         let snapshot = parent.into_snapshot();
@@ -187,8 +192,12 @@ fn the_clock_skips_the_time_spent_in_a_snapshot_unless_clock_realtime_is_set() {
         let possible = GAP.as_secs_f64()..started.elapsed().as_secs_f64() + SLACK;
         assert!(
             possible.contains(&advanced),
-            "{advanced} s, not {possible:?}"
+            "{advanced} s by {source}, not {possible:?}"
         );
+    };
+    with_guest(|stage, _| {
+        check(stage, "kvm-clock");
+        check(stage, "tsc");
     });
 }
 

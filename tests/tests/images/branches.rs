@@ -5,9 +5,9 @@ use goblin::elf::sym::STT_FUNC;
 use iced_x86::{Decoder, DecoderOptions};
 use jumpjack_rando::Mode;
 use jumpjack_rando::prepare::Symbols;
-use jumpjack_tests::kernel;
+use jumpjack_tests::for_each_linux;
 
-use crate::{BASE, layout, load, open, size};
+use crate::{BASE, kernels, layout, load, open, size};
 
 /// A function's address and size.
 type Function = (u64, u64);
@@ -32,10 +32,10 @@ fn targets(image: &[u8], base: u64, functions: &[Function], labels: &[u64]) -> V
     found
 }
 
-#[test]
-fn every_branch_reaches_the_same_symbol_and_offset_under_many_seeds() {
-    for (name, seeds) in [("microvm", 24), ("debug", 8)] {
-        let path = kernel(name);
+for_each_linux!(every_branch_reaches_the_same_symbol_and_offset_under_many_seeds);
+
+fn every_branch_reaches_the_same_symbol_and_offset_under_many_seeds(series: &str) {
+    for path in kernels(series) {
         let (shuffled, fixed) = (open(&path, Mode::Fgkaslr), open(&path, Mode::None));
         let decode = |kernel, layout: &jumpjack_rando::Layout| {
             let file = Symbols::new(kernel, layout, None).unwrap().elf().unwrap();
@@ -65,10 +65,10 @@ fn every_branch_reaches_the_same_symbol_and_offset_under_many_seeds() {
             "only {} branches were found",
             expected.len()
         );
-        for byte in 0..seeds {
+        for byte in 0..12 {
             assert!(
                 decode(&shuffled, &layout(&shuffled, byte)) == expected,
-                "{name} under seed {byte}"
+                "{path:?} under seed {byte}"
             );
         }
     }

@@ -7,7 +7,7 @@ mod preparing;
 mod reference;
 mod shuffling;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use jumpjack_rando::{
     FreeRam, GIB, GuestRam, InputFile, Kernel, Layout, Mode, Move, PhysAddr, PhysRange,
@@ -15,6 +15,13 @@ use jumpjack_rando::{
 
 /// The link-time address of the first byte of every kernel here.
 const BASE: u64 = 0xffff_ffff_8100_0000;
+
+/// The kernels that are built from that series of Linux.
+fn kernels(series: &str) -> Vec<PathBuf> {
+    let default = (series == "6.12").then(|| jumpjack_tests::kernel("microvm"));
+    let debug = jumpjack_tests::kernel_of("debug", series);
+    default.into_iter().chain([debug]).collect()
+}
 
 fn open(path: &Path, limit: Mode) -> Kernel {
     Kernel::read(InputFile::open(path).unwrap(), None, limit).unwrap()

@@ -177,7 +177,7 @@ fn microvm_is_loaded_as_its_own_loader_would() {
 
 #[test]
 fn debians_kernels_are_loaded_as_their_own_loaders_would() {
-    for series in ["6.1", "6.12"] {
+    for series in ["6.1", "6.12", "6.18", "7.3"] {
         Stage::here(|stage| {
             stage.link("vmlinuz", debian_kernel(series).join("vmlinuz"));
             stage.jumpjack(&["kernel", "prepare", "vmlinuz"]);

@@ -6,8 +6,9 @@ use std::path::Path;
 use std::process::Command;
 
 use goblin::elf::Elf;
-use jumpjack_rando::prepare::{Facts, OPTIONS};
-use jumpjack_tests::{Stage, debian_kernel, kernel, output_of, programs, seed};
+use jumpjack_rando::prepare::{Facts, OPTIONS, unpack};
+use jumpjack_rando::{BzImage, InputFile};
+use jumpjack_tests::{Stage, debian_kernel, kernel, kernel_of, output_of, programs, seed};
 
 use crate::size;
 
@@ -78,10 +79,10 @@ fn what_is_not_understood_is_refused_by_name_and_kaslr_is_offered() {
             "vmlinux",
             Some(replaced(
                 &vmlinux,
-                "Linux version 6.12.",
-                "Linux version 6.13.",
+                "kallsyms_relative_base\0",
+                "kallsyms_something_new\0",
             )),
-            "it is Linux 6.13.",
+            "its table kallsyms is not understood",
         ),
         (
             "vmlinux",
@@ -160,11 +161,63 @@ fn a_real_table_that_is_cut_or_from_another_build_is_refused() {
 }
 
 #[test]
+fn a_table_that_lacks_a_list_or_a_long_run_of_sites_is_refused() {
+    for series in ["6.12", "7.3"] {
+        let vmlinuz = debian_kernel(series).join("vmlinuz");
+        let packed = BzImage::read(&InputFile::open(&vmlinuz).unwrap())
+            .unwrap()
+            .payload();
+        let payload =
+            unpack(&fs::read(vmlinuz).unwrap()[size(packed.start)..size(packed.end)]).unwrap();
+        let header = Elf::parse_header(&payload).unwrap();
+        let (vmlinux, table) =
+            payload.split_at(size(header.e_shoff) + 64 * usize::from(header.e_shnum));
+        let words: &[[u8; 4]] = table.as_chunks().0;
+        let lists: Vec<_> = words.split(|word| *word == [0; 4]).skip(1).collect();
+        Stage::here(|stage| {
+            stage.write("vmlinux", vmlinux);
+            let arguments = ["kernel", "prepare", "vmlinux", "--relocs", "table"];
+            let mut start = 1;
+            for list in lists {
+                let (middle, end) = (start + list.len() / 3, start + list.len());
+                for gap in [start..end, start..start + 2000, middle..middle + 2000] {
+                    stage.write(
+                        "table",
+                        [&words[..gap.start], &words[gap.end..]].concat().concat(),
+                    );
+                    let message = refusal(stage, &arguments);
+                    assert!(
+                        message.contains("not a whole relocation table: its list of"),
+                        "{gap:?}: {message}"
+                    );
+                }
+                start = end + 1;
+            }
+            stage.write("table", table);
+            stage.jumpjack(&arguments);
+        });
+    }
+}
+
+#[test]
+fn only_a_kernel_that_older_releases_would_damage_is_in_format_2() {
+    for (series, format) in [("6.12", 1), ("7.3", 2)] {
+        let file = fs::read(kernel_of("debug", series)).unwrap();
+        let elf = Elf::parse(&file).unwrap();
+        let mut sections = elf.section_headers.iter();
+        let ours = sections
+            .find(|it| &elf.shdr_strtab[it.sh_name] == ".jumpjack")
+            .unwrap();
+        assert_eq!(file[size(ours.sh_offset) + 8..][..4], [format, 0, 0, 0]);
+    }
+}
+
+#[test]
 fn the_options_found_in_an_image_are_those_of_its_configuration() {
     let ours = ["microvm", "debug"]
         .map(kernel)
         .map(|path| (path.with_file_name(".config"), path));
-    let debians = ["6.1", "6.12"]
+    let debians = ["6.1", "6.12", "6.18", "7.3"]
         .map(debian_kernel)
         .map(|folder| (folder.join("config"), folder.join("vmlinuz")));
     for (config, image) in ours.into_iter().chain(debians) {

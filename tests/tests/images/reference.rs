@@ -216,30 +216,42 @@ impl<'a> Reference<'a> {
         }
     }
 
-    /// For an SMP kernel, in which all but the per-CPU symbols count down from a base.
+    /// The address in a row of `kallsyms_offsets`, and how to write one back.
+    fn symbol_codec(
+        &self,
+    ) -> (
+        impl Fn(u64) -> u64 + use<'a>,
+        impl Fn(u64, u64) -> u64 + use<>,
+    ) {
+        let old = self.old;
+        let base =
+            (self.symbols.get("kallsyms_relative_base")).map(|&at| read(old, at, 8) - self.slide);
+        // Where per-CPU symbols count up from 0, all others count down from the base.
+        let counts_down = self.symbols["__per_cpu_start"] == 0;
+        let decode = move |row: u64| match (base, read(old, row, 4)) {
+            (None, value) => row.wrapping_add_signed((value << 32).cast_signed() >> 32),
+            (Some(base), value) if !counts_down => base + value,
+            (Some(_), value) if value >> 31 == 0 => value,
+            (Some(base), value) => base + (0xffff_ffff - value),
+        };
+        let encode = move |row: u64, address: u64| match base {
+            None => address.wrapping_sub(row),
+            Some(base) if !counts_down => address - base,
+            Some(base) if address < base => address,
+            Some(base) => 0xffff_ffff - (address - base),
+        };
+        (decode, encode)
+    }
+
     fn sort_kallsyms(&mut self) {
-        let [count, offsets, names, markers, by_name, base] = [
-            "num_syms",
-            "offsets",
-            "names",
-            "markers",
-            "seqs_of_names",
-            "relative_base",
-        ]
-        .map(|array| self.symbols[format!("kallsyms_{array}").as_str()]);
-        let (count, base) = (
-            read(self.old, count, 4),
-            read(self.old, base, 8) - self.slide,
-        );
+        let [count, offsets, names, markers, by_name] =
+            ["num_syms", "offsets", "names", "markers", "seqs_of_names"]
+                .map(|array| self.symbols[format!("kallsyms_{array}").as_str()]);
+        let (count, (decode, encode)) = (read(self.old, count, 4), self.symbol_codec());
 
         let (mut entries, mut at) = (Vec::new(), names);
         for number in 0..count {
-            let value = read(self.old, offsets + 4 * number, 4);
-            let address = if value >> 31 == 0 {
-                value
-            } else {
-                moved(self.moves, base + (0xffff_ffff - value))
-            };
+            let address = moved(self.moves, decode(offsets + 4 * number));
             let length = match self.bytes(at, 2) {
                 &[low, high] if low >= 0x80 => 2 + u64::from(low - 0x80) + 128 * u64::from(high),
                 short => 1 + u64::from(short[0]),
@@ -251,15 +263,8 @@ impl<'a> Reference<'a> {
 
         let (mut new_numbers, mut at) = (HashMap::new(), names);
         for (number, (address, old_number, name)) in (0..).zip(entries) {
-            self.write(
-                offsets + 4 * number,
-                4,
-                if address < base {
-                    address
-                } else {
-                    0xffff_ffff - (address - base)
-                },
-            );
+            let row = offsets + 4 * number;
+            self.write(row, 4, encode(row, address));
             if number % 256 == 0 {
                 self.write(markers + number / 256 * 4, 4, at - names);
             }

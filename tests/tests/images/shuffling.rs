@@ -5,13 +5,19 @@ use std::collections::HashMap;
 use goblin::elf::Elf;
 use jumpjack_rando::prepare::Census;
 use jumpjack_rando::{Layout, Mode};
-use jumpjack_tests::kernel;
+use jumpjack_tests::{for_each_linux, kernel, kernel_of};
 
-use crate::{BASE, assert_same, layout, load, moved, open, reference};
+use crate::{BASE, assert_same, kernels, layout, load, moved, open, reference};
 
-#[test]
-fn the_identity_order_is_plain_kaslr_byte_for_byte() {
-    for path in ["microvm", "debug"].map(kernel) {
+for_each_linux!(
+    the_identity_order_is_plain_kaslr_byte_for_byte,
+    the_fast_path_equals_the_reference,
+    every_order_fits_in_the_text_and_keeps_alignments_and_ranges,
+    under_two_percent_of_the_code_is_fixed_and_cold_code_moves_by_the_function,
+);
+
+fn the_identity_order_is_plain_kaslr_byte_for_byte(series: &str) {
+    for path in kernels(series) {
         let (shuffled, plain) = (open(&path, Mode::Fgkaslr), open(&path, Mode::Kaslr));
         let bases = layout(&plain, 9);
         let identity = Layout::unshuffled(&shuffled, bases.slide(), bases.range().start).unwrap();
@@ -34,11 +40,13 @@ fn only_a_shuffled_layout_has_a_fingerprint_and_each_has_its_own() {
     assert_eq!(layout(&plain, 1).fingerprint(), None);
 }
 
-#[test]
-fn the_fast_path_equals_the_reference() {
-    for path in ["microvm", "debug"].map(kernel) {
+fn the_fast_path_equals_the_reference(series: &str) {
+    for path in kernels(series) {
         let (shuffled, plain) = (open(&path, Mode::Fgkaslr), open(&path, Mode::Kaslr));
-        let vmlinux = std::fs::read(path.with_file_name("vmlinux")).unwrap();
+        let vmlinux = ["vmlinux.unstripped", "vmlinux"]
+            .iter()
+            .find_map(|name| std::fs::read(path.with_file_name(name)).ok())
+            .unwrap();
         let elf = Elf::parse(&vmlinux).unwrap();
         for byte in 0..4 {
             let (chosen, bases) = (layout(&shuffled, byte), layout(&plain, byte));
@@ -61,9 +69,8 @@ fn the_fast_path_equals_the_reference() {
     }
 }
 
-#[test]
-fn every_order_fits_in_the_text_and_keeps_alignments_and_ranges() {
-    let path = kernel("debug");
+fn every_order_fits_in_the_text_and_keeps_alignments_and_ranges(series: &str) {
+    let path = kernel_of("debug", series);
     let (kernel, file) = (open(&path, Mode::Fgkaslr), std::fs::read(&path).unwrap());
     let elf = Elf::parse(&file).unwrap();
     let symbols: HashMap<_, _> = elf
@@ -82,17 +89,20 @@ fn every_order_fits_in_the_text_and_keeps_alignments_and_ranges() {
             .collect();
         places.sort_unstable();
         assert!(places.as_flattened().is_sorted());
-        assert!(
-            places[0][0] > BASE
-                && places[places.len() - 1][1] <= symbols["__entry_text_start"] & !0x1f_ffff
-        );
+        let (first, end) = (places[0][0], places[places.len() - 1][1]);
+        assert!(first > BASE && end <= symbols["_etext"]);
+        // Every process can see this page.
+        let entry_page = symbols["__entry_text_start"] & !0x1f_ffff;
+        assert!(end <= entry_page || first >= entry_page + (2 << 20));
 
         let distance = |name: &str| moved(&moves, symbols[name]).wrapping_sub(symbols[name]);
         for (name, alignment) in [
             ("vfs_read", 16),
             ("commit_creds", 16),
             ("retbleed_return_thunk", 64),
+            // Against indirect target selection, their branches lie in the upper half of a cache line.
             ("__x86_indirect_its_thunk_rax", 64),
+            ("its_return_thunk", 64),
         ] {
             assert_eq!(distance(name) % alignment, 0, "{name}");
         }
@@ -155,11 +165,15 @@ fn a_function_is_as_likely_in_any_part_of_the_order() {
     assert!(chi_square < 160.0, "{chi_square}");
 }
 
-#[test]
-fn under_two_percent_of_microvms_code_is_fixed() {
-    let census = Census::of(&open(&kernel("microvm"), Mode::Fgkaslr)).unwrap();
-    assert!(
-        census.code > 4_000_000 && census.fixed() > 0 && census.fixed() * 50 < census.code.into(),
-        "{census:?}"
-    );
+fn under_two_percent_of_the_code_is_fixed_and_cold_code_moves_by_the_function(series: &str) {
+    for path in kernels(series) {
+        let census = Census::of(&open(&path, Mode::Fgkaslr)).unwrap();
+        assert!(
+            census.code > 4_000_000
+                && census.fixed() > 0
+                && census.fixed() * 50 < census.code.into(),
+            "{census:?}"
+        );
+        assert!(census.in_blocks * 25 < census.code, "{census:?}");
+    }
 }

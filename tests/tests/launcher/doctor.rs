@@ -3,6 +3,7 @@
 use std::fs;
 use std::process::Command;
 
+use jumpjack_tests::{kernel, output_of, programs};
 use tempfile::TempDir;
 
 use crate::launch::{CommandExt, is_native, jumpjack, jumpjack_at, run};
@@ -17,6 +18,61 @@ fn a_complete_host_is_told_how_its_guests_boot() {
         "on the emulated host"
     };
     assert!(outcome.stdout.contains(verdict), "{}", outcome.stdout);
+}
+
+#[test]
+fn the_self_test_passes_with_avx_across_its_snapshots_and_names_no_path() {
+    run();
+    let report = jumpjack("doctor")
+        .arg("--self-test")
+        .outcome()
+        .expect_code(0)
+        .stdout;
+    for check in [
+        "boot",
+        "snapshot",
+        "clocks",
+        "registers  AVX",
+        "layout",
+        "drive",
+        "vsock",
+    ] {
+        assert_eq!(
+            report.matches(&format!("\nok     {check}")).count(),
+            2,
+            "{report}"
+        );
+    }
+    assert!(
+        report.contains("4 vCPUs") && report.ends_with("Every check passed.\n"),
+        "{report}"
+    );
+    assert_eq!(report.contains("emulated"), !is_native(), "{report}");
+    assert!(!report.contains('/'), "{report}");
+}
+
+#[test]
+fn a_self_test_that_fails_shows_the_monitors_words() {
+    let prefix = TempDir::new().unwrap();
+    let script = r#"
+        install -D "$1" bin/jumpjack
+        install -D "$2" share/jumpjack/microvm
+        printf '#!/bin/sh\necho a broken monitor; exit 3\n' >bin/jumpjack-vmm
+        chmod +x bin/jumpjack-vmm
+    "#;
+    let mut install = Command::new("sh");
+    install.args(["-ec", script, "sh"]).current_dir(&prefix);
+    output_of(install.arg(&programs().launcher).arg(kernel("microvm")));
+    let mut doctor = jumpjack_at(&prefix.path().join("bin/jumpjack"), "doctor");
+    let report = doctor.arg("--self-test").outcome().expect_code(1).stdout;
+    for words in [
+        "FAILED boot",
+        "exit status: 3",
+        "    a broken monitor",
+        "A check failed",
+    ] {
+        assert!(report.contains(words), "{report}");
+    }
 }
 
 #[test]

@@ -3,13 +3,15 @@
 use std::fs;
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
+use jumpjack_tests::{busybox, debian_host_kernel, debian_kernel, output_of};
 use rustix::process::{Signal, kill_process};
 use tempfile::TempDir;
 
-use crate::launch::{CommandExt, binary_data, jumpjack};
+use crate::launch::{CommandExt, binary_data, is_native, jumpjack};
 
 const ARGS_VARIABLE: &str = "JUMPJACK_EMULATED_HOST_ARGS";
 const SPECTRE: &str = "grep -o '^[A-Za-z]*' /sys/devices/system/cpu/vulnerabilities/spectre_v2";
@@ -89,6 +91,111 @@ fn its_kernel_takes_words_from_the_environment() {
     with(&"a".repeat(2000))
         .expect_code(125)
         .expect_stderr(&[ARGS_VARIABLE, "2000 bytes", "1900"]);
+}
+
+#[test]
+fn it_has_two_processors_with_avx_and_offers_bridges_veth_nftables_and_tc() {
+    let script = r#"
+        set -e
+        PATH=$PATH:/usr/sbin:/sbin
+        nproc
+        grep -o -w -m 1 avx2 /proc/cpuinfo
+        ip link add name switch up type bridge
+        ip link add name outer up master switch type veth peer name inner
+        ip address add 10.77.0.1/24 dev switch
+        unshare --net sleep 600 &
+        until [ "$(readlink /proc/$!/ns/net)" != "$(readlink /proc/self/ns/net)" ]; do sleep 0.1; done
+        ip link set inner netns $!
+        inside() { nsenter --net --target $! "$@"; }
+        inside ip address add 10.77.0.2/24 dev inner
+        inside ip link set inner up
+        reach() { inside "$BUSYBOX" ping -c 1 -w "$1" 10.77.0.1 >/dev/null && echo reached || echo dropped; }
+        reach 60
+        tc qdisc add dev outer root netem loss 100%
+        reach 1
+        tc qdisc delete dev outer root
+        reach 60
+        nft 'add table inet t; add chain inet t c { type filter hook input priority 0; }; add rule inet t c ct state new drop'
+        reach 1
+        kill $!
+    "#;
+    let outcome = jumpjack("emulate")
+        .env("BUSYBOX", crate::roots::busybox_program())
+        .args(["--cpus", "2"])
+        .script(script)
+        .outcome();
+    assert_eq!(
+        outcome.expect_code(0).stdout,
+        "2\navx2\nreached\ndropped\nreached\ndropped\n"
+    );
+}
+
+#[test]
+fn a_frozen_one_is_ended_with_a_message_but_a_quiet_one_or_a_stopped_launcher_is_not() {
+    const TIMEOUT: &str = "JUMPJACK_EMULATED_HOST_TIMEOUT";
+    let mut launch = jumpjack("emulate")
+        .env(TIMEOUT, "6")
+        .script("echo ready; cat")
+        .launch();
+    launch.await_output("ready");
+    let (qemu, mut input) = (launch.await_hypervisor(), launch.stdin());
+    launch.signal(Signal::STOP);
+    thread::sleep(Duration::from_secs(8));
+    launch.signal(Signal::CONT);
+    thread::sleep(Duration::from_secs(8));
+    writeln!(input, "alive").unwrap();
+    launch.await_output("alive");
+
+    kill_process(qemu, Signal::STOP).unwrap();
+    (launch.finish().expect_code(125)).expect_stderr(&["QEMU froze", "6 s", TIMEOUT]);
+    (jumpjack("emulate")
+        .env(TIMEOUT, "soon")
+        .arg("true")
+        .outcome())
+    .expect_code(125)
+    .expect_stderr(&[TIMEOUT, "whole number"]);
+}
+
+/// The system's own QEMU is an old one on Debian 12.
+#[test]
+fn with_no_newer_qemu_to_be_had_the_installed_one_boots_the_newest_debian_kernel() {
+    let (cache, tools) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    std::os::unix::fs::symlink("/bin/false", tools.path().join("apt-get")).unwrap();
+    let path = format!(
+        "{}:{}",
+        tools.path().display(),
+        std::env::var("PATH").unwrap()
+    );
+    let (kernel, root) = (debian_kernel("7.3"), busybox());
+    let outcome = jumpjack("run")
+        .env("PATH", path)
+        .env("XDG_CACHE_HOME", cache.path())
+        .env("JUMPJACK_EMULATED_HOST_KERNEL", debian_host_kernel("6.12"))
+        .arg("--kernel")
+        .arg(kernel.join("vmlinuz"))
+        .arg("--modules")
+        .arg(kernel.join("modules/"))
+        .arg("--rootfs")
+        .arg(root)
+        .args(["uname", "-r"])
+        .outcome()
+        .expect_code(0);
+    assert!(outcome.stdout.starts_with("7.3"), "{}", outcome.stdout);
+    let version = output_of(Command::new("qemu-system-x86_64").arg("--version"));
+    let is_old = version
+        .split([' ', '.'])
+        .nth(3)
+        .unwrap()
+        .parse::<u32>()
+        .unwrap()
+        < 10;
+    let notices = outcome.stderr.matches("keeping to QEMU").count();
+    assert_eq!(
+        notices,
+        usize::from(is_old && !is_native()),
+        "{}",
+        outcome.stderr
+    );
 }
 
 #[test]

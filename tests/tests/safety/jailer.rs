@@ -29,9 +29,10 @@ fn root_of(id: &str) -> PathBuf {
 
 /// With a secret in its environment, and a folder of the host open as descriptor 9.
 fn jailer<'a>(stage: &'a Stage, id: &str, flags: &str) -> Running<'a> {
-    let mut command = Command::new("sh");
+    // It leads a session, as it does under `ssh -t`.
+    let mut command = Command::new("setsid");
     command
-        .args(["-c", "exec \"$@\" 9</etc", "sh"])
+        .args(["sh", "-c", "exec \"$@\" 9</etc", "sh"])
         .arg(&programs().jailer)
         .env("SECRET", "1");
     command.arg("--exec-file").arg(&programs().monitor);
@@ -195,6 +196,10 @@ fn namespaces_limits_a_daemon_and_the_monitors_own_flags() {
                 .unwrap()
                 .contains("[two:")
         );
+
+        // In the jailer's session, it would get SIGHUP from a terminal when the jailer ends.
+        let vm = Jailed::start(stage, "three", "--new-pid-ns");
+        assert_eq!(status_field(vm.pid, "NSsid"), format!("{}\t1", vm.pid));
     });
 }
 

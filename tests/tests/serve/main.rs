@@ -11,7 +11,9 @@ mod sdk;
 
 use std::process::Command;
 
-use jumpjack_tests::{Answer, Server, Stage, build_go, kernel, output_of, with_kvm};
+use jumpjack_tests::{
+    Answer, Server, Stage, build_go, kernel, output_of, with_kvm, with_two_processors,
+};
 use serde_json::Value;
 
 /// Puts the `kernel` on the stage, and the Go function as the OCI layout `go`, which umoci makes in three layers.
@@ -37,12 +39,16 @@ fn shell(stage: &Stage, script: &str) -> String {
 
 /// Calls `body` with a server of the Go function, under the name `go`.
 fn with_server(flags: &str, body: impl FnOnce(&mut Server)) {
-    with_kvm(go_function, |stage| {
-        body(&mut Server::start(
-            stage,
-            &format!("--kernel kernel --function go=go {flags}"),
-        ))
-    });
+    with_kvm(go_function, |stage| body(&mut go_server(stage, flags)));
+}
+
+/// As [`with_server`], where sandboxes really run at the same time.
+fn with_parallel_server(flags: &str, body: impl FnOnce(&mut Server)) {
+    with_two_processors(go_function, |stage| body(&mut go_server(stage, flags)));
+}
+
+fn go_server<'a>(stage: &'a Stage, flags: &str) -> Server<'a> {
+    Server::start(stage, &format!("--kernel kernel --function go=go {flags}"))
 }
 
 #[track_caller]

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use jumpjack_tests::{Client, Server};
 use serde_json::{Value, json};
 
-use crate::{assert_refusal, success, text, with_server};
+use crate::{assert_refusal, success, text, with_parallel_server, with_server};
 
 fn distinct(values: &[Value], field: &str) -> usize {
     values
@@ -66,7 +66,7 @@ fn under_load(server: &mut Server, ends: usize) -> Vec<Value> {
 
 #[test]
 fn steady_load_through_rotations_by_age_loses_no_call_and_repeats_no_layout() {
-    with_server(
+    with_parallel_server(
         "--warm 2 --concurrency 2 --max-age 15s --timeout 10m",
         |server| {
             let answers = under_load(server, 6);
@@ -82,7 +82,7 @@ fn steady_load_through_rotations_by_age_loses_no_call_and_repeats_no_layout() {
 
 #[test]
 fn with_one_call_for_each_sandbox_every_call_has_a_new_layout() {
-    with_server(
+    with_parallel_server(
         "--warm 2 --concurrency 2 --max-calls 1 --timeout 10m",
         |server| {
             let answers = under_load(server, 8);
