@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::{Rebuilt, Sorted};
 use crate::buffer::Buffer;
@@ -40,8 +40,7 @@ pub(crate) struct Places {
 }
 
 /// How a row of `kallsyms_offsets` gives its symbol's address.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, TryFromBytes)]
-#[repr(u32)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum SymbolEncoding {
     /// As the distance from `kallsyms_relative_base`.
     UpFromBase = 0,
@@ -121,9 +120,12 @@ impl Plan {
         let bad = || ErrorKind::BadSection("its plan for shuffling does not fit the kernel");
         let places = Places::read_from_bytes(words.words()[arrays[0].clone()].as_bytes())
             .map_err(|_| bad())?;
-        let symbol_encoding =
-            SymbolEncoding::try_read_from_bytes(places.symbol_encoding.as_bytes())
-                .map_err(|_| bad())?;
+        let symbol_encoding = match places.symbol_encoding {
+            0 => SymbolEncoding::UpFromBase,
+            1 => SymbolEncoding::DownFromBase,
+            2 => SymbolEncoding::FromRow,
+            _ => return Err(bad().into()),
+        };
         let plan = Self {
             symbol_encoding,
             words,
