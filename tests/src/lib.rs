@@ -32,11 +32,18 @@ pub use stage::{Stage, is_native, with_emulated_host, with_kvm, with_two_process
 pub use vm::{Snapshot, Vm};
 
 /// Makes a test of each function for each series of Linux, which the function is given. Building a
-/// kernel takes minutes, so only the default series and the newest are in every run.
+/// kernel takes minutes, so only the default series and the newest are in every run, and after
+/// `slow:` only the newest.
 #[macro_export]
 macro_rules! for_each_linux {
+    (slow: $($test:ident),+ $(,)?) => {
+        $crate::for_each_linux!(@all ignore = "scripts/test --long runs it"; $($test)+);
+    };
     ($($test:ident),+ $(,)?) => {
-        $crate::for_each_linux!(@ linux_6_12 "6.12" cfg(test); $($test)+);
+        $crate::for_each_linux!(@all cfg(test); $($test)+);
+    };
+    (@all $for_default:meta; $($test:ident)+) => {
+        $crate::for_each_linux!(@ linux_6_12 "6.12" $for_default; $($test)+);
         $crate::for_each_linux!(@ linux_6_18 "6.18" ignore = "scripts/test --long runs it"; $($test)+);
         $crate::for_each_linux!(@ linux_7_3 "7.3" cfg(test); $($test)+);
     };

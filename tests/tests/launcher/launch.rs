@@ -166,8 +166,9 @@ impl Launch {
     pub fn await_hypervisor(&mut self) -> Pid {
         let find = |launch: &Self| {
             launch.processes().into_iter().find(|process| {
-                let name = fs::read_to_string(process.join("comm")).unwrap_or_default();
-                name.starts_with("qemu") || name.starts_with("jumpjack-vmm")
+                // The name would not do: QEMU is first run only for its version.
+                let words = fs::read_to_string(process.join("cmdline")).unwrap_or_default();
+                words.contains("\0-nodefaults\0") || words.contains("\0--config-file\0")
             })
         };
         self.await_state("a hypervisor", |launch| find(launch).is_some());

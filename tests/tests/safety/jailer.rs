@@ -259,9 +259,7 @@ fn cgroups_of_either_version_hold_the_monitor() {
 fn links_that_an_earlier_tenant_left_lead_the_jailer_nowhere() {
     as_root(|stage| {
         shell("mkdir /run/host; echo precious >/run/host/file; chmod 750 /run/host /run/host/file");
-        let host = || {
-            shell("ls -lan --time-style=full-iso /run/host | grep -v ' [.][.]$'; cat /run/host/*")
-        };
+        let host = || shell("ls -ldn --time-style=full-iso /run/host /run/host/*; cat /run/host/*");
         let before = host();
         for (id, name) in [("a", "dev"), ("b", "run"), ("c", "dev/net")] {
             let link = root_of(id).join(name);
