@@ -44,7 +44,9 @@ def run(out, *words, status=0, **environment):
         check=False,
         env=os.environ | environment,
     )
-    lost = [line for line in (out / "raw.jsonl").read_text().splitlines() if LOST_HOST in line]
+    lost = [
+        line for raw in out.glob("raw.jsonl") for line in raw.read_text().splitlines() if LOST_HOST in line
+    ]
     for line in lost:
         # The run has tried that boot again, which counts against the test runner's budget.
         evidence = Path(os.environ["JUMPJACK_TEST_EVIDENCE"], f"bench.{zlib.crc32(line.encode())}.log")
