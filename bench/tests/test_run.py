@@ -72,23 +72,41 @@ def test_a_missing_tool_is_named_before_anything_is_built(out):
     assert "not installed: lzop\nhelp: run scripts/setup --tests" in message
 
 
-def test_a_quick_run_boots_every_loader_and_draws_every_figure(out):
-    words = [*FEW, "--peer", Path(os.environ["JUMPJACK_PROGRAMS"]) / "jumpjack-vmm"]
-    assert ("no /dev/kvm" in run(out, *words)) != HAS_KVM
-    figures = (
-        "e1-compression e2-cache e2-loader e3-loaders e4-randomization e5-operations memory peer startup"
-    )
-    assert sorted(path.stem for path in out.glob("*.svg")) == figures.split()
+def our_monitor():
+    return Path(os.environ["JUMPJACK_PROGRAMS"]) / "jumpjack-vmm"
+
+
+def figures(out):
     for path in out.glob("*.svg"):
         assert ElementTree.parse(path).getroot().tag.endswith("svg")
-    assert "not run" not in (report := (out / "report.html").read_text())
-    assert ("no data" in report) == ("no /dev/kvm" in report) != HAS_KVM
+    return " ".join(sorted(path.stem for path in out.glob("*.svg")))
 
+
+def images_with_all_markers(out):
     ours = [boot for boot in boots(out, "boot") if not boot["variant"]["is_peer"]]
-    assert len({boot["variant"]["image"] for boot in ours}) == 10
     for boot in ours:
         loader = [1, 3, 4, 5, 6, 7, 8, 9, 12, 13, 16, 2] * (boot["variant"]["image"] != "vmlinux")
         assert [byte for byte, _ in boot["markers"]] == [*loader, 17, 18]
+    return {boot["variant"]["image"] for boot in ours}
+
+
+@pytest.mark.long
+def test_a_quick_run_boots_every_loader_and_draws_every_figure(out):
+    run(out, *FEW, "--peer", our_monitor())
+    assert figures(out) == (
+        "e1-compression e2-cache e2-loader e3-loaders e4-randomization e5-operations memory peer startup"
+    )
+    assert "not run" not in (report := (out / "report.html").read_text())
+    assert ("no data" in report) != HAS_KVM
+    assert len(images_with_all_markers(out)) == 10
+
+
+def test_a_run_boots_a_loader_and_resumes_after_a_kill(out):
+    words = [*FEW, "--experiments", "E2,E5", "--peer", our_monitor()]
+    assert ("no /dev/kvm" in run(out, *words)) != HAS_KVM
+    assert figures(out) == "e2-cache e2-loader e5-operations peer startup"
+    assert ("no /dev/kvm" in (out / "report.html").read_text()) != HAS_KVM
+    assert images_with_all_markers(out) == {"lz4", "vmlinux"}
     assert [len(boot["values"]) for boot in boots(out, "operations")] == [36] * 3
 
     # As if it had been killed while it wrote the last boot.
@@ -96,7 +114,7 @@ def test_a_quick_run_boots_every_loader_and_draws_every_figure(out):
     (out / "raw.jsonl").write_bytes(whole[:-20])
     run(out, *words)
     assert (out / "raw.jsonl").read_bytes().startswith(whole[: whole.rindex(b"\n", 0, -1)])
-    assert [len(boots(out, scope)) for scope in ("monitor", "operations")] == [60 * HAS_KVM, 3]
+    assert [len(boots(out, scope)) for scope in ("monitor", "operations")] == [24 * HAS_KVM, 3]
 
 
 def test_a_users_lebench_runs_and_a_failing_peer_is_counted(out):

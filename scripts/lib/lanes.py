@@ -1,4 +1,4 @@
-"""Runs the test programs, two at a time, so that no core idles while a suite waits for its last test."""
+"""Runs the test programs, three at a time, so that no core idles while a suite waits for a guest."""
 
 import argparse
 import json
@@ -17,7 +17,7 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 EVIDENCE = CHECKOUT / "target/test-evidence"
 CARGO_TEST = ["cargo", "test", "--locked", "--workspace", "--exclude", "fctools-client"]
 CORES = len(os.sched_getaffinity(0))
-LANES = min(2, CORES)
+LANES = min(3, CORES + 1)
 TEST_LIMIT_S = 15 * 60
 RETRY_BUDGET = 2
 # Only the order: the longest go first, so that the lanes end together.
@@ -41,10 +41,11 @@ def chosen_suites(wanted: list[str], only_long: bool) -> list[Suite]:
     suites = built_suites()
     if only_long:
         suites = [replace(it, selection=["--ignored"]) for it in suites]
+        suites.append(Suite("bench", [*pytest, "bench/tests", "-m", "long"], CHECKOUT))
     else:
         suites += [
             Suite("doc", [*CARGO_TEST, "--doc", "--no-fail-fast"], CHECKOUT),
-            Suite("bench", [*pytest, "bench/tests"], CHECKOUT),
+            Suite("bench", [*pytest, "bench/tests", "-m", "not long"], CHECKOUT),
             Suite("runner", [*pytest, "test_lanes.py"], CHECKOUT / "scripts/lib"),
         ]
     names = sorted({it.name for it in suites})
@@ -82,7 +83,7 @@ def main() -> None:
     evidence = EVIDENCE / options.part
     shutil.rmtree(evidence, ignore_errors=True)
     evidence.mkdir(parents=True)
-    environment = {"RUST_TEST_THREADS": str(CORES // LANES)} | os.environ
+    environment = {"RUST_TEST_THREADS": str(max(1, CORES // LANES))} | os.environ
     run(chosen_suites(options.suites, options.only_long), Rules(TEST_LIMIT_S, evidence, environment))
 
 
