@@ -124,3 +124,12 @@ impl Drop for EmulatedHost {
         let _ = self.launcher.wait();
     }
 }
+
+/// The launcher, made to see a processor without virtualization, so that it falls back on any host.
+pub fn falling_back() -> Command {
+    let script = r#"mount --bind /dev/null /proc/cpuinfo && exec "$0" "$@""#;
+    let mut command = Command::new("unshare");
+    command.args(["--map-root-user", "--mount", "sh", "-c", script]);
+    command.arg(&programs().launcher);
+    command
+}

@@ -18,6 +18,7 @@ pub mod tiny_guest;
 mod vm;
 
 pub use api::{Answer, Api};
+pub use emulated_host::falling_back;
 pub use fixtures::{
     Programs, build_go, busybox, busybox_folder, checkout, debian_host_kernel, debian_kernel,
     kernel, kernel_of, marked_bzimage, programs, python_example,
@@ -32,18 +33,11 @@ pub use stage::{Stage, is_native, with_emulated_host, with_kvm, with_two_process
 pub use vm::{Snapshot, Vm};
 
 /// Makes a test of each function for each series of Linux, which the function is given. Building a
-/// kernel takes minutes, so only the default series and the newest are in every run, and after
-/// `slow:` only the newest.
+/// kernel takes minutes, so only the newest series is in every run.
 #[macro_export]
 macro_rules! for_each_linux {
-    (slow: $($test:ident),+ $(,)?) => {
-        $crate::for_each_linux!(@all ignore = "scripts/test --long runs it"; $($test)+);
-    };
     ($($test:ident),+ $(,)?) => {
-        $crate::for_each_linux!(@all cfg(test); $($test)+);
-    };
-    (@all $for_default:meta; $($test:ident)+) => {
-        $crate::for_each_linux!(@ linux_6_12 "6.12" $for_default; $($test)+);
+        $crate::for_each_linux!(@ linux_6_12 "6.12" ignore = "scripts/test --long runs it"; $($test)+);
         $crate::for_each_linux!(@ linux_6_18 "6.18" ignore = "scripts/test --long runs it"; $($test)+);
         $crate::for_each_linux!(@ linux_7_3 "7.3" cfg(test); $($test)+);
     };

@@ -7,14 +7,17 @@ use std::path::{Path, PathBuf};
 use jumpjack_error::{Context, Error, Result};
 use rustix::fs::Access;
 
+/// The path in an environment variable, unless that is unset or empty.
+pub fn named_by(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable)
+        .filter(|path| !path.is_empty())
+        .map(PathBuf::from)
+}
+
 /// The cache's path. It may not exist yet.
 pub fn cache() -> Result<PathBuf> {
-    let absolute = |name| {
-        env::var_os(name)
-            .map(PathBuf::from)
-            .filter(|it| it.is_absolute())
-    };
-    let base = absolute("XDG_CACHE_HOME")
+    let base = named_by("XDG_CACHE_HOME")
+        .filter(|it| it.is_absolute())
         .or_else(|| Some(env::home_dir()?.join(".cache")))
         .ok_or_else(|| Error::new("there is no home folder for the cache").help(CACHE_HELP))?;
     Ok(base.join("jumpjack"))

@@ -4,7 +4,7 @@ use std::ops::{AddAssign, Range};
 
 use crate::address::{KERNEL_MAP, SLOT_SIZE, Slide};
 use crate::buffer::Buffer;
-use crate::bytes::{add_u32, add_u64, index, low_word, u32_at, word};
+use crate::bytes::{add_u32, add_u64, index, low_word, word};
 use crate::error::{ErrorKind, Result};
 use crate::file::{InputFile, Source};
 use crate::image::{Image, copy_extents};
@@ -176,14 +176,7 @@ impl Table {
             let start = code.start.max(covered);
             let mut bytes = vec![0; (code.end - start).min(CODE_SAMPLE)];
             copy_extents(kernel, &image.segments, &mut bytes, start)?;
-            let loads_address = |code: &[u8]| {
-                let offset = u32_at(code, 3)
-                    .unwrap_or_default()
-                    .wrapping_sub(low_word(image.virtual_base()));
-                matches!(code, [0x48 | 0x49, 0xc7, 0xc0..=0xc7, ..])
-                    && (offset as usize) < image.size
-            };
-            if bytes.windows(7).any(loads_address) {
+            if bytes.array_windows().any(|it| loads_address(image, *it)) {
                 return Err(ErrorKind::BadTable("it ends before the kernel's code does, so it is cut short or from another build").into());
             }
         }
@@ -213,6 +206,15 @@ impl AddAssign for Misfits {
         self.absolute += other.absolute;
         self.inverse += other.inverse;
     }
+}
+
+/// Whether `code` is `mov $address, %register` for an address in the kernel.
+pub(crate) fn loads_address(image: &Image, code: [u8; 7]) -> bool {
+    let [0x48 | 0x49, 0xc7, 0xc0..=0xc7, operand @ ..] = code else {
+        return false;
+    };
+    let offset = u32::from_le_bytes(operand).wrapping_sub(low_word(image.virtual_base()));
+    (offset as usize) < image.size
 }
 
 /// The part of the ascending `sites` whose offsets lie in `range`.

@@ -73,6 +73,11 @@ fn the_table_of_descriptors_is_grown_before_it_is_needed() {
 #[test]
 fn on_amd_the_timers_thread_does_its_work_under_a_filter_and_ends() {
     with_emulated_host(furnish, |stage| {
+        // The request is KVM_REINJECT_CONTROL.
+        let script = "mount -t tracefs none /sys/kernel/tracing
+            cd /sys/kernel/tracing/events/syscalls/sys_enter_ioctl
+            echo 'cmd == 0xae71' >filter; echo 1 >enable";
+        output_of(Command::new("sh").args(["-ec", script]));
         let mut monitor = tiny(stage).launch();
         let tasks = format!("/proc/{}/task", monitor.pid());
         let timer = || {
@@ -88,6 +93,8 @@ fn on_amd_the_timers_thread_does_its_work_under_a_filter_and_ends() {
             }
             None => Some(()),
         });
+        let trace = fs::read_to_string("/sys/kernel/tracing/trace").unwrap();
+        assert_eq!(trace.matches("cmd: ae71").count(), 1, "{trace}");
         assert_eq!(tiny_guest::count(&mut monitor), "a1");
     });
 }

@@ -6,13 +6,10 @@ use goblin::elf::Elf;
 use jumpjack_tests::{Guest, Outcome, Stage, for_each_linux, kernel, kernel_of, seed, with_kvm};
 use serde_json::json;
 
-for_each_linux!(stacks_faults_tracing_and_modules_are_as_in_an_unshuffled_guest);
-
-mod stale {
-    use super::each_table_left_stale_fails_its_check;
-
-    jumpjack_tests::for_each_linux!(slow: each_table_left_stale_fails_its_check);
-}
+for_each_linux!(
+    stacks_faults_tracing_and_modules_are_as_in_an_unshuffled_guest,
+    each_table_left_stale_fails_its_check,
+);
 
 const BAD_POINTER: &str = "/probe bad-pointer\n";
 

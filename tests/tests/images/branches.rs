@@ -7,7 +7,7 @@ use jumpjack_rando::Mode;
 use jumpjack_rando::prepare::Symbols;
 use jumpjack_tests::for_each_linux;
 
-use crate::{BASE, kernels, layout, load, open, size};
+use crate::{BASE, DEFAULT, built_from, layout, load, open, size};
 
 /// A function's address and size.
 type Function = (u64, u64);
@@ -34,42 +34,46 @@ fn targets(image: &[u8], base: u64, functions: &[Function], labels: &[u64]) -> V
 
 for_each_linux!(every_branch_reaches_the_same_symbol_and_offset_under_many_seeds);
 
+#[test]
+fn every_branch_of_the_default_kernel_reaches_its_target() {
+    every_branch_reaches_the_same_symbol_and_offset_under_many_seeds(DEFAULT);
+}
+
 fn every_branch_reaches_the_same_symbol_and_offset_under_many_seeds(series: &str) {
-    for path in kernels(series) {
-        let (shuffled, fixed) = (open(&path, Mode::Fgkaslr), open(&path, Mode::None));
-        let decode = |kernel, layout: &jumpjack_rando::Layout| {
-            let file = Symbols::new(kernel, layout, None).unwrap().elf().unwrap();
-            let elf = Elf::parse(&file).unwrap();
-            let in_code = |symbol: &goblin::elf::Sym| {
-                elf.section_headers
-                    .get(symbol.st_shndx)
-                    .is_some_and(|section| section.is_executable())
-            };
-            let symbols: Vec<_> = elf.syms.iter().filter(in_code).collect();
-            let functions: Vec<Function> = symbols
-                .iter()
-                .filter(|symbol| symbol.st_type() == STT_FUNC)
-                .map(|symbol| (symbol.st_value, symbol.st_size))
-                .collect();
-            let labels: Vec<u64> = symbols.iter().map(|symbol| symbol.st_value).collect();
-            targets(
-                &load(kernel, layout),
-                BASE + u64::from(layout.slide().0),
-                &functions,
-                &labels,
-            )
+    let path = built_from(series);
+    let (shuffled, fixed) = (open(&path, Mode::Fgkaslr), open(&path, Mode::None));
+    let decode = |kernel, layout: &jumpjack_rando::Layout| {
+        let file = Symbols::new(kernel, layout, None).unwrap().elf().unwrap();
+        let elf = Elf::parse(&file).unwrap();
+        let in_code = |symbol: &goblin::elf::Sym| {
+            elf.section_headers
+                .get(symbol.st_shndx)
+                .is_some_and(|section| section.is_executable())
         };
-        let expected = decode(&fixed, &layout(&fixed, 0));
+        let symbols: Vec<_> = elf.syms.iter().filter(in_code).collect();
+        let functions: Vec<Function> = symbols
+            .iter()
+            .filter(|symbol| symbol.st_type() == STT_FUNC)
+            .map(|symbol| (symbol.st_value, symbol.st_size))
+            .collect();
+        let labels: Vec<u64> = symbols.iter().map(|symbol| symbol.st_value).collect();
+        targets(
+            &load(kernel, layout),
+            BASE + u64::from(layout.slide().0),
+            &functions,
+            &labels,
+        )
+    };
+    let expected = decode(&fixed, &layout(&fixed, 0));
+    assert!(
+        expected.len() > 200_000,
+        "only {} branches were found",
+        expected.len()
+    );
+    for byte in 0..12 {
         assert!(
-            expected.len() > 200_000,
-            "only {} branches were found",
-            expected.len()
+            decode(&shuffled, &layout(&shuffled, byte)) == expected,
+            "{path:?} under seed {byte}"
         );
-        for byte in 0..12 {
-            assert!(
-                decode(&shuffled, &layout(&shuffled, byte)) == expected,
-                "{path:?} under seed {byte}"
-            );
-        }
     }
 }

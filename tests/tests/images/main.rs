@@ -16,11 +16,15 @@ use jumpjack_rando::{
 /// The link-time address of the first byte of every kernel here.
 const BASE: u64 = 0xffff_ffff_8100_0000;
 
-/// The kernels that are built from that series of Linux.
-fn kernels(series: &str) -> Vec<PathBuf> {
-    let default = (series == "6.12").then(|| jumpjack_tests::kernel("microvm"));
-    let debug = jumpjack_tests::kernel_of("debug", series);
-    default.into_iter().chain([debug]).collect()
+/// In place of a series, this names the default kernel.
+const DEFAULT: &str = "default";
+
+/// The kernel with the most tables that is built from that series of Linux.
+fn built_from(series: &str) -> PathBuf {
+    match series {
+        DEFAULT => jumpjack_tests::kernel("microvm"),
+        _ => jumpjack_tests::kernel_of("debug", series),
+    }
 }
 
 fn open(path: &Path, limit: Mode) -> Kernel {

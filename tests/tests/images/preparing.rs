@@ -103,7 +103,7 @@ fn what_is_not_understood_is_refused_by_name_and_kaslr_is_offered() {
         ("vmlinux.map", None, "CONFIG_VMLINUX_MAP"),
         (
             "vmlinux.map",
-            fs::read(kernel("debug").with_file_name("vmlinux.map")).ok(),
+            fs::read(kernel_of("debug", "7.3").with_file_name("vmlinux.map")).ok(),
             "from another build",
         ),
         ("init", None, "init/main.o"),
@@ -128,12 +128,22 @@ fn what_is_not_understood_is_refused_by_name_and_kaslr_is_offered() {
     }
 }
 
+fn debians_vmlinux_and_table(series: &str) -> (Vec<u8>, Vec<u8>) {
+    let vmlinuz = debian_kernel(series).join("vmlinuz");
+    let packed = BzImage::read(&InputFile::open(&vmlinuz).unwrap())
+        .unwrap()
+        .payload();
+    let mut payload =
+        unpack(&fs::read(vmlinuz).unwrap()[size(packed.start)..size(packed.end)]).unwrap();
+    let header = Elf::parse_header(&payload).unwrap();
+    let table = payload.split_off(size(header.e_shoff) + 64 * usize::from(header.e_shnum));
+    (payload, table)
+}
+
 #[test]
 fn a_real_table_that_is_cut_or_from_another_build_is_refused() {
-    let table_of = |name| {
-        fs::read(kernel(name).with_file_name("arch/x86/boot/compressed/vmlinux.relocs")).unwrap()
-    };
-    let own = table_of("microvm");
+    let relocs = kernel("microvm").with_file_name("arch/x86/boot/compressed/vmlinux.relocs");
+    let own = fs::read(relocs).unwrap();
     Stage::here(|stage| {
         stage.link("vmlinux", kernel("microvm").with_file_name("vmlinux"));
         let cuts =
@@ -141,7 +151,7 @@ fn a_real_table_that_is_cut_or_from_another_build_is_refused() {
         for (table, expected) in cuts
             .into_iter()
             .map(|cut| (cut, "cut short"))
-            .chain([(table_of("debug"), "another kernel")])
+            .chain([(debians_vmlinux_and_table("6.12").1, "another kernel")])
         {
             stage.write("table", table);
             let message = refusal(
@@ -163,19 +173,11 @@ fn a_real_table_that_is_cut_or_from_another_build_is_refused() {
 #[test]
 fn a_table_that_lacks_a_list_or_a_long_run_of_sites_is_refused() {
     for series in ["6.12", "7.3"] {
-        let vmlinuz = debian_kernel(series).join("vmlinuz");
-        let packed = BzImage::read(&InputFile::open(&vmlinuz).unwrap())
-            .unwrap()
-            .payload();
-        let payload =
-            unpack(&fs::read(vmlinuz).unwrap()[size(packed.start)..size(packed.end)]).unwrap();
-        let header = Elf::parse_header(&payload).unwrap();
-        let (vmlinux, table) =
-            payload.split_at(size(header.e_shoff) + 64 * usize::from(header.e_shnum));
+        let (vmlinux, table) = debians_vmlinux_and_table(series);
         let words: &[[u8; 4]] = table.as_chunks().0;
         let lists: Vec<_> = words.split(|word| *word == [0; 4]).skip(1).collect();
         Stage::here(|stage| {
-            stage.write("vmlinux", vmlinux);
+            stage.write("vmlinux", &vmlinux);
             let arguments = ["kernel", "prepare", "vmlinux", "--relocs", "table"];
             let mut start = 1;
             for list in lists {
@@ -193,7 +195,7 @@ fn a_table_that_lacks_a_list_or_a_long_run_of_sites_is_refused() {
                 }
                 start = end + 1;
             }
-            stage.write("table", table);
+            stage.write("table", &table);
             stage.jumpjack(&arguments);
         });
     }
@@ -201,8 +203,8 @@ fn a_table_that_lacks_a_list_or_a_long_run_of_sites_is_refused() {
 
 #[test]
 fn only_a_kernel_that_older_releases_would_damage_is_in_format_2() {
-    for (series, format) in [("6.12", 1), ("7.3", 2)] {
-        let file = fs::read(kernel_of("debug", series)).unwrap();
+    for (path, format) in [(kernel("microvm"), 1), (kernel_of("debug", "7.3"), 2)] {
+        let file = fs::read(path).unwrap();
         let elf = Elf::parse(&file).unwrap();
         let mut sections = elf.section_headers.iter();
         let ours = sections
@@ -214,8 +216,7 @@ fn only_a_kernel_that_older_releases_would_damage_is_in_format_2() {
 
 #[test]
 fn the_options_found_in_an_image_are_those_of_its_configuration() {
-    let ours = ["microvm", "debug"]
-        .map(kernel)
+    let ours = [kernel("microvm"), kernel_of("debug", "7.3")]
         .map(|path| (path.with_file_name(".config"), path));
     let debians = ["6.1", "6.12", "6.18", "7.3"]
         .map(debian_kernel)

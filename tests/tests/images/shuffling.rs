@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use goblin::elf::Elf;
 use jumpjack_rando::prepare::Census;
 use jumpjack_rando::{Layout, Mode};
-use jumpjack_tests::{for_each_linux, kernel, kernel_of};
+use jumpjack_tests::{for_each_linux, kernel};
 
-use crate::{BASE, assert_same, kernels, layout, load, moved, open, reference};
+use crate::{BASE, DEFAULT, assert_same, built_from, layout, load, moved, open, reference};
 
 for_each_linux!(
     the_identity_order_is_plain_kaslr_byte_for_byte,
@@ -16,18 +16,24 @@ for_each_linux!(
     under_two_percent_of_the_code_is_fixed_and_cold_code_moves_by_the_function,
 );
 
+#[test]
+fn the_default_kernel_is_shuffled_as_the_reference_does_it_and_nearly_all_of_it_moves() {
+    the_identity_order_is_plain_kaslr_byte_for_byte(DEFAULT);
+    the_fast_path_equals_the_reference(DEFAULT);
+    under_two_percent_of_the_code_is_fixed_and_cold_code_moves_by_the_function(DEFAULT);
+}
+
 fn the_identity_order_is_plain_kaslr_byte_for_byte(series: &str) {
-    for path in kernels(series) {
-        let (shuffled, plain) = (open(&path, Mode::Fgkaslr), open(&path, Mode::Kaslr));
-        let bases = layout(&plain, 9);
-        let identity = Layout::unshuffled(&shuffled, bases.slide(), bases.range().start).unwrap();
-        assert!(identity.moves(&shuffled).len() > 15_000);
-        assert_same(
-            &load(&shuffled, &identity),
-            &load(&plain, &bases),
-            "the identity order",
-        );
-    }
+    let path = built_from(series);
+    let (shuffled, plain) = (open(&path, Mode::Fgkaslr), open(&path, Mode::Kaslr));
+    let bases = layout(&plain, 9);
+    let identity = Layout::unshuffled(&shuffled, bases.slide(), bases.range().start).unwrap();
+    assert!(identity.moves(&shuffled).len() > 15_000);
+    assert_same(
+        &load(&shuffled, &identity),
+        &load(&plain, &bases),
+        "the identity order",
+    );
 }
 
 #[test]
@@ -41,36 +47,35 @@ fn only_a_shuffled_layout_has_a_fingerprint_and_each_has_its_own() {
 }
 
 fn the_fast_path_equals_the_reference(series: &str) {
-    for path in kernels(series) {
-        let (shuffled, plain) = (open(&path, Mode::Fgkaslr), open(&path, Mode::Kaslr));
-        let vmlinux = ["vmlinux.unstripped", "vmlinux"]
-            .iter()
-            .find_map(|name| std::fs::read(path.with_file_name(name)).ok())
-            .unwrap();
-        let elf = Elf::parse(&vmlinux).unwrap();
-        for byte in 0..4 {
-            let (chosen, bases) = (layout(&shuffled, byte), layout(&plain, byte));
-            assert_eq!(
-                (chosen.slide(), chosen.range()),
-                (bases.slide(), bases.range())
-            );
-            let expected = reference::shuffle(
-                &elf,
-                &load(&plain, &bases),
-                bases.slide().0.into(),
-                &chosen.moves(&shuffled),
-            );
-            assert_same(
-                &load(&shuffled, &chosen),
-                &expected,
-                &format!("seed {byte}"),
-            );
-        }
+    let path = built_from(series);
+    let (shuffled, plain) = (open(&path, Mode::Fgkaslr), open(&path, Mode::Kaslr));
+    let vmlinux = ["vmlinux.unstripped", "vmlinux"]
+        .iter()
+        .find_map(|name| std::fs::read(path.with_file_name(name)).ok())
+        .unwrap();
+    let elf = Elf::parse(&vmlinux).unwrap();
+    for byte in 0..4 {
+        let (chosen, bases) = (layout(&shuffled, byte), layout(&plain, byte));
+        assert_eq!(
+            (chosen.slide(), chosen.range()),
+            (bases.slide(), bases.range())
+        );
+        let expected = reference::shuffle(
+            &elf,
+            &load(&plain, &bases),
+            bases.slide().0.into(),
+            &chosen.moves(&shuffled),
+        );
+        assert_same(
+            &load(&shuffled, &chosen),
+            &expected,
+            &format!("seed {byte}"),
+        );
     }
 }
 
 fn every_order_fits_in_the_text_and_keeps_alignments_and_ranges(series: &str) {
-    let path = kernel_of("debug", series);
+    let path = built_from(series);
     let (kernel, file) = (open(&path, Mode::Fgkaslr), std::fs::read(&path).unwrap());
     let elf = Elf::parse(&file).unwrap();
     let symbols: HashMap<_, _> = elf
@@ -166,14 +171,11 @@ fn a_function_is_as_likely_in_any_part_of_the_order() {
 }
 
 fn under_two_percent_of_the_code_is_fixed_and_cold_code_moves_by_the_function(series: &str) {
-    for path in kernels(series) {
-        let census = Census::of(&open(&path, Mode::Fgkaslr)).unwrap();
-        assert!(
-            census.code > 4_000_000
-                && census.fixed() > 0
-                && census.fixed() * 50 < census.code.into(),
-            "{census:?}"
-        );
-        assert!(census.in_blocks * 25 < census.code, "{census:?}");
-    }
+    let path = built_from(series);
+    let census = Census::of(&open(&path, Mode::Fgkaslr)).unwrap();
+    assert!(
+        census.code > 4_000_000 && census.fixed() > 0 && census.fixed() * 50 < census.code.into(),
+        "{census:?}"
+    );
+    assert!(census.in_blocks * 25 < census.code, "{census:?}");
 }

@@ -51,20 +51,47 @@ fn the_self_test_passes_with_avx_across_its_snapshots_and_names_no_path() {
     assert!(!report.contains('/'), "{report}");
 }
 
-#[test]
-fn a_self_test_that_fails_shows_the_monitors_words() {
+/// The report of a self-test that must fail, with the script `monitor` in place of the monitor.
+fn failed_self_test(monitor: &str) -> String {
     let prefix = TempDir::new().unwrap();
     let script = r#"
         install -D "$1" bin/jumpjack
         install -D "$2" share/jumpjack/microvm
-        printf '#!/bin/sh\necho a broken monitor; exit 3\n' >bin/jumpjack-vmm
+        printf %s "$3" >bin/jumpjack-vmm
         chmod +x bin/jumpjack-vmm
     "#;
     let mut install = Command::new("sh");
     install.args(["-ec", script, "sh"]).current_dir(&prefix);
-    output_of(install.arg(&programs().launcher).arg(kernel("microvm")));
+    install.arg(&programs().launcher).arg(kernel("microvm"));
+    output_of(install.arg(monitor));
     let mut doctor = jumpjack_at(&prefix.path().join("bin/jumpjack"), "doctor");
-    let report = doctor.arg("--self-test").outcome().expect_code(1).stdout;
+    doctor.env("REAL_MONITOR", &programs().monitor);
+    doctor.arg("--self-test").outcome().expect_code(1).stdout
+}
+
+#[test]
+#[ignore = "scripts/test --long runs it"]
+fn the_self_test_notices_a_restore_that_loses_half_of_each_avx_register() {
+    let report = failed_self_test(
+        r#"#!/usr/bin/env python3
+import json, os, pathlib, struct, sys, zlib
+if (path := pathlib.Path("state")).exists():
+    whole = path.read_bytes()
+    state = json.loads(whole[32:])
+    for vcpu in state["vcpus"]:
+        vcpu["extended"][576:832] = [0] * 256
+    body = json.dumps(state).encode()
+    path.write_bytes(whole[:20] + struct.pack("<IQ", zlib.crc32(body), len(body)) + body)
+os.execv(os.environ["REAL_MONITOR"], sys.argv)
+"#,
+    );
+    let failures = report.matches("\nFAILED registers  the AVX").count();
+    assert_eq!(failures, 2, "{report}");
+}
+
+#[test]
+fn a_self_test_that_fails_shows_the_monitors_words() {
+    let report = failed_self_test("#!/bin/sh\necho a broken monitor; exit 3\n");
     for words in [
         "FAILED boot",
         "exit status: 3",

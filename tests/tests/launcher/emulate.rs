@@ -3,17 +3,18 @@
 use std::fs;
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::thread;
 use std::time::Duration;
 
-use jumpjack_tests::{busybox, debian_host_kernel, debian_kernel, output_of};
+use jumpjack_tests::{busybox, debian_host_kernel, debian_kernel, falling_back, output_of};
 use rustix::process::{Signal, kill_process};
 use tempfile::TempDir;
 
 use crate::launch::{CommandExt, binary_data, is_native, jumpjack};
 
 const ARGS_VARIABLE: &str = "JUMPJACK_EMULATED_HOST_ARGS";
+const TIMEOUT: &str = "JUMPJACK_EMULATED_HOST_TIMEOUT";
 const SPECTRE: &str = "grep -o '^[A-Za-z]*' /sys/devices/system/cpu/vulnerabilities/spectre_v2";
 
 #[test]
@@ -132,7 +133,6 @@ fn it_has_two_processors_with_avx_and_offers_bridges_veth_nftables_and_tc() {
 
 #[test]
 fn a_frozen_one_is_ended_with_a_message_but_a_quiet_one_or_a_stopped_launcher_is_not() {
-    const TIMEOUT: &str = "JUMPJACK_EMULATED_HOST_TIMEOUT";
     let mut launch = jumpjack("emulate")
         .env(TIMEOUT, "6")
         .script("echo ready; cat")
@@ -154,6 +154,22 @@ fn a_frozen_one_is_ended_with_a_message_but_a_quiet_one_or_a_stopped_launcher_is
         .outcome())
     .expect_code(125)
     .expect_stderr(&[TIMEOUT, "whole number"]);
+}
+
+#[test]
+#[ignore = "scripts/test --long runs it"]
+fn a_frozen_one_ends_a_run() {
+    crate::launch::run();
+    let mut launch = falling_back()
+        .env(TIMEOUT, "30")
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .arg("run")
+        .script("echo ready; sleep 1000")
+        .launch();
+    launch.await_output("ready");
+    kill_process(launch.await_hypervisor(), Signal::STOP).unwrap();
+    (launch.finish().expect_code(125)).expect_stderr(&["QEMU froze", "30 s"]);
 }
 
 /// The system's own QEMU is an old one on Debian 12.

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use jumpjack_tests::{Client, Server, Stage, eventually, names_in};
-use rustix::process::Signal;
+use jumpjack_tests::{Client, Server, Stage, eventually, falling_back, names_in};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
 use crate::{assert_refusal, go_function, success, with_server};
@@ -58,7 +58,7 @@ fn a_drain_that_runs_out_answers_its_callers_and_says_so() {
 }
 
 /// Monitors have their folder in it, and so does QEMU.
-fn processes_in(state: &std::path::Path) -> usize {
+fn processes_in(state: &std::path::Path) -> Vec<String> {
     let is_inside = |pid: &String| {
         let place = fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|it| it.starts_with(state));
         let mounts = fs::read_to_string(format!("/proc/{pid}/mountinfo")).unwrap_or_default();
@@ -66,21 +66,21 @@ fn processes_in(state: &std::path::Path) -> usize {
             || mounts.contains("/jumpjack-serve-")
                 && fs::exists(format!("/proc/{pid}/root/jumpjack-vmm.pid")).unwrap_or(false)
     };
-    names_in("/proc").into_iter().filter(is_inside).count()
+    names_in("/proc").into_iter().filter(is_inside).collect()
 }
 
 fn kill_and_restart(stage: &Stage) {
     let (flags, state) = ("--kernel kernel --function go=go", stage.local("state"));
     fs::create_dir_all(state.join("jumpjack-serve-of-someone-else")).unwrap();
     let mut killed = Server::start(stage, flags);
-    assert!(processes_in(&state) > 0);
+    assert!(!processes_in(&state).is_empty());
     killed
         .client()
         .send(&Client::route("go"), "", br#"{"SleepMs": 1000000}"#);
     killed.signal(Signal::KILL);
     killed.running.until(|_| false);
     eventually("no machine is left", || {
-        (processes_in(&state) == 0).then_some(())
+        processes_in(&state).is_empty().then_some(())
     });
     let left = names_in(&state);
     assert_eq!(left.len(), 2);
@@ -101,7 +101,7 @@ fn kill_and_restart(stage: &Stage) {
     }
     assert_eq!(
         (names_in(&state), processes_in(&state)),
-        (vec!["jumpjack-serve-of-someone-else".into()], 0)
+        (vec!["jumpjack-serve-of-someone-else".into()], vec![])
     );
 }
 
@@ -115,5 +115,27 @@ fn after_a_kill_nothing_is_left_on_this_host_either() {
     Stage::here(|stage| {
         go_function(stage);
         kill_and_restart(stage);
+    });
+}
+
+#[test]
+#[ignore = "scripts/test --long runs it"]
+fn a_frozen_emulated_host_ends_the_server_with_a_message() {
+    Stage::here(|stage| {
+        go_function(stage);
+        let plain = Server::command(stage, "--kernel kernel --function go=go");
+        let mut command = falling_back();
+        command.env("JUMPJACK_EMULATED_HOST_TIMEOUT", "30");
+        let mut server = Server::spawn(stage, command.args(plain.get_args()));
+        let qemu = processes_in(&stage.local("state"))[0].parse().unwrap();
+        kill_process(Pid::from_raw(qemu).unwrap(), Signal::STOP).unwrap();
+        let outcome = server.running.until(|_| false);
+        assert!(
+            outcome.status == Some(1) && outcome.log.contains("QEMU froze"),
+            "{outcome}"
+        );
+        eventually("QEMU is gone", || {
+            processes_in(&stage.local("state")).is_empty().then_some(())
+        });
     });
 }

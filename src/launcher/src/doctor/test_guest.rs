@@ -26,6 +26,9 @@ const API_SOCKET: &str = "api";
 const VSOCK_SOCKET: &str = "vsock";
 /// Far beyond any healthy step, even an emulated one on a busy host.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// While the guest answers, the registers of the thread that it interrupted lie in memory. They must be
+/// back in the vCPU for a snapshot to test them.
+const SETTLING_TIME: Duration = Duration::from_millis(100);
 const MAX_LINE: u64 = 4096;
 
 pub struct Guest<'a> {
@@ -72,6 +75,7 @@ impl<'a> Guest<'a> {
     /// clocks are to catch up.
     pub fn moved(mut self, gap: Duration) -> Result<Self> {
         let mut files = json!({"snapshot_path": "state", "mem_file_path": "memory"});
+        thread::sleep(SETTLING_TIME);
         self.monitor
             .request("PATCH /vm", &json!({"state": "Paused"}))?;
         self.monitor.request("PUT /snapshot/create", &files)?;

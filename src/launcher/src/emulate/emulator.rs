@@ -1,6 +1,5 @@
 //! Which QEMU runs the emulated host, and every workaround for one that is older than version 10.
 
-use std::env;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -74,7 +73,7 @@ impl Emulator {
 
     /// The best one that is on this host now.
     pub fn present() -> Result<Self> {
-        if let Some(named) = named() {
+        if let Some(named) = places::named_by(VARIABLE) {
             return (Self::at(std::path::absolute(named)?, None)).help(&format!(
                 "set {VARIABLE} to the path of qemu-system-x86_64, or unset it"
             ));
@@ -110,7 +109,7 @@ impl Emulator {
     }
 
     fn is_replaceable(&self) -> bool {
-        self.is_old() && named().is_none()
+        self.is_old() && places::named_by(VARIABLE).is_none()
     }
 
     /// For `jumpjack doctor`.
@@ -166,12 +165,6 @@ pub fn guest_args(falls_back: bool) -> Result<&'static str> {
 /// Whether this program runs on QEMU's software processor.
 pub fn is_inside() -> bool {
     std::arch::x86_64::__cpuid(0x4000_0000).ebx.to_le_bytes() == *b"TCGT"
-}
-
-fn named() -> Option<PathBuf> {
-    env::var_os(VARIABLE)
-        .filter(|path| !path.is_empty())
-        .map(PathBuf::from)
 }
 
 fn fetch() -> Result<()> {

@@ -16,8 +16,8 @@ use super::host_modules;
 use crate::child::output_of;
 use crate::kernel::output::{PUBLIC, write_whole};
 use crate::modules::{Module, ModuleFolder};
-use crate::places;
 use crate::terminal::say;
+use crate::{hex, places};
 
 const META_PACKAGES: [&str; 2] = ["linux-image-6.12-amd64", "linux-image-amd64"];
 /// Names a folder with `vmlinuz` and `modules` in it.
@@ -44,7 +44,7 @@ pub struct HostKernel {
 impl HostKernel {
     pub fn get(has_disks: bool, has_network: bool) -> Result<Self> {
         let command_line = command_line()?;
-        let folder = if let Some(named) = named() {
+        let folder = if let Some(named) = places::named_by(KERNEL_VARIABLE) {
             keep_named(&named)
                 .context(|| format!("cannot use {named:?} as the emulated host's kernel"))
                 .help(&format!(
@@ -78,12 +78,6 @@ impl HostKernel {
             command_line,
         })
     }
-}
-
-fn named() -> Option<PathBuf> {
-    env::var_os(KERNEL_VARIABLE)
-        .filter(|path| !path.is_empty())
-        .map(PathBuf::from)
 }
 
 fn command_line() -> Result<CommandLine> {
@@ -122,7 +116,7 @@ fn unpacked_in(folder: &Path) -> Result<PathBuf> {
 /// The kernel that would be used, if there is one yet.
 pub fn present() -> Option<PathBuf> {
     let image_in = |folder: PathBuf| Some(folder.join(IMAGE)).filter(|image| image.exists());
-    (named().and_then(image_in))
+    (places::named_by(KERNEL_VARIABLE).and_then(image_in))
         .or_else(|| places::HOST_KERNEL.find().ok())
         .or_else(|| image_in(apt::kept_path(KEPT_FOLDER).ok()?))
 }
@@ -145,8 +139,8 @@ pub fn debian_package() -> Result<String> {
 
 fn keep_named(source: &Path) -> Result<PathBuf> {
     let image = fs::read(source.join(IMAGE)).context(|| format!("cannot read its {IMAGE}"))?;
-    let hash = u64::from_be_bytes(*Sha256::digest(&image).first_chunk().expect("it is longer"));
-    let folder = apt::kept_path(&format!("{KEPT_FOLDER}-{hash:016x}"))?;
+    let hash = hex(&Sha256::digest(&image)[..8]);
+    let folder = apt::kept_path(&format!("{KEPT_FOLDER}-{hash}"))?;
     apt::keep_once(&folder, |_, kept| {
         fs::write(kept.join(IMAGE), &image)?;
         let modules = source.join("modules").canonicalize();

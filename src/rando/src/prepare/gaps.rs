@@ -4,7 +4,7 @@
 use super::Vmlinux;
 use crate::bytes::{low_word, word};
 use crate::error::{ErrorKind, Result};
-use crate::table::Table;
+use crate::table::{Table, loads_address};
 
 /// A value can look like an address by chance, but not this many in a row.
 const LONGEST_GAP: usize = 16;
@@ -47,35 +47,31 @@ fn pointers(kernel: &Vmlinux) -> impl Iterator<Item = usize> {
 
 /// The operands of `mov $address, %register`.
 fn address_loads(kernel: &Vmlinux) -> impl Iterator<Item = usize> {
-    let base = low_word(kernel.image.virtual_base());
-    let is_load = |code: [u8; 3]| matches!(code, [0x48 | 0x49, 0xc7, 0xc0..=0xc7]);
-    operands(kernel, is_load)
-        .filter(move |(_, value)| (value.wrapping_sub(base) as usize) < kernel.image.size)
-        .map(|(offset, _)| offset)
+    operands(kernel, |_, code| loads_address(&kernel.image, code))
 }
 
 /// The operands of `mov`, `inc` and `dec` on `%gs:variable(%rip)`, where per-CPU data is linked at 0.
 fn per_cpu_accesses(kernel: &Vmlinux) -> impl Iterator<Item = usize> {
     let base = low_word(kernel.image.virtual_base());
     let size = kernel.image.per_cpu.as_ref().map_or(0, |area| area.len());
-    let is_access = |code: [u8; 3]| matches!(code, [0x65, 0x8b | 0xff, mode] if mode & 0xc7 == 5);
-    let target =
-        move |offset, distance: u32| distance.wrapping_add(base).wrapping_add(word(offset + 4));
-    operands(kernel, is_access)
-        .filter(move |&(offset, distance)| (target(offset, distance) as usize) < size)
-        .map(|(offset, _)| offset)
+    operands(kernel, move |offset, code| {
+        let [0x65, 0x8b | 0xff, mode, distance @ ..] = code else {
+            return false;
+        };
+        let next = base.wrapping_add(word(offset + 4));
+        mode & 0xc7 == 5 && (next.wrapping_add(u32::from_le_bytes(distance)) as usize) < size
+    })
 }
 
-/// The offset and value of each word of code that follows three bytes which are `is_wanted`.
+/// The offsets of the last four of any seven bytes of code, where that offset and the bytes are `is_wanted`.
 fn operands(
     kernel: &Vmlinux,
-    is_wanted: impl Fn([u8; 3]) -> bool + Copy,
-) -> impl Iterator<Item = (usize, u32)> {
+    is_wanted: impl Fn(usize, [u8; 7]) -> bool + Copy,
+) -> impl Iterator<Item = usize> {
     kernel.image.code().flat_map(move |code| {
         let bytes = kernel.loaded.get(code.clone()).unwrap_or_default();
         (code.start + 3..)
-            .zip(bytes.array_windows::<7>())
-            .filter(move |&(_, &[a, b, c, ..])| is_wanted([a, b, c]))
-            .map(|(offset, &[_, _, _, operand @ ..])| (offset, u32::from_le_bytes(operand)))
+            .zip(bytes.array_windows())
+            .filter_map(move |(offset, &bytes)| is_wanted(offset, bytes).then_some(offset))
     })
 }
