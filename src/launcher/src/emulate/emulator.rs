@@ -1,4 +1,4 @@
-//! Which QEMU runs the emulated host, and every workaround for one that is older than version 10.
+//! Which QEMU runs the emulated host, and the workarounds for its faults.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use crate::child::output_of;
 use crate::places;
 use crate::terminal::say;
 
-/// The first version that needs no workaround.
+/// The first version that needs none of the workarounds for an old QEMU.
 const SOUND_VERSION: u32 = 10;
 /// Names a QEMU to use, whatever its version.
 const VARIABLE: &str = "JUMPJACK_QEMU";
@@ -122,7 +122,7 @@ impl Emulator {
         }
     }
 
-    /// Starts it with `cpus` processors.
+    /// Starts it with `cpus` processors for programs.
     pub fn command(&self, cpus: u8) -> Command {
         let mut command = Command::new(&self.program);
         if let Some(root) = &self.root {
@@ -146,9 +146,19 @@ impl Emulator {
                 self.version
             ));
         }
-        command.args(["-cpu", &processor, "-smp", &cpus.to_string()]);
+        let all_cpus = cpus + u8::from(needs_idle_cpu(cpus));
+        command.args(["-cpu", &processor, "-smp", &all_cpus.to_string()]);
         command
     }
+}
+
+/// Whether the emulated host gets an extra first processor, on which no program runs.
+///
+/// Whenever any processor loads x87 state, QEMU rewrites a word of the first one's flags without a
+/// lock (`cpu_clear_ignne`). That word also says whether nested paging is on, so a guest that is
+/// entered or left just then corrupts its host.
+pub fn needs_idle_cpu(cpus: u8) -> bool {
+    cpus > 1
 }
 
 /// Words for the kernel of a guest that is on the emulated host, or is about to be.

@@ -85,7 +85,6 @@ impl Options {
 
 /// A command, and the emulated host for it.
 pub struct Emulation {
-    /// With more than one, even QEMU 10 now and then saves this host's registers as a guest's.
     pub cpus: u8,
     pub memory: MemorySize,
     pub counts_instructions: bool,

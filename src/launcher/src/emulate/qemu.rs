@@ -10,7 +10,7 @@ use std::process::Command;
 use jumpjack_init::job::{ROOT_SHARE, WRITABLE_SHARE};
 use rustix::io::{FdFlags, fcntl_setfd};
 
-use super::emulator::Emulator;
+use super::emulator::{Emulator, needs_idle_cpu};
 use super::host_kernel::HostKernel;
 use super::{Disk, Emulation, Tap};
 use crate::initramfs;
@@ -25,6 +25,10 @@ pub fn command(
     scratch: &Path,
 ) -> Command {
     let mut command = emulator.command(emulation.cpus);
+    let mut boot_args = kernel.command_line.as_str().to_owned();
+    if needs_idle_cpu(emulation.cpus) {
+        boot_args.insert_str(0, "isolcpus=0 ");
+    }
     command
         .current_dir(scratch)
         // Without the defaults there is no network card either.
@@ -43,7 +47,7 @@ pub fn command(
             "-initrd",
             initramfs::FILE,
             "-append",
-            kernel.command_line.as_str(),
+            &boot_args,
             "-serial",
             "stdio",
         ])
