@@ -77,8 +77,11 @@ def build_programs() -> Programs:
     else:
         output_of(CHECKOUT / "scripts/install", CHECKOUT / "target/tested")
         release = CHECKOUT / "target/tested/bin"
-    output_of("env", "-C", CHECKOUT, "cargo", "build", "--quiet", "--locked", "-p", "jumpjack-bench")
-    bench = Path(os.environ["JUMPJACK_BENCH_PROGRAMS"])
+    if "JUMPJACK_BENCH_PROGRAMS" in os.environ:
+        bench = Path(os.environ["JUMPJACK_BENCH_PROGRAMS"]).absolute()
+    else:
+        output_of("env", "-C", CHECKOUT, "cargo", "build", "--quiet", "--locked", "-p", "jumpjack-bench")
+        bench = Path(os.environ["JUMPJACK_TARGET_FOLDER"], "debug")
     return Programs(
         release / "jumpjack",
         release / "jumpjack-vmm",

@@ -117,6 +117,7 @@ def test_a_run_boots_a_loader_and_resumes_after_a_kill(out):
     assert [len(boots(out, scope)) for scope in ("monitor", "operations")] == [24 * HAS_KVM, 3]
 
 
+@pytest.mark.long
 def test_a_users_lebench_runs_and_a_failing_peer_is_counted(out):
     subprocess.run(
         ["gcc", "-static", "-xc", "-o", out / "lebench", "-"], input=STAND_IN, text=True, check=True

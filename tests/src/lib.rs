@@ -33,23 +33,29 @@ pub use stage::{Stage, is_native, with_emulated_host, with_kvm, with_two_process
 pub use vm::{Snapshot, Vm};
 
 /// Makes a test of each function for each series of Linux, which the function is given. Building a
-/// kernel takes minutes, so only the newest series is in every run.
+/// kernel takes minutes, so only the newest series is in every run, and after `long:` none is.
 #[macro_export]
 macro_rules! for_each_linux {
-    ($($test:ident),+ $(,)?) => {
-        $crate::for_each_linux!(@ linux_6_12 "6.12" ignore = "scripts/test --long runs it"; $($test)+);
-        $crate::for_each_linux!(@ linux_6_18 "6.18" ignore = "scripts/test --long runs it"; $($test)+);
-        $crate::for_each_linux!(@ linux_7_3 "7.3" cfg(test); $($test)+);
+    ($($test:ident),* $(,)? $(; long: $($long:ident),+)?) => {
+        $crate::for_each_linux!(@ linux_6_12 "6.12"; ; $($test)* $($($long)+)?);
+        $crate::for_each_linux!(@ linux_6_18 "6.18"; ; $($test)* $($($long)+)?);
+        $crate::for_each_linux!(@ linux_7_3 "7.3"; $($test)*; $($($long)+)?);
     };
-    (@ $module:ident $series:literal $attribute:meta; $($test:ident)+) => {
+    (@ $module:ident $series:literal; $($test:ident)*; $($long:ident)*) => {
         mod $module {
             $(
                 #[test]
-                #[$attribute]
                 fn $test() {
                     super::$test($series);
                 }
-            )+
+            )*
+            $(
+                #[test]
+                #[ignore = "scripts/test --long runs it"]
+                fn $long() {
+                    super::$long($series);
+                }
+            )*
         }
     };
 }

@@ -84,6 +84,7 @@ fn the_go_sdk_boots_a_shuffled_guest_and_snapshots_restores_and_shuts_it_down() 
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn fctools_boots_a_shuffled_guest_and_snapshots_restores_and_shuts_it_down() {
     with_client(build_fctools, |client| {
         life_cycle(client);
@@ -92,6 +93,7 @@ fn fctools_boots_a_shuffled_guest_and_snapshots_restores_and_shuts_it_down() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn the_go_sdks_jailer_mode_runs_a_guest_as_another_user_in_a_jail_and_a_cgroup() {
     with_client_as_root(build_go_sdk, |client| {
         let stage = client.stage;

@@ -63,6 +63,7 @@ fn inflating_lowers_resident_memory_and_deflating_gives_the_guest_working_pages(
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn statistics_follow_the_guests_memory_also_after_a_snapshot() {
     with_guest(|_, guest| {
         let vm = boot(guest, "stats_polling_interval_s", 3600);
@@ -87,6 +88,7 @@ fn statistics_follow_the_guests_memory_also_after_a_snapshot() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn free_page_reporting_lowers_resident_memory_unasked() {
     with_guest(|_, guest| {
         let vm = boot(guest, "free_page_reporting", true);

@@ -16,6 +16,7 @@ fn e2fsprogs(stage: &Stage, words: &[&str]) -> String {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_file_survives_a_reboot_and_a_read_only_drive_stays_as_it_is() {
     with_kvm(
         |stage| {
@@ -58,6 +59,7 @@ fn a_file_survives_a_reboot_and_a_read_only_drive_stays_as_it_is() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn debians_kernel_finds_all_17_drives_through_acpi() {
     const MODULES: [&str; 2] = ["virtio_mmio.ko.xz", "virtio_blk.ko.xz"];
     with_kvm(

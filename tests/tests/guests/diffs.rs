@@ -122,6 +122,7 @@ fn with_tracking_a_diff_holds_the_changed_pages_only() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn without_tracking_a_diff_holds_the_pages_in_use() {
     with_networked_guest(|stage, guest| {
         let mib = chain_of_diffs(stage, guest, false);

@@ -101,7 +101,7 @@ fn debian_6_1_gets_new_bases_unless_it_is_given_a_seed() {
     );
 }
 
-for_each_linux!(debians_kernel_gets_new_bases_unless_it_is_given_a_seed);
+for_each_linux!(; long: debians_kernel_gets_new_bases_unless_it_is_given_a_seed);
 
 fn debians_kernel_gets_new_bases_unless_it_is_given_a_seed(series: &str) {
     with_kvm(

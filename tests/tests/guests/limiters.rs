@@ -45,6 +45,7 @@ fn block_carries_the_payload_under_a_limiter_that_was_put_or_patched() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn net_carries_the_payload_under_a_limiter_that_was_put_or_patched() {
     with_networked_guest(|_, mut guest| {
         let limiter = json!({"bandwidth": bucket_for(LENGTH)});
@@ -77,6 +78,7 @@ fn net_carries_the_payload_under_a_limiter_that_was_put_or_patched() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_limit_on_operations_survives_a_snapshot_and_a_patch_lifts_it() {
     const COUNTER: &str = "/block/rate_limiter_throttled_events";
     fn read_100_times(vm: Vm) -> Vm {

@@ -21,6 +21,7 @@ fn microvm(stage: &Stage) {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn vcpus_are_one_package_of_cores_and_threads() {
     with_kvm(microvm, |stage| {
         let cases = [
@@ -232,6 +233,7 @@ fn huge_pages_are_advised_only_where_a_boot_fills_them_and_are_not_needed() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_root_that_does_not_mount_and_a_missing_init_are_named_in_the_log() {
     let set_up = |stage: &Stage| {
         microvm(stage);

@@ -7,8 +7,8 @@ use jumpjack_tests::{Guest, Outcome, Stage, for_each_linux, kernel, kernel_of, s
 use serde_json::json;
 
 for_each_linux!(
-    stacks_faults_tracing_and_modules_are_as_in_an_unshuffled_guest,
-    each_table_left_stale_fails_its_check,
+    stacks_faults_tracing_and_modules_are_as_in_an_unshuffled_guest;
+    long: each_table_left_stale_fails_its_check
 );
 
 const BAD_POINTER: &str = "/probe bad-pointer\n";

@@ -45,6 +45,7 @@ fn tap_counts() -> [[usize; 2]; 2] {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn net_carries_the_payload_in_offloaded_frames_and_counts_what_the_tap_counts() {
     const LARGEST_PLAIN_FRAME: usize = 1514;
     with_networked_guest(|_, guest| {
@@ -66,6 +67,7 @@ fn net_carries_the_payload_in_offloaded_frames_and_counts_what_the_tap_counts() 
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn vsock_carries_the_payload_and_counts_it() {
     with_guest(|_, guest| {
         let vm = Stream::Vsock.send_to_guest(Vm::boot(guest), identity);
@@ -80,6 +82,7 @@ fn vsock_carries_the_payload_and_counts_it() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn block_transfers_finish_in_a_restored_guest() {
     fn limit(vm: &Vm, drive: &str, size: usize) {
         let bucket = json!({"size": size, "refill_time": 10_000, "one_time_burst": LENGTH / 2});
@@ -117,6 +120,7 @@ fn tcp_connections_carry_on_in_a_restored_guest() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn vsock_transfers_finish_through_a_restored_guests_listeners() {
     with_guest(|_, guest| {
         let vm = Stream::Vsock.send_to_guest(Vm::boot(guest), Vm::moved);

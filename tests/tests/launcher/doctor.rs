@@ -90,6 +90,7 @@ os.execv(os.environ["REAL_MONITOR"], sys.argv)
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_self_test_that_fails_shows_the_monitors_words() {
     let report = failed_self_test("#!/bin/sh\necho a broken monitor; exit 3\n");
     for words in [

@@ -71,6 +71,7 @@ fn file_systems_are_left_whole_and_clean_whoever_mounted_them() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn the_most_drives_allowed_all_appear() {
     let folder = TempDir::new().unwrap();
     ext4_image(&folder, "shared");
@@ -83,6 +84,7 @@ fn the_most_drives_allowed_all_appear() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_drive_without_a_file_system_is_not_mounted() {
     let folder = TempDir::new().unwrap();
     fs::write(folder.path().join("blank"), vec![0; 1 << 20]).unwrap();

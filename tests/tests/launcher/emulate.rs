@@ -79,6 +79,7 @@ fn by_default_it_has_its_mitigations_and_run_does_not_fall_back_a_second_time() 
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn its_kernel_takes_words_from_the_environment() {
     let script = format!("{SPECTRE}; grep -m 1 ' _text$' /proc/kallsyms");
     let with = |words: &str| {
@@ -99,7 +100,8 @@ fn it_has_two_processors_with_avx_and_offers_bridges_veth_nftables_and_tc() {
     let script = r#"
         set -e
         PATH=$PATH:/usr/sbin:/sbin
-        nproc
+        # QEMU corrupts a host whose first processor runs a guest beside another.
+        grep Cpus_allowed_list /proc/self/status | cut -f 2
         grep -o -w -m 1 avx2 /proc/cpuinfo
         ip link add name switch up type bridge
         ip link add name outer up master switch type veth peer name inner
@@ -127,7 +129,7 @@ fn it_has_two_processors_with_avx_and_offers_bridges_veth_nftables_and_tc() {
         .outcome();
     assert_eq!(
         outcome.expect_code(0).stdout,
-        "2\navx2\nreached\ndropped\nreached\ndropped\n"
+        "1-2\navx2\nreached\ndropped\nreached\ndropped\n"
     );
 }
 
@@ -270,6 +272,7 @@ fn expect_echo(mut socket: &TcpStream, sent: &[u8]) {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_clock_that_counts_instructions_stands_still_while_the_real_host_is_busy() {
     let script = "read -r a _ </proc/uptime; echo ready; i=0; while [ $i -lt 100000 ]; do i=$((i + 1)); done; \
                   read -r b _ </proc/uptime; echo $a $b";

@@ -21,6 +21,7 @@ fn signals_reach_the_command_past_unread_input() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn the_third_signal_ends_a_command_that_will_not_stop() {
     let script =
         "trap 'n=$((n + 1)); echo caught $n' TERM; echo caught 0; while :; do sleep 0.2; done";
@@ -33,6 +34,7 @@ fn the_third_signal_ends_a_command_that_will_not_stop() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn one_signal_ends_a_machine_that_hangs() {
     let mut launch = jumpjack("emulate").script("echo up; sleep 9999").launch();
     launch.await_output("up");
@@ -69,6 +71,7 @@ fn a_missing_command_gives_127() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_file_that_is_no_program_gives_126() {
     let outcome = jumpjack("emulate").arg("/etc/passwd").outcome();
     outcome
@@ -90,6 +93,7 @@ fn a_guest_that_ends_without_a_status_gives_125_and_its_log() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_panic_during_boot_is_shown() {
     let outcome = run()
         .args(["--boot-args", "rdinit=/missing", "true"])

@@ -42,6 +42,7 @@ fn debians_6_12_runs_with_its_modules_and_is_prepared_once() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn debians_6_1_without_overlayfs_has_a_read_only_root_and_a_writable_tmp() {
     let (modules, root) = (TempDir::new().unwrap(), bare_root());
     let all = debian_kernel("6.1").join("modules/kernel");
@@ -96,6 +97,7 @@ fn missing_or_foreign_modules_are_refused_by_name() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_shown_seed_repeats_its_layout() {
     let first = run()
         .arg("--show-seed")

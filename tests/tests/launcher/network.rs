@@ -60,6 +60,7 @@ fn the_guest_takes_its_settings_from_the_tap_and_data_crosses_both_ways() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn debians_kernel_gets_its_driver_and_the_settings_given() {
     let mut command = with_debian(run(), "6.12");
     command
@@ -89,6 +90,7 @@ fn debians_kernel_gets_its_driver_and_the_settings_given() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_tap_is_busy_during_a_run_and_free_right_after() {
     with_tap(run(), |mut command| {
         let mut first = command

@@ -107,6 +107,7 @@ fn a_folder_is_writable_inside_unchanged_outside_and_cached_until_it_changes() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn an_image_that_does_not_mount_is_named_as_the_cause() {
     let image = tempfile::NamedTempFile::new().unwrap();
     let whole = fs::read(jumpjack_tests::busybox()).unwrap();
@@ -122,6 +123,7 @@ fn an_image_that_does_not_mount_is_named_as_the_cause() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn the_busybox_image_boots_to_a_shell_without_the_launcher() {
     let folder = TempDir::new().unwrap();
     let config = serde_json::json!({

@@ -62,6 +62,7 @@ fn the_guest_is_as_asked_and_arguments_stay_text() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_closed_pipe_ends_the_writer() {
     let mut launch = Launch::unwatched(run().args(["--", "yes"]));
     let mut start = [0; 4];
@@ -71,6 +72,7 @@ fn a_closed_pipe_ends_the_writer() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn outputs_that_share_a_file_stay_in_order() {
     let log = tempfile::NamedTempFile::new().unwrap();
     jumpjack("emulate")

@@ -15,6 +15,7 @@ const SERIAL: u32 = 0x3f8;
 const FLOOD: u32 = 100_000;
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_serial_flood_that_nobody_reads_is_dropped_and_holds_nothing_up() {
     on_stage(|stage| {
         output_of(Command::new("mkfifo").arg(stage.path("pipe")));
@@ -38,6 +39,7 @@ fn a_serial_flood_that_nobody_reads_is_dropped_and_holds_nothing_up() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_limiter_keeps_a_serial_flood_from_filling_the_disk() {
     on_stage(|stage| {
         let limit = json!({"size": 1000, "refill_time": 1_000_000});

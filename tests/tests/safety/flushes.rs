@@ -57,6 +57,7 @@ while n=$((n + 1)); seq $n $((n + 2000)) | dd of=/mnt/$n bs=4k conv=fsync 2>/dev
 "#;
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_monitor_killed_at_random_moments_loses_no_file_that_its_guest_had_synced() {
     let set_up = |stage: &Stage| {
         stage.link("kernel", kernel("microvm"));

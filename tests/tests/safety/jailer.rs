@@ -278,6 +278,7 @@ fn links_that_an_earlier_tenant_left_lead_the_jailer_nowhere() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn mistakes_are_named_before_anything_is_made() {
     as_root(|stage| {
         for (id, flags, cause) in [

@@ -83,6 +83,7 @@ fn a_first_snapshot_is_refused_until_it_is_whole() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn an_older_snapshot_loads_until_the_one_that_replaces_it_does() {
     on_stage(|stage| {
         let results = after_each_kill(stage, "Full", true);

@@ -57,6 +57,7 @@ fn numbered(guest: Guest<'_>, number: usize) -> Guest<'_> {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_thousand_starts_and_stops_leave_nothing() {
     const AT_ONCE: usize = 10;
     on_network(|stage| {
@@ -86,6 +87,7 @@ fn a_thousand_starts_and_stops_leave_nothing() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn fifty_monitors_at_once_hold_the_same_descriptors_and_leave_nothing() {
     on_network(|stage| {
         let before = Traces::on(stage);

@@ -184,6 +184,7 @@ fn a_reset_waits_for_the_request_in_progress() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn resets_that_race_with_full_queues_do_no_harm() {
     with_puppet(|_, puppet| {
         for kind in KINDS {

@@ -206,6 +206,7 @@ fn a_filter_of_ones_own_replaces_the_built_in_ones_in_either_format() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn the_shown_filters_compile_and_run_a_guest() {
     on_stage(|stage| {
         let shown = Running::start(stage, &["--show-seccomp"]).wait().console;

@@ -110,6 +110,7 @@ fn a_call_that_lambda_refuses_is_refused_in_its_way_and_runs_nothing() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn six_megabytes_cross_each_way_and_a_larger_response_is_the_functions_error() {
     with_server("--timeout 10m", |server| {
         let mut client = server.client();

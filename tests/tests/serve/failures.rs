@@ -54,6 +54,7 @@ fn an_error_keeps_its_sandbox_and_a_crash_or_a_lack_of_memory_costs_it() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_function_left_without_room_for_its_code_is_out_of_memory_but_one_that_reads_a_lot_is_not() {
     let set_up = |stage: &Stage| {
         go_function(stage);
@@ -109,6 +110,7 @@ fn the_hosts_timer_ends_a_call_even_if_its_whole_machine_stands_still() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_panic_of_the_kernel_costs_its_sandbox_and_shows_no_address() {
     // An image can ask Linux to panic when it meets damage, here a file whose inode is gone.
     let set_up = |stage: &Stage| {
@@ -135,6 +137,7 @@ fn a_panic_of_the_kernel_costs_its_sandbox_and_shows_no_address() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_machine_that_ends_fails_only_a_call_that_its_runtime_had_taken() {
     with_server("--concurrency 1 --timeout 10m", |server| {
         let mut client = server.client();
@@ -161,6 +164,7 @@ fn a_machine_that_ends_fails_only_a_call_that_its_runtime_had_taken() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_function_that_cannot_start_answers_with_why_and_keeps_no_other_from_running() {
     with_kvm(go_function, |stage| {
         let config = "defaults.image = 'go'\nfunctions.good = {}\nfunctions.bad = { warm = 0, env.FAIL_AT_START = true }";

@@ -68,6 +68,7 @@ fn a_folder_a_tar_and_an_ext4_file_start_their_bootstraps() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn debians_kernel_serves_with_its_modules_and_runs_no_helper_of_the_images() {
     Stage::here(|stage| {
         shell_function(stage);
@@ -87,6 +88,7 @@ fn debians_kernel_serves_with_its_modules_and_runs_no_helper_of_the_images() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn an_image_that_cannot_run_fails_the_start_with_its_cause() {
     let set_up = |stage: &Stage| {
         shell_function(stage);

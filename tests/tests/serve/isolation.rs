@@ -156,6 +156,7 @@ fn each_monitor_has_a_jail_and_a_user_of_its_own_and_a_cgroup_only_if_it_has_lim
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn without_root_the_server_says_that_it_has_no_jail_and_refuses_what_needs_one() {
     with_emulated_host(go_function, |stage| {
         let (launcher, monitor) = (programs().launcher.display(), programs().monitor.display());

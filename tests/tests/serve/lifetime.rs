@@ -111,6 +111,7 @@ fn after_a_kill_no_jailed_monitor_is_left_and_a_restart_cleans_up() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn after_a_kill_nothing_is_left_on_this_host_either() {
     Stage::here(|stage| {
         go_function(stage);

@@ -81,6 +81,7 @@ fn steady_load_through_rotations_by_age_loses_no_call_and_repeats_no_layout() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn with_one_call_for_each_sandbox_every_call_has_a_new_layout() {
     with_parallel_server(
         "--warm 2 --concurrency 2 --max-calls 1 --timeout 10m",

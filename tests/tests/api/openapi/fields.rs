@@ -140,6 +140,7 @@ fn the_server_has_the_documented_choices_and_no_others() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_field_is_missed_only_if_it_is_required() {
     on_example_stage(|stage| {
         for place in places(&examples())
@@ -164,6 +165,7 @@ fn a_field_is_missed_only_if_it_is_required() {
 }
 
 #[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_value_of_the_wrong_type_or_out_of_range_is_refused() {
     on_example_stage(|stage| {
         for place in places(&examples())
