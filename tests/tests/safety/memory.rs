@@ -29,7 +29,10 @@ impl ProcessMemory {
     /// Where its guest's RAM begins. That is told by ACPI's root, which has a fixed place in it.
     pub fn guest_ram(&self) -> u64 {
         let mut pages = (self.writable_areas().into_iter()).flat_map(|area| area.step_by(4096));
-        let root = pages.find(|&page| self.read(page, 8) == b"RSD PTR ");
+        let root = pages.find(|&page| {
+            self.page(page)
+                .is_some_and(|it| it.starts_with(b"RSD PTR "))
+        });
         root.expect("a guest is loaded") - 0xe_0000
     }
 
@@ -37,11 +40,20 @@ impl ProcessMemory {
     pub fn dump(&self, except: Range<u64>) -> Vec<u8> {
         let pages = (self.writable_areas().into_iter()).flat_map(|area| area.step_by(4096));
         let pages = pages.filter(|page| !except.contains(page));
-        let contents = pages.map(|page| self.read(page, 4096));
+        let contents = pages.filter_map(|page| self.page(page));
         contents
             .filter(|bytes| *bytes != [0; 4096])
             .flatten()
             .collect()
+    }
+
+    /// Nothing if the process, which runs on, has unmapped it since its areas were listed.
+    fn page(&self, address: u64) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; 4096];
+        match self.file.read_exact_at(&mut bytes, address) {
+            Err(error) if error.raw_os_error() == Some(libc::EIO) => None,
+            result => Some(result.map(|()| bytes).unwrap()),
+        }
     }
 
     pub fn read(&self, address: u64, length: usize) -> Vec<u8> {
