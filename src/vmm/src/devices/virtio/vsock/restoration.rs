@@ -3,13 +3,15 @@
 //! Linux takes that event and packets in separate workers, so a call that came too soon could be
 //! accepted and then dropped with the old ones. Nothing is sent until the event's buffer is back.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::connection::PATIENCE;
 use crate::devices::virtio::Violation;
 use crate::devices::virtio::ring::Ring;
 
 const TRANSPORT_RESET: [u8; 4] = [0; 4];
+/// How long a driver may keep the event. A guest whose pages come from a slow server needs many seconds.
+const EVENT_PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub(super) struct Restoration {
@@ -31,6 +33,7 @@ impl Restoration {
                 .ok_or(Violation("an event's buffer is too small"))?;
             self.buffers_left = Some(count_buffers(events)?);
             events.answer(request.head, TRANSPORT_RESET.len())?;
+            self.give_up = Some(Instant::now() + EVENT_PATIENCE);
         }
         let buffers = count_buffers(events)?;
         let is_back = self.buffers_left.is_some_and(|left| buffers > left);

@@ -340,7 +340,7 @@ fn what_the_guest_sent_last_reaches_the_host_after_the_machine_has_ended() {
 }
 
 #[test]
-fn a_restored_guest_gets_no_call_until_it_has_taken_the_reset() {
+fn a_restored_guest_gets_no_call_until_it_has_taken_the_reset_even_if_it_is_slow() {
     const EVENTS: usize = 2;
     let mut rig = Rig::new();
     let event = rig.driver.offer(EVENTS, &[], &[4]);
@@ -348,6 +348,8 @@ fn a_restored_guest_gets_no_call_until_it_has_taken_the_reset() {
     let path = rig.folder.path().join("clone");
     let clone = VsockDevice::new(Vsock::new(3, &path).unwrap()).unwrap();
     rig.driver.restore_into(clone).unwrap();
+    assert_eq!(rig.next_operation(), None);
+    std::thread::sleep(super::connection::PATIENCE);
     let mut caller = UnixStream::connect(&path).unwrap();
     caller.write_all(b"CONNECT 7\n").unwrap();
 
