@@ -2,22 +2,30 @@
 
 import sys
 import time
+from collections import Counter
 
 from . import measurements
 from .inputs import Files, Programs, kernel_name, root_name
 from .plan import Series, Variant
 from .records import Boot, RawData
-from .worker import Json, Worker
+from .worker import LOST_HOST, Json, Worker
 
 TITLES = {"monitor": "to the first instruction", "boot": "to init", "operations": "LEBench's operations"}
-# The emulated host's clock stands still when it hangs, so its boots are watched from outside.
-EMULATED_PATIENCE_S = {"boot": 180, "operations": 900}
+# When it counts instructions, QEMU now and then delivers a guest's interrupt twice, and the guest can
+# then spin on a lock that it holds. That clock is far slower than the real one, so boots are watched from
+# outside.
+EMULATED_PATIENCE_S = {"boot": 180, "operations": 300}
+# A host that goes down is no fault of the variant, which gets one more try beside its failure.
+TRIES = 2
 CLEAR_LINE = "\r\x1b[K" * sys.stderr.isatty()
 
 
 def run(series: Series, raw: RawData, files: Files, programs: Programs) -> None:
-    done = {(boot.variant, boot.round) for boot in raw.boots if boot.scope == series.scope}
-    turns = [turn for turn in series.turns(range(series.rounds)) if turn not in done]
+    used: Counter[tuple[Variant, int]] = Counter()
+    for boot in raw.boots:
+        if boot.scope == series.scope:
+            used[boot.variant, boot.round] += 1 if (boot.error or "").startswith(LOST_HOST) else TRIES
+    turns = [turn for turn in series.turns(range(series.rounds)) if used[turn] < TRIES]
     if not turns:
         return
     turns[:0] = series.turns(range(-series.warm_ups, 0))
@@ -31,8 +39,7 @@ def run(series: Series, raw: RawData, files: Files, programs: Programs) -> None:
     worker = None
     try:
         for variant, number in turns:
-            # A host that goes down is no fault of the variant, which gets one more try beside its failure.
-            for _ in range(2):
+            for _ in range(TRIES):
                 if not (worker and worker.is_running):
                     worker = Worker(programs, files.folder, series.clock)
                     if series.clock == "instructions" and series.scope == "boot":

@@ -13,6 +13,8 @@ from .inputs import Programs
 from .plan import Clock
 
 START_PATIENCE_S = 600
+# How the error of a boot begins that was never answered.
+LOST_HOST = "its host "
 
 Json = dict[str, Any]
 
@@ -63,7 +65,7 @@ class Worker:
             more = self._process.stdout.read(1 << 16) if is_ready else b""
             if not more:
                 self.stop()
-                return {"error": "its host ended" if is_ready else f"its host hung for {patience_s:.0f} s"}
+                return {"error": LOST_HOST + ("ended" if is_ready else f"hung for {patience_s:.0f} s")}
             line += more
         answer: Json = json.loads(line)
         return answer

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use jumpjack_bench::{END_MARK, MARK};
 use jumpjack_telemetry::trace;
 use jumpjack_tests::{Stage, eventually};
+use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -40,8 +42,10 @@ pub fn run(options: &Options) -> bool {
     if options.emulated && !host::is_emulated_half() {
         let mut command = host::emulated(Clock::Instructions);
         let this = std::env::current_exe().expect("this program has a path");
-        let status = command.arg(this).args(["boots", "--emulated"]).status();
-        return status.expect("the launcher starts").success();
+        // A guest that spins would keep QEMU busy for hours after `bench/run` was killed.
+        set_parent_process_death_signal(Some(Signal::KILL)).expect("it is a signal");
+        let error = command.arg(this).args(["boots", "--emulated"]).exec();
+        panic!("cannot start the launcher: {error}");
     }
     let clock = match (options.emulated, trace::clock_is_emulated()) {
         (true, _) => "instructions",

@@ -16,7 +16,7 @@ pub const GUEST_PROGRAM: &str = "jumpjack-bench-guest";
 /// What time means on the emulated host.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Clock {
-    /// A nanosecond for each instruction, however busy the real host is; QEMU may hang
+    /// A nanosecond for each instruction, however busy the real host is; a guest may hang
     Instructions,
     /// The real host's time
     Wall,

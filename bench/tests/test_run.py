@@ -37,13 +37,11 @@ def out():
 
 
 def run(out, *words, status=0, **environment):
-    done = subprocess.run(
-        [CHECKOUT / "bench/run", "--out", out, *words],
-        capture_output=True,
-        text=True,
-        check=False,
-        env=os.environ | environment,
-    )
+    command, said = [CHECKOUT / "bench/run", "--out", out, *words], ""
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as done:
+        for line in done.stderr:
+            print(line, end="", flush=True)
+            said += line
     lost = [
         line for raw in out.glob("raw.jsonl") for line in raw.read_text().splitlines() if LOST_HOST in line
     ]
@@ -51,10 +49,10 @@ def run(out, *words, status=0, **environment):
         # The run has tried that boot again, which counts against the test runner's budget.
         evidence = Path(os.environ["JUMPJACK_TEST_EVIDENCE"], f"bench.{zlib.crc32(line.encode())}.log")
         if not evidence.exists():
-            assert "QEMU froze" in done.stderr, done.stderr
-            evidence.write_text(f"{line}\n{done.stderr}")
-    assert done.returncode == (status or int(bool(lost))), done.stderr
-    return done.stderr
+            assert "QEMU froze" in said or "hung for" in line, said
+            evidence.write_text(f"{line}\n{said}")
+    assert done.returncode == (status or int(bool(lost))), said
+    return said
 
 
 def boots(out, scope):
@@ -102,19 +100,37 @@ def test_a_quick_run_boots_every_loader_and_draws_every_figure(out):
 
 
 def test_a_run_boots_a_loader_and_resumes_after_a_kill(out):
-    words = [*FEW, "--experiments", "E2,E5", "--peer", our_monitor()]
+    words = [*FEW, "--experiments", "E2", "--peer", our_monitor()]
     assert ("no /dev/kvm" in run(out, *words)) != HAS_KVM
-    assert figures(out) == "e2-cache e2-loader e5-operations peer startup"
+    assert figures(out) == "e2-cache e2-loader peer startup"
     assert ("no /dev/kvm" in (out / "report.html").read_text()) != HAS_KVM
     assert images_with_all_markers(out) == {"lz4", "vmlinux"}
-    assert [len(boot["values"]) for boot in boots(out, "operations")] == [36] * 3
+    counts = [len(boots(out, scope)) for scope in ("monitor", "boot")]
+    assert counts[0] == 24 * HAS_KVM
 
     # As if it had been killed while it wrote the last boot.
     whole = (out / "raw.jsonl").read_bytes()
     (out / "raw.jsonl").write_bytes(whole[:-20])
     run(out, *words)
     assert (out / "raw.jsonl").read_bytes().startswith(whole[: whole.rindex(b"\n", 0, -1)])
-    assert [len(boots(out, scope)) for scope in ("monitor", "operations")] == [24 * HAS_KVM, 3]
+    assert [len(boots(out, scope)) for scope in ("monitor", "boot")] == counts
+
+
+def test_the_operations_are_timed_in_each_mode(out):
+    run(out, *FEW, "--experiments", "E5")
+    assert figures(out) == "e5-operations"
+    assert [len(boot["values"]) for boot in boots(out, "operations")] == [36] * 3
+
+
+@pytest.mark.long
+def test_a_killed_run_leaves_no_emulated_host(out):
+    worker = Path(os.environ["JUMPJACK_BENCH_PROGRAMS"], "jumpjack-bench")
+    command = ["sh", "-c", '"$0" boots --emulated; exit', worker]
+    with subprocess.Popen(command, cwd=out, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        assert json.loads(parent.stdout.readline()) == {"clock": "instructions"}
+        parent.kill()
+        # Its input is still open, so the worker has no other reason to end.
+        assert parent.stdout.read() == b""
 
 
 @pytest.mark.long
