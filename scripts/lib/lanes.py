@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from suite import Rules, Suite, end, passes, running
+from suite import Rules, Suite, end, failure_of, running, say
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 EVIDENCE = CHECKOUT / "target/test-evidence"
@@ -20,6 +20,7 @@ CORES = len(os.sched_getaffinity(0))
 LANES = min(3, CORES + 1)
 TEST_LIMIT_S = 15 * 60
 RETRY_BUDGET = 2
+REPEATED_LINES = 50
 # Only the order: the longest go first, so that the lanes end together.
 LONGEST = ["guests", "serve", "launcher", "bench", "safety", "packages", "images", "api", "clients"]
 
@@ -38,14 +39,16 @@ def built_suites() -> list[Suite]:
 
 def chosen_suites(wanted: list[str], only_long: bool) -> list[Suite]:
     pytest = [sys.executable, "-m", "pytest", "--verbose"]
+    # Uncaptured, the progress of bench/run shows how far a test came that is ended for its time.
+    bench = [*pytest, "--capture=no", "bench/tests", "-m"]
     suites = built_suites()
     if only_long:
         suites = [replace(it, selection=["--ignored"]) for it in suites]
-        suites.append(Suite("bench", [*pytest, "bench/tests", "-m", "long"], CHECKOUT))
+        suites.append(Suite("bench", [*bench, "long"], CHECKOUT))
     else:
         suites += [
             Suite("doc", [*CARGO_TEST, "--doc", "--no-fail-fast"], CHECKOUT),
-            Suite("bench", [*pytest, "bench/tests", "-m", "not long"], CHECKOUT),
+            Suite("bench", [*bench, "not long"], CHECKOUT),
             Suite("runner", [*pytest, "test_lanes.py"], CHECKOUT / "scripts/lib"),
         ]
     names = sorted({it.name for it in suites})
@@ -58,16 +61,22 @@ def chosen_suites(wanted: list[str], only_long: bool) -> list[Suite]:
 def run(suites: list[Suite], rules: Rules) -> None:
     pool = ThreadPoolExecutor(LANES)
     try:
-        results = list(pool.map(lambda suite: passes(suite, rules), suites))
+        results = list(pool.map(lambda suite: failure_of(suite, rules), suites))
     finally:
         # After Ctrl-C no further suite starts. Those that run are in process groups of their own.
         pool.shutdown(wait=False, cancel_futures=True)
         for group in list(running):
             end(group)
+    failed = [(suite, output) for suite, output in zip(suites, results, strict=True) if output is not None]
+    for suite, output in failed:
+        # The other suites have buried it, and CI systems often keep only the end of a log.
+        say(suite, "failed; its last lines were:")
+        for line in output.splitlines()[-REPEATED_LINES:]:
+            say(suite, line)
     retries = len(list(rules.evidence.iterdir()))
     print(f"retries after a frozen emulated host: {retries}, with a budget of {RETRY_BUDGET}")
-    if failed := [suite.name for suite, has_passed in zip(suites, results, strict=True) if not has_passed]:
-        sys.exit(f"error: these suites failed: {', '.join(failed)}")
+    if failed:
+        sys.exit(f"error: these suites failed: {', '.join(suite.name for suite, _ in failed)}")
     if retries > RETRY_BUDGET:
         sys.exit(f"error: the emulated host froze too often\nhelp: the evidence is in {rules.evidence}")
     print(f"all {len(suites)} suites passed")

@@ -36,20 +36,22 @@ class Rules:
     environment: dict[str, str]
 
 
-def passes(suite: Suite, rules: Rules) -> bool:
+def failure_of(suite: Suite, rules: Rules) -> str | None:
+    """All that it printed, unless it has passed."""
     status, output = _run(suite, rules)
     if status == 0:
-        return True
+        return None
     failures = _failures(output)
     if not failures or not all(FREEZE in report for report in failures.values()):
-        return False
+        return output
     for test, report in failures.items():
         path = rules.evidence / f"{suite.name}.{test.replace('::', '.')}.{time.time_ns()}.log"
         path.write_text(report)
         say(suite, f"the emulated host froze, so {test} runs once more; see {path}")
-        if _run(replace(suite, selection=["--include-ignored", "--exact", test]), rules)[0] != 0:
-            return False
-    return True
+        status, output = _run(replace(suite, selection=["--include-ignored", "--exact", test]), rules)
+        if status != 0:
+            return output
+    return None
 
 
 def say(suite: Suite, line: str) -> None:
@@ -75,29 +77,30 @@ def _run(suite: Suite, rules: Rules) -> tuple[int, str]:
     ) as process:
         assert process.stdout
         running.add(process.pid)
-        lines = _follow(suite, process.stdout.fileno(), process.pid, rules.test_limit_s)
+        lines, is_in_time = _follow(suite, process.stdout.fileno(), process.pid, rules.test_limit_s)
     running.discard(process.pid)
     say(suite, f"status {process.returncode} after {time.monotonic() - started:.0f} s")
     # The program itself may have passed, and left a process behind that holds its output.
-    return (1, "") if lines is None else (process.returncode, "\n".join(lines))
+    return process.returncode if is_in_time else 1, "\n".join(lines)
 
 
-def _follow(suite: Suite, pipe: int, group: int, limit_s: float) -> list[str] | None:
-    """The lines of output, or nothing if the time ran out."""
+def _follow(suite: Suite, pipe: int, group: int, limit_s: float) -> tuple[list[str], bool]:
+    """The lines of output, and whether they ended in time."""
     lines: list[str] = []
     unfinished, deadline = b"", time.monotonic() + limit_s
     while (left := deadline - time.monotonic()) > 0 and select.select([pipe], [], [], left)[0]:
         if not (more := os.read(pipe, 1 << 16)):
-            return lines
+            return lines, True
         *whole, unfinished = (unfinished + more).split(b"\n")
         for line in (it.decode(errors="replace") for it in whole if it):
             lines.append(line)
             say(suite, line)
             if TEST_END.search(line):
                 deadline = time.monotonic() + limit_s
-    say(suite, f"error: a test is over its limit of {limit_s:.0f} s: {unfinished.decode(errors='replace')}")
+    lines.append(f"error: a test is over its limit of {limit_s:.0f} s: {unfinished.decode(errors='replace')}")
+    say(suite, lines[-1])
     end(group)
-    return None
+    return lines, False
 
 
 def _failures(output: str) -> dict[str, str]:

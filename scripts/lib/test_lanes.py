@@ -47,3 +47,10 @@ def test_a_test_over_its_limit_is_named_and_ended(tmp_path, capsys, hang):
         run_scripts(tmp_path, f"echo 'test quick ... ok'; printf 'test slow ... '; {hang}", limit_s=3)
     printed = capsys.readouterr().out
     assert "[s0] test quick ... ok" in printed and "limit of 3 s: test slow" in printed
+
+
+def test_the_end_of_a_failed_suite_is_repeated_after_all_others(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="failed: s0"):
+        run_scripts(tmp_path, "seq 100; exit 1", "echo other")
+    repeated = capsys.readouterr().out.partition("[s0] failed; its last lines were:\n")[2]
+    assert repeated.splitlines()[:-1] == [f"[s0] {number}" for number in range(51, 101)]
