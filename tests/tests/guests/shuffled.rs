@@ -8,7 +8,7 @@ use serde_json::json;
 
 for_each_linux!(
     stacks_faults_tracing_and_modules_are_as_in_an_unshuffled_guest;
-    long: each_table_left_stale_fails_its_check
+    long: the_same_holds_on_two_vcpus, each_table_left_stale_fails_its_check
 );
 
 const BAD_POINTER: &str = "/probe bad-pointer\n";
@@ -76,10 +76,10 @@ fn without_sizes<'a>(frames: &[&'a str]) -> Vec<&'a str> {
         .collect()
 }
 
-fn exercise(stage: &Stage, mode: &str, byte: u8) -> (Outcome, String) {
+fn exercise(stage: &Stage, vcpus: u8, mode: &str, byte: u8) -> (Outcome, String) {
     stage.blank_disk("symbols", 8);
     let guest = Guest::new(stage, "kernel")
-        .machine("vcpu_count", 2)
+        .machine("vcpu_count", vcpus)
         .drive("symbols", json!({}))
         .arguments("retbleed=stuff indirect_target_selection=force tsc=reliable");
     let guest = guest
@@ -105,6 +105,15 @@ fn function_order(symbols: &str) -> Vec<&str> {
 }
 
 fn stacks_faults_tracing_and_modules_are_as_in_an_unshuffled_guest(series: &str) {
+    assert_as_unshuffled(series, 1);
+}
+
+/// Each change to the kernel's code waits for the other vCPU, which is slow on the emulated host.
+fn the_same_holds_on_two_vcpus(series: &str) {
+    assert_as_unshuffled(series, 2);
+}
+
+fn assert_as_unshuffled(series: &str, vcpus: u8) {
     const SEEDS: [u8; 2] = [1, 2];
     let set_up = |stage: &Stage| {
         debug_kernel(stage, series);
@@ -116,7 +125,7 @@ fn stacks_faults_tracing_and_modules_are_as_in_an_unshuffled_guest(series: &str)
         }
     };
     with_kvm(set_up, |stage| {
-        let (plain, plain_symbols) = exercise(stage, "kaslr", 1);
+        let (plain, plain_symbols) = exercise(stage, vcpus, "kaslr", 1);
         assert_eq!(plain.values("fault"), ["EFAULT"; 6], "{plain}");
         assert!(
             plain.values("stack").len() >= 4 && plain.value("wchan").contains("nanosleep"),
@@ -144,7 +153,7 @@ fn stacks_faults_tracing_and_modules_are_as_in_an_unshuffled_guest(series: &str)
 
         let mut orders = HashSet::from([function_order(&plain_symbols).join(" ")]);
         for byte in SEEDS {
-            let (shuffled, symbols) = exercise(stage, "fgkaslr", byte);
+            let (shuffled, symbols) = exercise(stage, vcpus, "fgkaslr", byte);
             for name in [
                 "fault",
                 "wchan",

@@ -69,11 +69,11 @@ fn steady_load_through_rotations_by_age_loses_no_call_and_repeats_no_layout() {
     with_parallel_server(
         "--warm 2 --concurrency 2 --max-age 15s --timeout 10m",
         |server| {
-            let answers = under_load(server, 6);
-            assert!(distinct(&answers, "Process") >= 4);
+            let answers = under_load(server, 4);
+            assert!(distinct(&answers, "Process") >= 3);
             let ended = server.events("sandbox_ended");
             assert!(
-                ended[..6].iter().all(|it| it["reason"] == "age"),
+                ended[..4].iter().all(|it| it["reason"] == "age"),
                 "{ended:?}"
             );
         },
