@@ -105,15 +105,14 @@ def test_a_run_boots_a_loader_and_resumes_after_a_kill(out):
     assert figures(out) == "e2-cache e2-loader peer startup"
     assert ("no /dev/kvm" in (out / "report.html").read_text()) != HAS_KVM
     assert images_with_all_markers(out) == {"lz4", "vmlinux"}
-    counts = [len(boots(out, scope)) for scope in ("monitor", "boot")]
-    assert counts[0] == 24 * HAS_KVM
 
     # As if it had been killed while it wrote the last boot.
     whole = (out / "raw.jsonl").read_bytes()
     (out / "raw.jsonl").write_bytes(whole[:-20])
     run(out, *words)
     assert (out / "raw.jsonl").read_bytes().startswith(whole[: whole.rindex(b"\n", 0, -1)])
-    assert [len(boots(out, scope)) for scope in ("monitor", "boot")] == counts
+    assert len(boots(out, "monitor")) == 24 * HAS_KVM
+    assert [boot["round"] for boot in boots(out, "boot")].count(0) == 6
 
 
 def test_the_operations_are_timed_in_each_mode(out):
