@@ -10,12 +10,13 @@ from xml.etree import ElementTree
 
 import pytest
 
+from experiments import worker
 from experiments.inputs import CHECKOUT
 
 FEW = ["--quick", "--boots", "2", "--warm-ups", "1", "--emulated-boots", "1", "--layouts", "1"]
 # Without it there are no native boots, and a run must say so.
 HAS_KVM = Path("/dev/kvm").exists()
-LOST_HOST = '"its host '
+LOST_HOST = '"' + worker.LOST_HOST
 STAND_IN = r"""
 #include <stdio.h>
 #include <stdlib.h>
@@ -123,8 +124,8 @@ def test_the_operations_are_timed_in_each_mode(out):
 
 @pytest.mark.long
 def test_a_killed_run_leaves_no_emulated_host(out):
-    worker = Path(os.environ["JUMPJACK_BENCH_PROGRAMS"], "jumpjack-bench")
-    command = ["sh", "-c", '"$0" boots --emulated; exit', worker]
+    program = Path(os.environ["JUMPJACK_BENCH_PROGRAMS"], "jumpjack-bench")
+    command = ["sh", "-c", '"$0" boots --emulated; exit', program]
     with subprocess.Popen(command, cwd=out, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         assert json.loads(parent.stdout.readline()) == {"clock": "instructions"}
         parent.kill()
