@@ -94,6 +94,8 @@ fn on_amd_the_timers_thread_does_its_work_under_a_filter_and_ends() {
             None => Some(()),
         });
         let trace = fs::read_to_string("/sys/kernel/tracing/trace").unwrap();
+        // Linux 7.3 writes the number with a prefix.
+        let trace = trace.replace("cmd: 0x", "cmd: ");
         assert_eq!(trace.matches("cmd: ae71").count(), 1, "{trace}");
         assert_eq!(tiny_guest::count(&mut monitor), "a1");
     });
