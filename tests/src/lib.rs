@@ -75,6 +75,26 @@ pub fn output_of(command: &mut std::process::Command) -> String {
     stdout
 }
 
+/// Copies what `diff` holds below `end` over `base`, as other programs merge a snapshot's diff.
+pub fn overlay(diff: &std::path::Path, base: &std::path::Path, end: u64) {
+    use std::os::unix::fs::FileExt;
+
+    use rustix::fs::{SeekFrom, seek};
+    let diff = std::fs::File::open(diff).expect("it is there");
+    let base = std::fs::File::options().write(true).open(base);
+    let (base, mut next) = (base.expect("it is there"), 0);
+    while let Some(start) = seek(&diff, SeekFrom::Data(next))
+        .ok()
+        .filter(|&it| it < end)
+    {
+        next = seek(&diff, SeekFrom::Hole(start)).expect("it has an end");
+        let mut bytes = vec![0; (next.min(end) - start).try_into().expect("64 bits")];
+        (diff.read_exact_at(&mut bytes, start))
+            .and_then(|()| base.write_all_at(&bytes, start))
+            .expect("both are whole");
+    }
+}
+
 /// The seed that is `byte` over and over, as a config file gives it.
 pub fn seed(byte: u8) -> String {
     format!("{byte:02x}").repeat(32)

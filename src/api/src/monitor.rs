@@ -8,6 +8,7 @@ use std::time::Instant;
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_machine::{Confine, Console, Exit, Metrics, wait};
 use jumpjack_mmds::{Service, Store, StoreError};
+use jumpjack_rando::Mode;
 use jumpjack_telemetry::logger::Logger;
 use jumpjack_telemetry::trace::Trace;
 use rustix::event::PollFlags;
@@ -26,6 +27,8 @@ use crate::{ConfigFile, INTERFACE_VERSION, Server, StartTimes};
 pub struct MonitorOptions {
     /// Whether the guest can have its boot time logged.
     pub boot_timer: bool,
+    /// No guest is started or loaded with less.
+    pub least_randomization: Mode,
     /// Where the timestamps of the boot go.
     pub trace: Trace,
     /// The most metadata, in bytes of compact JSON.
@@ -48,6 +51,7 @@ impl Default for MonitorOptions {
     fn default() -> Self {
         Self {
             boot_timer: false,
+            least_randomization: Mode::None,
             trace: Trace::default(),
             mmds_size_limit: Server::DEFAULT_PAYLOAD_LIMIT,
             start_times: StartTimes::default(),
@@ -106,15 +110,24 @@ impl Monitor {
         stored.context(|| format!("cannot use the metadata file \"{}\"", path.display()))
     }
 
-    /// Sets the microVM up as `file` says, and boots it.
-    pub fn boot(&mut self, file: ConfigFile) -> Result<()> {
-        let mut prepare = |step| {
-            self.handle(Request::BeforeBoot(step), "a config file")
-                .map(drop)
-                .map_err(Fault::into_error)
-        };
-        file.apply(&mut prepare)?;
-        prepare(Preparation::Start)
+    /// Sets the microVM up as `file` says. Every file that it names is then open.
+    pub fn configure(&mut self, file: ConfigFile) -> Result<()> {
+        file.apply(|step| self.prepare(step))
+    }
+
+    /// Boots the microVM that has been set up.
+    pub fn boot(&mut self) -> Result<()> {
+        self.prepare(Preparation::Start)
+    }
+
+    /// The socket of its vsock device.
+    pub fn vsock_path(&mut self) -> Option<&Path> {
+        Some(&self.description().vsock.as_ref()?.uds_path)
+    }
+
+    fn prepare(&mut self, step: Preparation) -> Result<()> {
+        let answer = self.handle(Request::BeforeBoot(step), "a config file");
+        answer.map(drop).map_err(Fault::into_error)
     }
 
     /// Serves until the guest ends, or until `interruption` is readable, which gives `None`.

@@ -53,7 +53,7 @@ impl Running {
             Command::Randomization => return Ok(Some(self.randomization())),
             Command::BalloonStatistics => return self.balloon_statistics().map(Some),
             Command::Pause => self.machine.pause(),
-            Command::Resume => self.machine.resume(),
+            Command::Resume => self.machine.resume()?,
             Command::CtrlAltDel => self.machine.press_ctrl_alt_del()?,
             Command::Drive(patch) => self.patch_drive(patch)?,
             Command::Interface(patch) => self.patch_interface(&patch)?,

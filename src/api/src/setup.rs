@@ -7,6 +7,7 @@ use jumpjack_machine::{
     Balloon, BootSource, Console, Machine, MachineConfig, MemorySource, Snapshot, Vsock,
 };
 use jumpjack_mmds::{Service, Store};
+use jumpjack_rando::Mode;
 use serde::Deserialize;
 
 use crate::MonitorOptions;
@@ -20,6 +21,7 @@ pub(crate) struct Setup {
     pub description: Description,
     machine: MachineConfig,
     boot: Option<BootSource>,
+    least_randomization: Mode,
     /// Whether any setting has been taken, which rules a snapshot out.
     is_configured: bool,
 }
@@ -34,6 +36,7 @@ impl Setup {
             description: Description::default(),
             machine,
             boot: None,
+            least_randomization: options.least_randomization,
             is_configured: false,
         }
     }
@@ -41,7 +44,7 @@ impl Setup {
     pub fn apply(&mut self, setting: Setting) -> Result<()> {
         match setting {
             Setting::BootSource(mut body) => {
-                self.boot = Some(body.open()?);
+                self.boot.insert(body.open()?).least_randomization = self.least_randomization;
                 self.description.boot_source = body;
             }
             Setting::Machine(body) => self.set_machine(body.whole()?)?,
@@ -217,6 +220,11 @@ impl Setup {
         let mut saved = Description::deserialize(snapshot.setup())
             .map_err(Error::new)
             .context(|| "the state file's settings are damaged")?;
+        let (mode, demanded) = (snapshot.randomization().mode, self.least_randomization);
+        if mode < demanded {
+            let cause = format!("at least {demanded} is demanded, but its guest has {mode}");
+            return Err(Error::new(cause).help("take it again under the same --randomization"));
+        }
         body.change(&mut saved)?;
         self.set_machine(saved.machine_config)?;
         self.description.boot_source = saved.boot_source;
@@ -236,12 +244,16 @@ impl Setup {
             console,
             body.clock_realtime,
         )?;
-        log::warn!(
-            "kernel randomization: {}, from the snapshot; this guest shares its kernel layout with its parent and every other clone",
-            machine.randomization().mode
+        let level = match mode {
+            Mode::None if self.description.boot_source.is_auto() => log::Level::Error,
+            _ => log::Level::Warn,
+        };
+        log::log!(
+            level,
+            "kernel randomization: {mode}, from the snapshot; this guest shares its kernel layout with its parent and every other clone"
         );
         if body.resume_vm {
-            machine.resume();
+            machine.resume()?;
         }
         Ok(Running::new(
             machine,

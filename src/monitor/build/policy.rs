@@ -2,15 +2,18 @@
 
 use kvm_bindings::*;
 use libc::{
-    _IO, _IOR, _IOW, _IOWR, AF_UNIX, F_GETFD, FIONBIO, FUTEX_CLOCK_REALTIME, FUTEX_PRIVATE_FLAG,
-    FUTEX_WAIT, FUTEX_WAIT_BITSET, FUTEX_WAKE, MADV_DONTNEED, MADV_HUGEPAGE, MAP_ANONYMOUS,
-    MAP_PRIVATE, PROT_READ, PROT_WRITE, SOCK_CLOEXEC, SOCK_NONBLOCK, SOCK_STREAM, STDIN_FILENO,
-    TCGETS, TCGETS2, TCSETS, TCSETS2, TUNSETOFFLOAD,
+    _IO, _IOR, _IOW, _IOWR, AF_UNIX, F_GETFD, F_OFD_GETLK, F_OFD_SETLK, F_SETLEASE, FIONBIO,
+    FUTEX_CLOCK_REALTIME, FUTEX_PRIVATE_FLAG, FUTEX_WAIT, FUTEX_WAIT_BITSET, FUTEX_WAKE,
+    MADV_DONTNEED, MADV_HUGEPAGE, MAP_ANONYMOUS, MAP_PRIVATE, PROT_READ, PROT_WRITE, SOCK_CLOEXEC,
+    SOCK_NONBLOCK, SOCK_STREAM, STDIN_FILENO, TCGETS, TCGETS2, TCSETS, TCSETS2, TUNSETOFFLOAD,
 };
 use serde_json::{Value, json};
 
 /// Stands for the monitor's process id, which is put in as a filter is installed. No process has it.
 pub const OWN_PID: u32 = 0x7fff_7069;
+
+/// The libc crate does not name it.
+const F_SETSIG: i32 = 10;
 
 type Rules = Vec<Value>;
 
@@ -120,6 +123,7 @@ fn owner() -> Rules {
     let mut rules = any(&[
         "open",
         "openat",
+        "openat2",
         "stat",
         "lstat",
         "fstat",
@@ -134,13 +138,13 @@ fn owner() -> Rules {
         "fdatasync",
         "flock",
         "fchmod",
+        "fchown",
         "getcwd",
         "readlink",
         "readlinkat",
         "faccessat",
         "faccessat2",
         "rename",
-        "renameat2",
         "unlink",
         "mincore",
         "sysinfo",
@@ -165,6 +169,9 @@ fn owner() -> Rules {
         ioctl("KVM_GET_ONE_REG", _IOW::<kvm_one_reg>(KVMIO, 0xab)),
         ioctl("KVM_GET_XSAVE2", _IOR::<kvm_xsave>(KVMIO, 0xcf)),
     ]);
+    rules.extend(
+        [F_OFD_GETLK, F_OFD_SETLK, F_SETLEASE, F_SETSIG].map(|it| only("fcntl", &[(1, it)])),
+    );
     rules.extend(
         [TCGETS, TCGETS2, TCSETS, TCSETS2]
             .map(|request| only("ioctl", &[(0, STDIN_FILENO), (1, as_argument(request))])),

@@ -1,4 +1,4 @@
-//! `--allow-path`: Landlock keeps the monitor from every file but those under the paths given.
+//! Landlock, which keeps the monitor from every file but those that it is allowed.
 
 use std::path::{Path, PathBuf};
 
@@ -16,35 +16,60 @@ const FOR_DEVICES: BitFlags<AccessFs> = make_bitflags!(AccessFs::{ReadFile | Wri
 const FOR_FILES: BitFlags<AccessFs> = make_bitflags!(AccessFs::{
     ReadFile | WriteFile | Truncate | ReadDir | MakeReg | MakeSock | RemoveFile | ResolveUnix
 });
+/// To call the sockets beside that of vsock, and to remove it at the end.
+const FOR_VSOCK: BitFlags<AccessFs> = make_bitflags!(AccessFs::{RemoveFile | ResolveUnix});
+const GET_LANDLOCK: &str =
+    "use Linux 5.13 or later with landlock in its lsm= list, or jumpjack-jailer";
 
-/// Threads that exist already are not affected, so there must be none.
+/// For `--allow-path`.
 pub fn restrict_to(paths: &[PathBuf]) -> Result<()> {
+    let allowed = paths.iter().map(|path| Ok((open(path)?, FOR_FILES)));
+    match restrict(allowed.collect::<Result<_>>()?)? {
+        Some(abi) if abi < ABI::V3 => {
+            log::warn!(
+                "before Linux 6.2, --allow-path cannot keep other files from being truncated"
+            );
+            Ok(())
+        }
+        Some(_) => Ok(()),
+        None => Err(Error::new(
+            "--allow-path needs Landlock, which this host lacks or has turned off",
+        )
+        .help(GET_LANDLOCK)),
+    }
+}
+
+/// For a monitor without an API, to which nobody can name another file.
+pub fn restrict_to_open_files(vsock: Option<&Path>) -> Result<()> {
+    let folder = vsock.map(|path| Ok((open(&path.with_file_name("."))?, FOR_VSOCK)));
+    if restrict(folder.into_iter().collect::<Result<_>>()?)?.is_none() {
+        log::warn!(
+            "this host has no Landlock to keep the monitor from other files; {GET_LANDLOCK}"
+        );
+    }
+    Ok(())
+}
+
+/// Gives the host's version of Landlock, if it has one. Threads that exist already are not affected,
+/// so there must be none.
+fn restrict(allowed: Vec<(PathFd, BitFlags<AccessFs>)>) -> Result<Option<ABI>> {
     let mut rules = (Ruleset::default().handle_access(AccessFs::from_all(KNOWN)))
         .and_then(|rules| rules.handle_access(AccessNet::from_all(KNOWN)))
         .and_then(|rules| rules.scope(Scope::from_all(KNOWN)))
         .and_then(Ruleset::create)
         .map_err(failed)?;
-    for path in paths {
-        rules = (rules.add_rule(PathBeneath::new(open(path)?, FOR_FILES))).map_err(failed)?;
-    }
     // One that is absent is reported when it is needed.
-    for device in DEVICES.iter().filter_map(|path| PathFd::new(path).ok()) {
-        rules = (rules.add_rule(PathBeneath::new(device, FOR_DEVICES))).map_err(failed)?;
+    let devices = DEVICES.iter().filter_map(|path| PathFd::new(path).ok());
+    for (place, rights) in allowed
+        .into_iter()
+        .chain(devices.map(|it| (it, FOR_DEVICES)))
+    {
+        rules = (rules.add_rule(PathBeneath::new(place, rights))).map_err(failed)?;
     }
-    match rules.restrict_self().map_err(failed)?.landlock {
-        LandlockStatus::Available { effective_abi, .. } => {
-            if effective_abi < ABI::V3 {
-                log::warn!(
-                    "before Linux 6.2, --allow-path cannot keep other files from being truncated"
-                );
-            }
-            Ok(())
-        }
-        _ => Err(Error::new(
-            "--allow-path needs Landlock, which this host lacks or has turned off",
-        )
-        .help("use Linux 5.13 or later with landlock in its lsm= list, or jumpjack-jailer")),
-    }
+    Ok(match rules.restrict_self().map_err(failed)?.landlock {
+        LandlockStatus::Available { effective_abi, .. } => Some(effective_abi),
+        _ => None,
+    })
 }
 
 fn open(path: &Path) -> Result<PathFd> {

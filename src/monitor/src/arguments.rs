@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use jumpjack_api::{MonitorOptions, Server};
-use jumpjack_error::Error;
 use jumpjack_error::flags::{check_id, unknown_flag};
+use jumpjack_error::{Context, Error};
 use jumpjack_telemetry::logger::{LoggerConfig, parse_level};
 use lexopt::{Arg, Parser, ValueExt};
 
@@ -21,6 +21,7 @@ usage: jumpjack-vmm [--api-sock PATH] [--config-file FILE] [OPTIONS]
   --id ID              the microVM's name [default: anonymous-instance]
   --metadata FILE      JSON to put in the metadata service
   --boot-timer         let the guest have its boot time logged
+  --randomization MODE start no guest with less than this: kaslr or fgkaslr
 
   --allow-path DIR        open nothing but under DIR, with Landlock; may be repeated
   --seccomp-filter FILE   system call filters from seccompiler-bin, in place of the built-in ones
@@ -182,6 +183,12 @@ fn take_flag(flag: &str, parser: &mut Parser, settings: &mut Settings) -> Result
         "start-time-us" => options.start_times.clock = Some(number(flag, &value()?)?),
         "start-time-cpu-us" => options.start_times.cpu = Some(number(flag, &value()?)?),
         "parent-cpu-time-us" => options.start_times.parents_cpu = Some(number(flag, &value()?)?),
+        "randomization" => {
+            let mode = value()?.string()?;
+            let mode = (mode != "auto").then(|| mode.parse()).transpose();
+            let mode = mode.context(|| "--randomization")?;
+            options.least_randomization = mode.unwrap_or(options.least_randomization);
+        }
         "boot-timer" => options.boot_timer = true,
         "log-path" => logger.log_path = Some(value()?.into()),
         "level" => {

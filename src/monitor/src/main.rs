@@ -9,16 +9,18 @@ mod wipe;
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::process::ExitCode;
 use std::sync::{Arc, Once};
+use std::time::Duration;
 
 use arguments::{Action, Seccomp, Settings};
 use jumpjack_api::{ConfigFile, INTERFACE_VERSION, Monitor, Server};
 use jumpjack_error::{Error, Result};
-use jumpjack_machine::{Console, Exit, SNAPSHOT_VERSION, ThreadKind, snapshot_version};
+use jumpjack_machine::{Console, Exit, SNAPSHOT_VERSION, ThreadKind, snapshot_version, wait};
 use jumpjack_telemetry::logger::{self, Logger};
 use jumpjack_telemetry::trace::Trace;
+use rustix::event::PollFlags;
 use seccomp::Filters;
 
 #[global_allocator]
@@ -126,6 +128,11 @@ fn run(mut settings: Settings) -> Result<()> {
             let _ = settings.api_socket.as_ref().map(std::fs::remove_file);
         })?;
     }
+    // Clients wait for this line, so it comes once they can connect.
+    log::info!(
+        "Running Firecracker v{INTERFACE_VERSION} (jumpjack-vmm {})",
+        env!("CARGO_PKG_VERSION")
+    );
     let start_server = |listener| {
         let confine = move || confine(&filters, seccomp::API);
         Server::start_confined(
@@ -136,7 +143,14 @@ fn run(mut settings: Settings) -> Result<()> {
         )
     };
     let server = listener.map(start_server).transpose()?;
-    config_file.map_or(Ok(()), |file| monitor.boot(file))?;
+    if let Some(file) = config_file {
+        monitor.configure(file)?;
+        if server.is_none() && settings.allowed_paths.is_empty() {
+            load_time_zone();
+            allowed_paths::restrict_to_open_files(monitor.vsock_path())?;
+        }
+        monitor.boot()?;
+    }
     serve(&mut monitor, server.as_ref(), fatal_signal)
 }
 
@@ -176,6 +190,10 @@ fn serve(monitor: &mut Monitor, server: Option<&Server>, fatal_signal: BorrowedF
 
 fn fail(error: &Error, status: u8) -> u8 {
     logger::copy_to_file(error);
-    let _ = writeln!(io::stderr(), "{}", error.report());
+    // A reader that has stalled must not keep the monitor from ending.
+    let (mut stderr, patience) = (io::stderr(), Some(Duration::from_secs(2)));
+    if wait([(stderr.as_fd(), PollFlags::OUT)], patience) != Ok([false]) {
+        let _ = stderr.write_all(format!("{}\n", error.report()).as_bytes());
+    }
     status
 }

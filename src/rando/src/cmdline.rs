@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-/// A kernel command line. Whatever follows `--` belongs to init, and is never read or changed.
+/// A kernel command line. Whatever follows `--` belongs to init, and is never changed.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct CommandLine(String);
 
@@ -55,6 +55,11 @@ impl CommandLine {
     /// The kernel's parameters, as names and values without their quotes.
     pub(crate) fn parameters(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
         words(&self.0[..self.end_of_kernel_part()]).map(|word| parameter(&self.0[word]))
+    }
+
+    /// The names and values of the whole line, init's part too.
+    pub fn all_parameters(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
+        words(&self.0).map(|word| parameter(&self.0[word]))
     }
 
     fn end_of_kernel_part(&self) -> usize {

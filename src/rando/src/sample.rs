@@ -167,3 +167,24 @@ pub fn bzimage(payload: &[u8]) -> Vec<u8> {
     file.extend(payload);
     file
 }
+
+/// An ELF file with `code` at `address`, and the note of a PVH entry.
+pub fn pvh_kernel(code: &[u8], elf_entry: u64, address: u64, pvh_entry: u32) -> Vec<u8> {
+    let words = |words: &[u64]| {
+        words
+            .iter()
+            .flat_map(|it| it.to_le_bytes())
+            .collect::<Vec<_>>()
+    };
+    let note = [4, 4, 18, u32::from_le_bytes(*b"Xen\0"), pvh_entry].map(u32::to_le_bytes);
+    let size = code.len() as u64;
+    [
+        &b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x02\0\x3e\0\x01\0\0\0"[..],
+        &words(&[elf_entry, 64, 0, 56 << 48 | 64 << 32, 2]),
+        &words(&[1, 176, elf_entry, address, size, 4096, 1]),
+        &words(&[4, 176 + size, 0, 0, 20, 20, 4]),
+        code,
+        note.as_flattened(),
+    ]
+    .concat()
+}

@@ -16,6 +16,8 @@ pub fn open_for_output(path: &Path) -> Result<File> {
         .read(true)
         .append(true)
         .create(true)
+        // A guest's console may show its kernel's layout.
+        .mode(0o600)
         .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
         .open(path)
         .help("name a file in a folder that you can write to")

@@ -67,8 +67,15 @@ pub fn state_file_seeds(real: &[u8]) -> Vec<Vec<u8>> {
     Kind::ALL
         .map(with_device)
         .into_iter()
-        .chain([real.to_vec()])
+        .chain([real.to_vec(), in_format_2(real)])
         .collect()
+}
+
+fn in_format_2(format_1: &[u8]) -> Vec<u8> {
+    let (header, body) = format_1.split_at(HEADER);
+    let mut bytes = [header, &64_u64.to_le_bytes(), &[0; 24], body].concat();
+    bytes[16] = 2;
+    bytes
 }
 
 fn sealed(body: &[u8]) -> Vec<u8> {

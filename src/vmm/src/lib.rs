@@ -15,6 +15,7 @@ mod config;
 mod cpu;
 mod devices;
 mod exit;
+mod file_lock;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod gate;
@@ -26,6 +27,7 @@ mod memory_map;
 mod metrics;
 mod snapshot;
 mod socket;
+mod sparse;
 
 use std::io;
 
@@ -42,13 +44,17 @@ pub use devices::virtio::buffers::Buffers;
 pub use devices::virtio::net::Tap;
 pub use devices::wakeup::{Wakeup, wait};
 pub use exit::Exit;
+pub use file_lock::{Access, FileLock};
 use jumpjack_error::{Context, Result};
 pub use limiter::{RateLimit, TokenBucket};
 pub use machine::{Confine, Machine, ThreadKind};
 pub use memory_map::MemoryMap;
 pub use metrics::Metrics;
 use rustix::rand::{GetRandomFlags, getrandom};
-pub use snapshot::{MemorySource, SNAPSHOT_VERSION, Snapshot, SnapshotKind, snapshot_version};
+pub use snapshot::{
+    MemorySource, SNAPSHOT_VERSION, Snapshot, SnapshotKind, check_snapshot, describe_snapshot_file,
+    merge_diffs, snapshot_version,
+};
 pub use socket::listen;
 
 /// Fresh bytes from the operating system.

@@ -12,8 +12,11 @@ pub(crate) const COMMAND_LINE: PhysAddr = PhysAddr(0x2_0000);
 /// The last KiB of base memory, where Linux looks early for an MP table.
 pub(crate) const MP_TABLE: PhysAddr = PhysAddr(0x9_fc00);
 // A page each, and off the places where Linux looks for the signatures of option ROMs.
-pub(crate) const WHOLE_MEMORY_MARK: PhysAddr = PhysAddr(0xd_d010);
-pub(crate) const SNAPSHOT_STAMP: PhysAddr = PhysAddr(0xd_e010);
+pub(crate) const SNAPSHOT_LABEL: PhysAddr = PhysAddr(0xd_d010);
+pub(crate) const SNAPSHOT_ORIGIN: PhysAddr = PhysAddr(0xd_e010);
+pub(crate) const SNAPSHOT_OWNER: PhysAddr = PhysAddr(0xf_f010);
+/// Pages that diffs sign.
+pub(crate) const DIFF_TRAIL: PhysRange = PhysAddr(0xc_0010)..SNAPSHOT_LABEL;
 pub(crate) const GENERATION_ID: PhysAddr = PhysAddr(0xd_f010);
 /// The start of the BIOS area, where a kernel that ignores `boot_params` looks for the RSDP.
 pub(crate) const ACPI_TABLES: PhysAddr = PhysAddr(0xe_0000);
@@ -70,7 +73,7 @@ impl MemoryMap {
     }
 
     /// The RAM above the boot structures.
-    pub(crate) fn high_ram(&self) -> impl Iterator<Item = PhysRange> {
+    pub(crate) fn high_ram(&self) -> impl Iterator<Item = PhysRange> + use<> {
         self.regions()
             .into_iter()
             .map(|region| region.start.max(HIGH_MEMORY)..region.end)

@@ -278,7 +278,7 @@ fn the_reported_configuration_boots_as_a_config_file() {
         let limiter = json!({"ops": {"size": 10, "refill_time": 100, "one_time_burst": 5}});
         let guest = equipped(halting(stage)).drive(
             "disk",
-            json!({"rate_limiter": limiter, "cache_type": "Writeback"}),
+            json!({"rate_limiter": limiter, "cache_type": "Unsafe", "shared": true}),
         );
         let config = guest
             .boot("randomization", "kaslr")

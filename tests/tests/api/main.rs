@@ -1,11 +1,16 @@
 //! The monitor as its clients meet it: the API, the flags, the log and snapshots. No Linux boots.
 
+mod chains;
 mod configuration;
+mod demands;
+mod drive_locks;
 mod http;
 mod metadata;
 mod openapi;
 mod phases;
 mod process;
+mod pvh;
+mod snapshot_files;
 mod snapshots;
 mod state_files;
 mod telemetry;

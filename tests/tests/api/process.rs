@@ -23,7 +23,11 @@ fn the_flag_and_the_routes_give_one_version() {
             .unwrap()
             .strip_prefix("Firecracker v")
             .unwrap();
-        let api = &Monitor::start(stage, &["--id", "vm-7"]).api;
+        let mut monitor = Monitor::start(stage, &["--id", "vm-7"]);
+        let line = format!("Running Firecracker v{version} ");
+        let log = monitor.running.until(|it| it.log.contains(&line)).log;
+        assert!(log.lines().next().unwrap().contains(&line), "{log}");
+        let api = &monitor.api;
         assert_eq!(api.get("/version").ok()["firecracker_version"], version);
         let instance = json!({"id": "vm-7", "state": "Not started", "vmm_version": version, "app_name": "Firecracker"});
         assert_eq!(api.get("/").ok(), instance);

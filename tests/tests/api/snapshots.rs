@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::tiny_guest::{START_DRIVER, count, order};
 use crate::{assert_fault, equipped, halting, on_network, on_stage, read, state, tiny, with};
 
-fn create(api: &Api, name: &str, fields: Value) -> Answer {
+pub fn create(api: &Api, name: &str, fields: Value) -> Answer {
     let files = json!({"snapshot_path": format!("{name}.state"), "mem_file_path": format!("{name}.memory")});
     api.put("/snapshot/create", with(files, fields))
 }
@@ -31,6 +31,18 @@ pub fn restore<'a>(stage: &'a Stage, body: Value) -> Monitor<'a> {
     let monitor = Monitor::start(stage, &[]);
     monitor.api.put("/snapshot/load", body).done();
     monitor
+}
+
+/// What a clone of the snapshot `name` counts first.
+pub fn next_count(stage: &Stage, name: &str) -> String {
+    count(&mut restore(stage, loading(name)))
+}
+
+/// Has the tiny guest count once more, and leaves it paused.
+pub fn advance(monitor: &mut Monitor) {
+    monitor.api.resume();
+    count(monitor);
+    monitor.api.pause();
 }
 
 /// A tiny guest that has counted once, and is paused after the snapshot `first`.
@@ -104,11 +116,9 @@ fn a_diff_into_the_memory_file_brings_it_up_to_date() {
     on_stage(|stage| {
         for is_tracked in [true, false] {
             let mut parent = parent(tiny(stage).machine("track_dirty_pages", is_tracked));
-            parent.api.resume();
-            count(&mut parent);
-            parent.api.pause();
+            advance(&mut parent);
             create(&parent.api, "first", json!({"snapshot_type": "Diff"})).done();
-            assert_eq!(count(&mut restore(stage, loading("first"))), "c3");
+            assert_eq!(next_count(stage, "first"), "c3");
         }
     });
 }
@@ -157,9 +167,9 @@ fn a_diff_is_not_merged_into_an_older_snapshot() {
         take(&parent.api, "second");
         let diff = json!({"snapshot_type": "Diff"});
         assert_fault(&create(&parent.api, "first", diff.clone()), "last snapshot");
-        assert_eq!(count(&mut restore(stage, loading("first"))), "b2");
+        assert_eq!(next_count(stage, "first"), "b2");
         create(&parent.api, "second", diff).done();
-        assert_eq!(count(&mut restore(stage, loading("second"))), "c3");
+        assert_eq!(next_count(stage, "second"), "c3");
     });
 }
 
@@ -175,7 +185,7 @@ fn a_snapshot_that_fails_leaves_the_last_one_and_the_guest_whole() {
         ] {
             assert_fault(&create(&parent.api, "first", fields), cause);
         }
-        assert_eq!(count(&mut restore(stage, loading("first"))), "b2");
+        assert_eq!(next_count(stage, "first"), "b2");
         parent.api.resume();
         assert_eq!(count(&mut parent), "b2");
     });

@@ -8,13 +8,14 @@ use jumpjack_tests::{
 };
 use serde_json::{Value, json};
 
-use crate::snapshots::{loading, parent, restore, take};
+use crate::chains::snapshot_command;
+use crate::snapshots::{loading, next_count, parent, restore, take};
 use crate::tiny_guest::count;
 use crate::{assert_fault, on_stage, tiny, with};
 
 /// The answer must come before the monitor ends.
 #[track_caller]
-fn assert_load_fails(stage: &Stage, body: Value, cause: &str) {
+pub fn assert_load_fails(stage: &Stage, body: Value, cause: &str) {
     let monitor = Monitor::start(stage, &[]);
     assert_fault(&monitor.api.put("/snapshot/load", body), cause);
     let outcome = monitor.wait();
@@ -39,9 +40,8 @@ fn a_damaged_or_foreign_state_file_is_refused_with_the_cause() {
             (vec![], "empty"),
             (whole[..20].to_vec(), "damaged"),
             (whole[..whole.len() - 1].to_vec(), "damaged"),
-            ([&whole, &b"\n"[..]].concat(), "damaged"),
             (changed(0), "not a jumpjack state file"),
-            (changed(16), "format 3"),
+            (changed(17), "format 514"),
             (changed(whole.len() / 2), "checksum"),
             (firecrackers, "Firecracker's"),
         ] {
@@ -109,30 +109,42 @@ fn the_flags_tell_the_format_of_a_whole_state_file() {
     });
 }
 
-/// The archive has the tiny guest with two vCPUs and one of each device, after it has started the
-/// balloon's driver. Never make it again: a new format gets an archive of its own. A snapshot
+/// Each archive has the tiny guest with two vCPUs and one of each device, after it has started the
+/// balloon's driver. Never make one again: a new format gets an archive of its own. A snapshot
 /// needs the processor that it was taken on, and the emulated one is the same everywhere.
 /// Its TSC rate is blank, since the emulated host has that of whichever machine runs it.
 #[test]
-fn a_stored_snapshot_of_format_1_still_runs() {
-    let unpack = |stage: &Stage| {
-        let archive = checkout().join("tests/tests/api/snapshot-format-1.tar.gz");
-        output_of(
-            Command::new("tar")
-                .arg("-xf")
-                .arg(archive)
-                .current_dir(stage.folder()),
-        );
-        stage.blank_disk("disk", 1);
-    };
-    let run = |stage: &Stage| {
-        // The stage is shared from another host, and can hold no socket.
-        let sockets = tempfile::tempdir().unwrap();
-        let vsock = json!({"vsock_override": {"uds_path": sockets.path().join("vsock")}});
-        let mut clone = restore(stage, with(loading("first"), vsock));
-        assert_eq!(count(&mut clone), "b2");
+fn a_stored_snapshot_of_each_format_still_runs() {
+    let run = |stage: &Stage, state: &str| {
+        let files = json!({"snapshot_path": state, "vsock_override": {"uds_path": state.to_owned() + ".vsock"}});
+        let mut clone = restore(stage, with(loading("first"), files));
         clone.api.patch("/balloon", json!({"amount_mib": 1})).done();
         assert_eq!(clone.api.get("/randomization").ok()["mode"], "kaslr");
+        let counted = count(&mut clone);
+        take(&clone.api, "again");
+        counted
     };
-    with_emulated_host(unpack, |stage| with_network(|| run(stage)));
+    let check = |format| {
+        Stage::here(|stage| {
+            let archive =
+                checkout().join(format!("tests/tests/api/snapshot-format-{format}.tar.gz"));
+            output_of(
+                Command::new("tar")
+                    .arg("-xf")
+                    .arg(archive)
+                    .current_dir(stage.folder()),
+            );
+            stage.blank_disk("disk", 1);
+            assert_eq!(run(stage, "first.state"), "b2");
+            fs::remove_file(stage.path("first.state.vsock")).unwrap();
+            assert_eq!(next_count(stage, "again"), "c3");
+            if format >= 2 {
+                snapshot_command(stage, "merge first.memory diff.memory").unwrap();
+                assert_eq!(run(stage, "diff.state"), "c3");
+                // Its monitor was killed as it began to merge this one into the memory file.
+                assert_eq!(run(stage, "killed.state"), "d4");
+            }
+        });
+    };
+    with_emulated_host(|_| {}, |_| with_network(|| (1..=2).for_each(check)));
 }

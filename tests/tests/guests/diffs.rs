@@ -1,10 +1,9 @@
 //! Diff snapshots hold every page that changed, whether a vCPU or a device wrote it.
 
-use std::fs::{self, File};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 
-use jumpjack_tests::{Guest, HOST_ADDRESS, Snapshot, Stage, Vm, payload};
-use rustix::fs::{SeekFrom, seek};
+use jumpjack_tests::{Guest, HOST_ADDRESS, Snapshot, Stage, Vm, overlay, payload};
 use serde_json::json;
 
 use crate::ways::with_payload_drive;
@@ -29,20 +28,6 @@ fn on_top_of(stage: &Stage, base: &Snapshot) -> Snapshot {
     let snapshot = Snapshot::new(stage);
     fs::copy(&base.memory, &snapshot.memory).unwrap();
     snapshot
-}
-
-/// Copies all but the holes.
-fn merge(diff: &Snapshot, into: &Snapshot) {
-    let layer = File::open(&diff.memory).unwrap();
-    let memory = File::options().write(true).open(&into.memory).unwrap();
-    let mut end = 0;
-    while let Ok(start) = seek(&layer, SeekFrom::Data(end)) {
-        end = seek(&layer, SeekFrom::Hole(start)).unwrap();
-        let mut bytes = vec![0; (end - start).try_into().unwrap()];
-        layer.read_exact_at(&mut bytes, start).unwrap();
-        memory.write_all_at(&bytes, start).unwrap();
-    }
-    fs::copy(&diff.state, &into.state).unwrap();
 }
 
 /// Compares it with a full snapshot of the guest, which is still paused.
@@ -79,7 +64,8 @@ fn chain_of_diffs(stage: &Stage, guest: Guest, track_dirty_pages: bool) -> u64 {
     vm.save("Diff", &layer);
     let size = fs::metadata(&layer.memory).unwrap();
     assert_eq!(size.len(), MEMORY_MIB << 20);
-    merge(&layer, &first);
+    overlay(&layer.memory, &first.memory, u64::MAX);
+    fs::copy(&layer.state, &first.state).unwrap();
 
     vm.api.resume();
     use_devices(&vm, "vdb");

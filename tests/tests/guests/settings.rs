@@ -33,6 +33,28 @@ fn a_patched_drive_has_the_new_files_size_and_bytes_also_after_a_snapshot() {
 }
 
 #[test]
+fn linux_without_its_64_bit_entry_boots_by_pvh_and_can_flush_a_drive_by_default() {
+    let set_up = |stage: &jumpjack_tests::Stage| {
+        let mut bytes = fs::read(jumpjack_tests::kernel("microvm")).unwrap();
+        bytes[24..32].fill(0xff);
+        stage.write("kernel", bytes);
+        stage.blank_disk("disk", 1);
+    };
+    jumpjack_tests::with_kvm(set_up, |stage| {
+        let script = "echo cpus=$(nproc); echo cache=$(cat /sys/block/vda/queue/write_cache)
+                      echo placeholder=$(cat /sys/block/vdb/size)";
+        let guest = small_guest(stage)
+            .machine("vcpu_count", 2)
+            .drive("disk", json!({}));
+        let guest = guest.drive("null", json!({"path_on_host": "/dev/null"}));
+        let outcome = guest.script(script).finish();
+        let facts = ["cpus", "cache", "placeholder"].map(|name| outcome.value(name));
+        assert_eq!(facts, ["2", "write back", "0"]);
+        assert!(outcome.log.contains("only by PVH"), "{outcome}");
+    });
+}
+
+#[test]
 fn the_console_goes_to_its_file_and_what_exceeds_its_limiter_is_dropped() {
     const ALLOWED: usize = 500;
     with_guest(|stage, guest| {

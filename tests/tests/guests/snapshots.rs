@@ -69,7 +69,12 @@ fn clones_share_their_parents_layout_and_say_so() {
         )
     };
     with_guest(|stage, _| {
-        let boot = || Vm::boot(small_guest(stage).boot("expose_symbols", true));
+        let boot = || {
+            Vm::boot(
+                small_guest(stage)
+                    .arguments("jumpjack.expose_symbols jumpjack.randomization=fgkaslr"),
+            )
+        };
         let parent = boot();
         assert_eq!(
             parent.api.get("/randomization").ok()["from_snapshot"],

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use jumpjack_rando::sample::{Sample, bzimage};
 use jumpjack_tests::small::{on_stage, tiny};
-use jumpjack_tests::{Stage, names_in, programs, tiny_guest};
+use jumpjack_tests::{Stage, names_in, output_of, programs, tiny_guest};
 use serde_json::json;
 
 use crate::tracee::Tracee;
@@ -41,13 +41,16 @@ fn after_each_kill(stage: &Stage, kind: &str, has_older: bool) -> Vec<Result<Str
             body.len()
         )
         .unwrap();
-        main.run_to_call(libc::SYS_flock);
+        main.run_to_call(libc::SYS_fcntl);
         // A call that only looks leaves the files as the next call finds them.
         let looks = [
             libc::SYS_ioctl,
             libc::SYS_statx,
             libc::SYS_readlink,
             libc::SYS_brk,
+            libc::SYS_fcntl,
+            libc::SYS_pread64,
+            libc::SYS_close,
         ];
         let mut calls =
             std::iter::repeat_with(|| main.next_call()).filter(|call| !looks.contains(call));
@@ -93,10 +96,57 @@ fn an_older_snapshot_loads_until_the_one_that_replaces_it_does() {
 }
 
 #[test]
-fn a_half_merged_diff_never_passes_for_either_snapshot() {
+fn an_older_snapshot_loads_until_the_diff_that_is_merged_into_it_does() {
     on_stage(|stage| {
         let results = after_each_kill(stage, "Diff", true);
-        assert_eq!(stages(&results), ["b2", "refused", "c3"], "{results:?}");
+        assert_eq!(stages(&results), ["b2", "c3"], "{results:?}");
+    });
+}
+
+#[test]
+fn a_merge_that_is_killed_passes_for_no_other_state_and_can_be_run_again() {
+    on_stage(|stage| {
+        let mut monitor = tiny(stage).machine("track_dirty_pages", true).launch();
+        for (kind, folder) in [("Full", "base"), ("Diff", "diff")] {
+            fs::create_dir(stage.path(folder)).unwrap();
+            tiny_guest::count(&mut monitor);
+            monitor.api.pause();
+            snapshot(&monitor.api, kind, folder).done();
+            monitor.api.resume();
+        }
+        drop(monitor);
+        let (words, mut results) = (
+            ["snapshot", "merge", "base/memory", "diff/memory"],
+            Vec::new(),
+        );
+        let script =
+            "rm -rf old new; mkdir old new; cp --sparse=always saved base/memory; cp base/state old
+                      cp diff/state new; ln -s ../base/memory old; ln -s ../base/memory new";
+        fs::rename(stage.path("base/memory"), stage.path("saved")).unwrap();
+        loop {
+            output_of(
+                Command::new("sh")
+                    .args(["-ec", script])
+                    .current_dir(stage.folder()),
+            );
+            let mut command = Command::new(&programs().launcher);
+            let (mut child, mut tracee) =
+                Tracee::spawn(command.args(words).current_dir(stage.folder()));
+            let changes = [libc::SYS_pwrite64, libc::SYS_exit_group];
+            let calls =
+                std::iter::repeat_with(|| tracee.next_call()).filter(|it| changes.contains(it));
+            let is_over = calls
+                .take(results.len() + 1)
+                .any(|it| it == libc::SYS_exit_group);
+            child.kill().unwrap();
+            child.wait().unwrap();
+            results.push(next_count(stage, "old").or_else(|_| next_count(stage, "new")));
+            stage.jumpjack(&words);
+            assert_eq!(next_count(stage, "new").unwrap(), "c3");
+            if is_over {
+                break assert_eq!(stages(&results), ["b2", "refused", "c3"], "{results:?}");
+            }
+        }
     });
 }
 

@@ -1,6 +1,7 @@
-//! `--allow-path`. These run on the emulated host, whose kernel is known to have Landlock.
+//! Landlock. These run on the emulated host, whose kernel is known to have Landlock.
 
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::symlink;
 
 use jumpjack_tests::small::{equipped, furnish, tiny};
@@ -8,6 +9,28 @@ use jumpjack_tests::{Monitor, Stage, tiny_guest, with_emulated_host, with_networ
 use serde_json::json;
 
 use crate::snapshot;
+use crate::tracee::Tracee;
+
+/// Its main thread is made to open a file, which seccomp allows.
+fn assert_opens_nothing_without_an_api(stage: &Stage) {
+    let mut running = equipped(tiny(stage)).start();
+    let keys = running.child.stdin.take().unwrap();
+    (&keys).write_all(b"c").unwrap();
+    running.wait_for("a1");
+    let pid = running.child.id();
+    // The last argument is the config file's name, and the process has it as text.
+    let status = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+    let end: u64 = status.split(' ').nth(48).unwrap().parse().unwrap();
+    let words = fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap();
+    let name = words.split('\0').nth_back(1).unwrap();
+    assert!(stage.path(name).exists(), "{words}");
+    let address = end - name.len() as u64 - 1;
+    let result = Tracee::seize(pid).result_of(libc::SYS_open, [address, 0, 0, 0]);
+    assert_eq!(result, -i64::from(libc::EACCES));
+    (&keys).write_all(&[tiny_guest::REBOOT]).unwrap();
+    assert_eq!(running.wait().status, Some(0));
+    assert!(!stage.path("vsock").exists());
+}
 
 #[test]
 fn all_works_under_the_allowed_paths_and_nothing_outside_them() {
@@ -56,6 +79,10 @@ fn all_works_under_the_allowed_paths_and_nothing_outside_them() {
         let outcome = tiny(stage).flags("--allow-path").flags(&other).run();
         let is_explained = outcome.log.contains("\"tiny\"") && outcome.log.contains("--allow-path");
         assert!(outcome.status == Some(1) && is_explained, "{outcome}");
+
+        drop(clone);
+        fs::remove_file(stage.path("vsock")).unwrap();
+        assert_opens_nothing_without_an_api(stage);
     };
     with_emulated_host(|_| {}, |_| with_network(|| Stage::here(body)));
 }

@@ -127,11 +127,27 @@ impl Tracee {
 
     /// Has it make this call in place of its next one, as a guest that had taken it over would.
     pub fn hijack(mut self, call: c_long, arguments: [u64; 4]) {
+        self.replace_next_call(call, arguments);
+    }
+
+    /// As [`Tracee::hijack`], for a call that it survives. Its own call then seems interrupted.
+    pub fn result_of(mut self, call: c_long, arguments: [u64; 4]) -> i64 {
+        let own = self.replace_next_call(call, arguments);
+        self.step();
+        let result = self.registers().rax.cast_signed();
+        let rax = i64::from(-libc::EINTR).cast_unsigned();
+        self.change(|registers| *registers = user_regs_struct { rax, ..own });
+        result
+    }
+
+    fn replace_next_call(&mut self, call: c_long, arguments: [u64; 4]) -> user_regs_struct {
         self.next_call();
+        let own = self.registers();
         self.change(|registers| {
             registers.orig_rax = call.cast_unsigned();
             [registers.rdi, registers.rsi, registers.rdx, registers.r10] = arguments;
         });
+        own
     }
 }
 

@@ -30,6 +30,11 @@ pub(crate) struct BootSourceBody {
 impl Body for BootSourceBody {}
 
 impl BootSourceBody {
+    /// Whether the monitor was left to choose the mode.
+    pub fn is_auto(&self) -> bool {
+        self.randomization.as_ref().is_none_or(|it| it == "auto")
+    }
+
     /// Takes the seed out.
     pub fn open(&mut self) -> Result<BootSource> {
         let open = |path: &Option<PathBuf>, field: &str| {
@@ -44,7 +49,7 @@ impl BootSourceBody {
         source.initrd = open(&self.initrd_path, "initrd_path")?;
         source.table = open(&self.relocs_path, "relocs_path")?;
         source.arguments = self.boot_args.clone();
-        let mode = self.randomization.as_ref().filter(|mode| *mode != "auto");
+        let mode = self.randomization.as_ref().filter(|_| !self.is_auto());
         source.randomization = mode
             .map(|mode| mode.parse())
             .transpose()

@@ -21,6 +21,8 @@ pub(crate) struct DriveBody {
     pub rate_limiter: Option<LimiterBody>,
     io_engine: Option<IoEngine>,
     socket: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    shared: Option<bool>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -51,10 +53,11 @@ impl DriveBody {
             Error::new("it has no path_on_host").help("give the path of a raw disk image")
         })?;
         let mut drive = Drive::new(&self.drive_id, self.open_file(path)?);
-        drive.cache = match self.cache_type.get_or_insert(CacheType::Unsafe) {
+        drive.cache = match self.cache_type.get_or_insert(CacheType::Writeback) {
             CacheType::Unsafe => CacheMode::Unsafe,
             CacheType::Writeback => CacheMode::Writeback,
         };
+        drive.is_shared = self.shared == Some(true);
         drive.limit = LimiterBody::limit(self.rate_limiter);
         if self.is_root_device {
             let partition = self

@@ -7,7 +7,7 @@ use linux_loader::bootparam::setup_header;
 use vm_memory::ByteValued;
 
 use super::randomization::{Request, Shortfall};
-use super::{BootNeeds, Loaded, does_not_fit, load_initrd, read_into};
+use super::{BootNeeds, Loaded, Protocol, does_not_fit, load_initrd, read_into};
 use crate::memory::FreshMemory;
 use crate::memory_map::{DEVICE_HOLE, HIGH_MEMORY};
 use crate::{BootSource, MemoryMap};
@@ -60,6 +60,7 @@ pub(super) fn load(
     trace.time("copy", || read_into(file, image.body(), &body, memory))?;
     Ok(Loaded {
         entry: body.start + ENTRY_64,
+        protocol: Protocol::Linux64,
         mode,
         needs: BootNeeds::of(line),
         layout: None,

@@ -4,6 +4,7 @@ use jumpjack_error::{Error, Result};
 use jumpjack_rando::CommandLine;
 
 use super::Platform;
+use super::own_words::OwnWords;
 use crate::BootSource;
 use crate::memory::FreshMemory;
 use crate::memory_map::COMMAND_LINE;
@@ -31,6 +32,7 @@ impl BootSource {
                     .help("close it, or it would swallow the words that describe the devices"),
             );
         }
+        OwnWords::of(&line)?;
         check_length(&line, "")
     }
 }

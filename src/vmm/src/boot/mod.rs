@@ -1,4 +1,4 @@
-//! Linux's 64-bit boot protocol: all that is in memory when the first vCPU starts.
+//! The boot protocols: all that is in memory when the first vCPU starts.
 
 mod acpi;
 mod bzimage;
@@ -6,7 +6,9 @@ mod command_line;
 mod diagnosis;
 mod long_mode;
 mod mp_table;
+mod own_words;
 mod params;
+mod pvh;
 mod randomization;
 mod report;
 mod vmlinux;
@@ -20,6 +22,8 @@ use jumpjack_rando::{
 use jumpjack_telemetry::trace::Trace;
 use linux_loader::bootparam::setup_header;
 pub(crate) use long_mode::{CODE_SEGMENT, DATA_SEGMENT, GDT_LIMIT, TASK_SEGMENT};
+use own_words::OwnWords;
+use pvh::PvhKernel;
 pub use report::{EntropyBits, Randomization};
 
 use crate::devices::VirtioSlot;
@@ -35,9 +39,17 @@ pub(crate) struct Platform {
     pub root: Option<(Root, bool)>,
 }
 
+/// How the first vCPU enters a kernel.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Protocol {
+    Linux64,
+    Pvh,
+}
+
 /// A kernel that is in memory.
 pub(crate) struct Loaded {
     pub entry: PhysAddr,
+    pub protocol: Protocol,
     pub mode: Mode,
     pub needs: BootNeeds,
     /// Unless the kernel's own loader chooses it.
@@ -55,16 +67,27 @@ pub(crate) fn load(
     memory: &mut FreshMemory,
     trace: &Trace,
 ) -> Result<Loaded> {
-    let source = source.try_clone()?;
+    let mut source = source.try_clone()?;
     let mut line = command_line::compose(&source, platform)?;
+    let words = OwnWords::of(&line)?;
+    source.least_randomization = source.least_randomization.max(words.least_randomization);
+    source.expose_symbols |= words.expose_symbols;
     let loaded = match source.kernel.format()? {
-        Format::Elf => vmlinux::load(source, &mut line, platform.memory, memory, trace)?,
+        Format::Elf => match PvhKernel::find(&source.kernel) {
+            Some(kernel) => kernel.load(&source, &line, platform.memory, memory)?,
+            None => vmlinux::load(source, &mut line, platform.memory, memory, trace)?,
+        },
         Format::BzImage => bzimage::load(&source, &mut line, platform.memory, memory, trace)?,
     };
     trace.time("boot data", || {
         command_line::write(&line, memory)?;
-        params::write(&loaded, platform.memory, memory)?;
-        long_mode::write_tables(&loaded.kernel, memory);
+        match loaded.protocol {
+            Protocol::Linux64 => {
+                params::write(&loaded, platform.memory, memory)?;
+                long_mode::write_tables(&loaded.kernel, memory);
+            }
+            Protocol::Pvh => pvh::write_start_info(&loaded, platform.memory, memory),
+        }
         mp_table::write(platform.topology, memory);
         acpi::write(platform, memory);
         foresee_first_writes(&loaded, platform.memory, memory);

@@ -1,7 +1,7 @@
 //! `boot_params`, the page that tells the kernel where everything is.
 
 use jumpjack_error::Result;
-use jumpjack_rando::{PhysAddr, Seed};
+use jumpjack_rando::{PhysAddr, PhysRange, Seed};
 use linux_loader::bootparam::{boot_e820_entry, boot_params};
 use vm_memory::ByteValued;
 use zerocopy::IntoBytes;
@@ -17,6 +17,15 @@ const E820_RAM: u32 = 1;
 const E820_RESERVED: u32 = 2;
 const SETUP_RNG_SEED: u32 = 9;
 
+/// The regions of physical memory, and the type of each.
+pub(super) fn e820(map: MemoryMap) -> impl Iterator<Item = (PhysRange, u32)> {
+    let low = [
+        (PhysAddr(0)..MP_TABLE, E820_RAM),
+        (MP_TABLE..HIGH_MEMORY, E820_RESERVED),
+    ];
+    (low.into_iter()).chain(map.high_ram().map(|range| (range, E820_RAM)))
+}
+
 pub(super) fn write(loaded: &Loaded, map: MemoryMap, memory: &mut FreshMemory) -> Result<()> {
     let mut params = boot_params {
         hdr: loaded.header,
@@ -30,14 +39,7 @@ pub(super) fn write(loaded: &Loaded, map: MemoryMap, memory: &mut FreshMemory) -
         params.hdr.ramdisk_image = to_u32(initrd.start.0);
         params.hdr.ramdisk_size = to_u32(initrd.end - initrd.start);
     }
-    let low = [
-        (PhysAddr(0)..MP_TABLE, E820_RAM),
-        (MP_TABLE..HIGH_MEMORY, E820_RESERVED),
-    ];
-    for (range, kind) in low
-        .into_iter()
-        .chain(map.high_ram().map(|range| (range, E820_RAM)))
-    {
+    for (range, kind) in e820(map) {
         params.e820_table[usize::from(params.e820_entries)] = boot_e820_entry {
             addr: range.start.0,
             size: range.end - range.start,

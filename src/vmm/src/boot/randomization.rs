@@ -11,11 +11,18 @@ use crate::BootSource;
 pub(super) struct Request {
     /// `None` asks for the strongest that the kernel allows.
     mode: Option<Mode>,
+    pub least: Mode,
     has_seed: bool,
 }
 
 impl Request {
     pub fn new(source: &BootSource, has_nokaslr: bool) -> Result<Self> {
+        let demanded = source.least_randomization;
+        let shortfall = |cause: &str| {
+            Error::new(format!("at least {demanded} is demanded, but {cause}")).help(
+                "take that out, or else --randomization or jumpjack.randomization in boot_args",
+            )
+        };
         let mode = match source.randomization {
             Some(mode @ (Mode::Kaslr | Mode::Fgkaslr)) if has_nokaslr => {
                 return Err(Error::new(format!(
@@ -23,14 +30,21 @@ impl Request {
                 ))
                 .help("take nokaslr out, or use \"randomization\": \"none\""));
             }
+            Some(mode) if mode < demanded => {
+                return Err(shortfall(&format!("randomization is \"{mode}\"")));
+            }
+            None if has_nokaslr && demanded > Mode::None => {
+                return Err(shortfall("boot_args has nokaslr"));
+            }
             None if has_nokaslr => {
-                log::warn!("the kernel is not randomized, because boot_args has nokaslr");
+                log::error!("the kernel is not randomized, because boot_args has nokaslr");
                 Some(Mode::None)
             }
             mode => mode,
         };
         Ok(Self {
             mode,
+            least: mode.unwrap_or(demanded),
             has_seed: source.seed.is_some(),
         })
     }
@@ -42,23 +56,18 @@ impl Request {
     /// The mode in force for a kernel that `allows` so much, for the reason given.
     pub fn grant(&self, kernel: &Path, allows: Mode, shortfall: Shortfall) -> Result<Mode> {
         let (name, Shortfall { why, help }) = (kernel.display(), shortfall);
-        let mode = match self.mode {
-            Some(Mode::Fgkaslr) if allows < Mode::Fgkaslr => {
-                return Err(
-                    Error::new(format!("cannot randomize functions of \"{name}\": {why}"))
-                        .help(help),
-                );
-            }
-            Some(mode) if allows < mode => {
-                return Err(Error::new(format!("cannot randomize \"{name}\": {why}")).help(help));
-            }
-            Some(mode) => mode,
-            None if allows == Mode::None => {
-                log::warn!("the kernel \"{name}\" is not randomized: {why}; {help}");
-                allows
-            }
-            None => allows,
-        };
+        if allows < self.least {
+            let what = match self.least {
+                Mode::Fgkaslr => "functions of ",
+                _ => "",
+            };
+            return Err(Error::new(format!("cannot randomize {what}\"{name}\": {why}")).help(help));
+        }
+        if (self.mode, allows) == (None, Mode::None) {
+            // Some platforms log nothing less.
+            log::error!("the kernel \"{name}\" is not randomized: {why}; {help}");
+        }
+        let mode = self.mode.unwrap_or(allows);
         if mode == Mode::None && self.has_seed {
             log::warn!("randomization_seed has no effect, because the kernel is not randomized");
         }
@@ -85,6 +94,10 @@ impl Shortfall {
     pub const FIXED_LOADER: Self = Self {
         why: "it was built without CONFIG_RANDOMIZE_BASE",
         help: "build it with that option, or build a kernel with kernels/build",
+    };
+    pub const PVH_ONLY: Self = Self {
+        why: "it can be entered only by PVH, at the address that it was linked for",
+        help: "accept that with \"randomization\": \"none\", or boot Linux",
     };
     pub const OWN_LOADER: Self = Self {
         why: "it is a bzImage, which its own loader randomizes",

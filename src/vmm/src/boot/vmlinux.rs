@@ -8,7 +8,7 @@ use jumpjack_telemetry::trace::Trace;
 use linux_loader::bootparam::setup_header;
 
 use super::randomization::{Request, Shortfall};
-use super::{BootNeeds, Loaded, command_line, does_not_fit, load_initrd};
+use super::{BootNeeds, Loaded, Protocol, command_line, does_not_fit, load_initrd};
 use crate::memory::FreshMemory;
 use crate::memory_map::DEVICE_HOLE;
 use crate::{BootSource, MemoryMap, to_u32};
@@ -33,7 +33,7 @@ pub(super) fn load(
     } else {
         kernel.mode()
     };
-    let shortfall = if allows == Mode::None && source.randomization != Some(Mode::Fgkaslr) {
+    let shortfall = if allows == Mode::None && request.least < Mode::Fgkaslr {
         Shortfall::NO_TABLE
     } else {
         Shortfall::NO_PLAN
@@ -96,6 +96,7 @@ pub(super) fn load(
     };
     Ok(Loaded {
         entry,
+        protocol: Protocol::Linux64,
         mode,
         needs: BootNeeds::of(line),
         header,

@@ -17,6 +17,8 @@ pub struct BootSource {
     pub arguments: Option<String>,
     /// A mode that the boot must have. Without one, it gets the strongest that the kernel allows.
     pub randomization: Option<Mode>,
+    /// The operator's demand, which neither that mode nor the kernel may fall short of.
+    pub least_randomization: Mode,
     /// Reproduces a layout. Without one, the operating system gives it.
     pub seed: Option<Seed>,
     /// Keeps `/proc/kallsyms` in a guest whose functions are shuffled.
@@ -32,6 +34,7 @@ impl BootSource {
             initrd: None,
             arguments: None,
             randomization: None,
+            least_randomization: Mode::None,
             seed: None,
             expose_symbols: false,
         }

@@ -19,6 +19,8 @@ pub struct Drive {
     pub backend: Arc<dyn BlockBackend>,
     /// Whether the guest can flush.
     pub cache: CacheMode,
+    /// Whether its file is left unlocked, so that other guests can write to it too.
+    pub is_shared: bool,
     /// Set on the drive that holds the root file system.
     pub root: Option<Root>,
     /// On bytes and requests, reads and writes together.
@@ -26,12 +28,13 @@ pub struct Drive {
 }
 
 impl Drive {
-    /// A drive that is not the root, and that the guest cannot flush.
+    /// A drive that is not the root, honours flushes, and is locked.
     pub fn new(id: impl Into<String>, backend: impl BlockBackend + 'static) -> Self {
         Self {
             id: id.into(),
             backend: Arc::new(backend),
-            cache: CacheMode::Unsafe,
+            cache: CacheMode::Writeback,
+            is_shared: false,
             root: None,
             limit: RateLimit::default(),
         }

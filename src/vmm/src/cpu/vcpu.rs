@@ -9,7 +9,7 @@ use kvm_bindings::{CpuId, Msrs, kvm_dtable, kvm_msr_entry, kvm_regs};
 use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 
 use super::xsave::XsaveSize;
-use crate::boot::{CODE_SEGMENT, DATA_SEGMENT, GDT_LIMIT, TASK_SEGMENT};
+use crate::boot::{CODE_SEGMENT, DATA_SEGMENT, GDT_LIMIT, Protocol, TASK_SEGMENT};
 use crate::devices::Bus;
 use crate::exit::Ending;
 use crate::gate::Gate;
@@ -24,7 +24,8 @@ jumpjack_telemetry::counters! {
 /// What firmware would have set: fast string copies, and write-back caching for all memory.
 const FIRMWARE_MSRS: [(u32, u64); 2] = [(0x1a0, 1), (0x2ff, 1 << 11 | 6)];
 
-const CR0_PROTECTED_PAGED: u64 = 1 | 1 << 4 | 1 << 5 | 1 << 31;
+const CR0_PROTECTED: u64 = 1 | 1 << 4;
+const CR0_PROTECTED_PAGED: u64 = CR0_PROTECTED | 1 << 5 | 1 << 31;
 const CR4_PAE: u64 = 1 << 5;
 const EFER_LONG_MODE: u64 = 1 << 8 | 1 << 10;
 const INTERRUPTS_OFF: u64 = 2;
@@ -103,8 +104,8 @@ impl Vcpu {
         let _ = self.fd.kvmclock_ctrl();
     }
 
-    /// Points the first vCPU at the kernel, in long mode. The kernel starts the others.
-    pub fn enter_kernel(&self, entry: PhysAddr) -> Result<()> {
+    /// Points the first vCPU at the kernel. The kernel starts the others.
+    pub fn enter_kernel(&self, entry: PhysAddr, protocol: Protocol) -> Result<()> {
         let mut special = self
             .fd
             .get_sregs()
@@ -112,24 +113,29 @@ impl Vcpu {
         special.cs = CODE_SEGMENT;
         [special.ds, special.es, special.fs, special.gs, special.ss] = [DATA_SEGMENT; 5];
         special.tr = TASK_SEGMENT;
-        special.gdt = kvm_dtable {
-            base: GDT.0,
-            limit: GDT_LIMIT,
-            ..Default::default()
-        };
         special.idt = kvm_dtable::default();
-        (special.cr0, special.cr3, special.cr4, special.efer) =
-            (CR0_PROTECTED_PAGED, PAGE_TABLES.0, CR4_PAE, EFER_LONG_MODE);
-        self.fd
-            .set_sregs(&special)
-            .map_err(failed("set a vCPU's registers"))?;
-        let general = kvm_regs {
+        let mut general = kvm_regs {
             rip: entry.0,
-            rsi: BOOT_PARAMS.0,
             rsp: BOOT_STACK.0,
             rflags: INTERRUPTS_OFF,
             ..Default::default()
         };
+        match protocol {
+            Protocol::Linux64 => {
+                (special.gdt.base, special.gdt.limit) = (GDT.0, GDT_LIMIT);
+                (special.cr0, special.cr3, special.cr4, special.efer) =
+                    (CR0_PROTECTED_PAGED, PAGE_TABLES.0, CR4_PAE, EFER_LONG_MODE);
+                general.rsi = BOOT_PARAMS.0;
+            }
+            // The kernel brings a GDT of its own.
+            Protocol::Pvh => {
+                (special.cs.l, special.cs.db, special.cr0) = (0, 1, CR0_PROTECTED);
+                general.rbx = BOOT_PARAMS.0;
+            }
+        }
+        self.fd
+            .set_sregs(&special)
+            .map_err(failed("set a vCPU's registers"))?;
         self.fd
             .set_regs(&general)
             .map_err(failed("set a vCPU's registers"))

@@ -1,6 +1,7 @@
 //! A running machine.
 
 mod control;
+mod drive_locks;
 mod save;
 mod start;
 mod threads;
@@ -8,6 +9,7 @@ mod threads;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 
+use drive_locks::DriveLocks;
 use jumpjack_error::Result;
 use kvm_ioctls::{Kvm, VmFd};
 use rustix::event::PollFlags;
@@ -19,14 +21,18 @@ use crate::devices::Bus;
 use crate::exit::Ending;
 use crate::gate::Gate;
 use crate::memory::Memory;
-use crate::snapshot::Bases;
-use crate::{Exit, Metrics, Randomization, wait};
+use crate::snapshot::History;
+use crate::{Exit, FileLock, Metrics, Randomization, wait};
 
 /// A microVM that has started. Dropping it stops the guest.
 pub struct Machine {
     threads: Threads,
     randomization: Randomization,
-    bases: Bases,
+    history: History,
+    /// On the memory file that the guest runs from.
+    mapped: Option<FileLock>,
+    /// After the threads, which write to the images until they end.
+    drive_locks: DriveLocks,
 }
 
 /// What the machine's threads share.

@@ -1,6 +1,5 @@
 //! Taking a snapshot.
 
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use jumpjack_error::{Context, Error, Result};
@@ -9,12 +8,12 @@ use super::Machine;
 use crate::cpu::VcpuState;
 use crate::devices::virtio::block::{self, Block};
 use crate::kvm::VmState;
-use crate::snapshot::{Bases, Replacement, Stamp, save_memory};
+use crate::snapshot::{Destination, Stamp};
 use crate::{Snapshot, SnapshotKind, lock};
 
 impl Machine {
-    /// Writes a snapshot of a paused machine, which can go on afterwards as if nothing had happened.
-    /// `setup` is kept in it for [`Snapshot::setup`].
+    /// Writes a snapshot of a paused machine, and lets go of its drives for a clone to use. If none
+    /// does, it can go on as if nothing had happened. `setup` is kept for [`Snapshot::setup`].
     pub fn save(
         &mut self,
         kind: SnapshotKind,
@@ -28,8 +27,8 @@ impl Machine {
             );
         }
         let parts = &self.threads.parts;
-        Replacement::check_apart([state_path, memory_path])?;
-        let state_file = Replacement::begin(state_path)?;
+        let (drives, mapped) = (self.drive_locks.files(), self.mapped.as_ref());
+        let destination = Destination::open(state_path, memory_path, drives, mapped)?;
         // The snapshot counts on the drives, so what is durable must be so before it is.
         for drive in parts
             .bus
@@ -41,7 +40,7 @@ impl Machine {
                 .with_device(|drive: &mut Block| drive.flush_if_durable())
                 .context(|| format!("cannot flush {}", drive.name()))?;
         }
-        let mut snapshot = Snapshot {
+        let snapshot = Snapshot {
             setup,
             stamp: Stamp::new()?,
             randomization: self.randomization.clone(),
@@ -52,46 +51,15 @@ impl Machine {
                 .collect::<Result<_>>()?,
             vm: VmState::save(&parts.vm)?,
             devices: parts.bus.save(),
+            chain: None,
+            journal_bases: Vec::new(),
+            journal: None,
             former: None,
         };
-        let state = snapshot.encode()?;
-        state_file.write(|file| file.write_all_at(&state, 0))?;
         let changed = parts.memory.changed_pages(&parts.vm)?;
-        let memory_file = save_memory(
-            (&parts.memory, changed),
-            (kind, snapshot.stamp),
-            &mut self.bases,
-            memory_path,
-        )?;
-        // Two files cannot be renamed in one step. So the state file goes first, and serves both the
-        // old memory file and the new until that is in place too.
-        if memory_file.is_some() {
-            snapshot.former = Snapshot::standing(state_path, memory_path).map(Box::new);
-        }
-        if snapshot.former.is_some() {
-            let both = snapshot.encode()?;
-            state_file.write(|file| file.write_all_at(&both, 0))?;
-        }
-        let mut files: Vec<_> = memory_file.into_iter().chain([state_file]).collect();
-        if snapshot.former.is_some() {
-            files.reverse();
-        }
-        Replacement::commit(files)?;
+        destination.write(snapshot, kind, (&parts.memory, changed), &mut self.history)?;
         changed.clear();
-        self.bases = Bases::after(snapshot.stamp);
-        if snapshot.former.is_some()
-            && let Err(error) = replace(state_path, &state)
-        {
-            log::warn!(
-                "the snapshot is whole, but its state file still holds the former one too: {error}"
-            );
-        }
+        self.drive_locks.let_go();
         Ok(())
     }
-}
-
-fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
-    let new = Replacement::begin(path)?;
-    new.write(|file| file.write_all_at(bytes, 0))?;
-    Replacement::commit(vec![new])
 }

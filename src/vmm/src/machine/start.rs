@@ -10,6 +10,7 @@ use jumpjack_telemetry::trace::Trace;
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{Kvm, VmFd};
 
+use super::drive_locks::DriveLocks;
 use super::threads::Roster;
 use super::{Machine, Parts};
 use crate::boot::{self, Platform};
@@ -18,7 +19,7 @@ use crate::devices::{BootTimer, Bus, BusState, Doorbell, VirtioDevices};
 use crate::exit::Ending;
 use crate::gate::Gate;
 use crate::memory::{FreshMemory, Memory};
-use crate::snapshot::{Bases, map_memory};
+use crate::snapshot::{History, map_memory};
 use crate::{BootSource, Console, MachineConfig, MemorySource, Randomization, Snapshot, kvm};
 
 fn join<T>(thread: thread::ScopedJoinHandle<T>) -> T {
@@ -44,6 +45,7 @@ impl Machine {
     fn boot(config: &MachineConfig, source: &BootSource, console: Console) -> Result<Self> {
         let trace = &config.trace;
         let boot_timer = config.boot_timer.then(BootTimer::start);
+        let drive_locks = DriveLocks::take(&config.drives)?;
         let virtio = VirtioDevices::new(config)?;
         let platform = Platform {
             memory: config.memory,
@@ -79,7 +81,7 @@ impl Machine {
             );
         }
         let parts = trace.time("devices", || {
-            new.vcpus[0].enter_kernel(loaded.entry)?;
+            new.vcpus[0].enter_kernel(loaded.entry, loaded.protocol)?;
             let devices = (virtio, boot_timer, trace.clone());
             let mut parts = new.with_devices(memory.share()?, &console, devices, None)?;
             parts
@@ -92,7 +94,9 @@ impl Machine {
         Ok(Self {
             threads,
             randomization: Randomization::of(&loaded, load_time),
-            bases: Bases::default(),
+            history: History::Fresh,
+            mapped: None,
+            drive_locks,
         })
     }
 
@@ -113,7 +117,7 @@ impl Machine {
         let boot_timer = config.boot_timer.then(BootTimer::start);
         let virtio = VirtioDevices::new(config)?;
         let waiting = Roster::new(config, &virtio, &console).spawn()?;
-        let memory = map_memory(config, memory, snapshot.stamp)?;
+        let (memory, mapped) = map_memory(config, memory, snapshot)?;
         let kvm = kvm::open()?;
         let vm = kvm::create(&kvm, &memory.slots(), &virtio.doorbells())?;
         let passed = || match catch_up {
@@ -132,7 +136,9 @@ impl Machine {
         Ok(Self {
             threads: waiting.start(parts)?,
             randomization: snapshot.randomization.clone(),
-            bases: Bases::after(snapshot.stamp),
+            history: History::after(snapshot),
+            mapped,
+            drive_locks: DriveLocks::take_free(&config.drives),
         })
     }
 }

@@ -1,6 +1,7 @@
 //! Mapping a guest's RAM, and filling it before the guest can run.
 
 use std::fs::File;
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,11 +11,12 @@ use jumpjack_rando::{GuestRam, PhysAddr, PhysRange, SLOT_SIZE, Step, spawn_besid
 use jumpjack_telemetry::trace::Trace;
 use kvm_bindings::kvm_userspace_memory_region;
 use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw};
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
 
 use super::{Memory, PageServer, PageSet, Placement};
 use crate::memory_map::PAGE;
-use crate::{HugePages, MachineConfig, to_usize};
+use crate::{HugePages, MachineConfig, sparse, to_usize};
 
 /// RAM that nothing else can touch yet.
 pub(crate) struct FreshMemory {
@@ -75,7 +77,10 @@ impl FreshMemory {
             .no_reserve_swap();
         // SAFETY: the file could change under a reference, but only a kernel's loader takes any, and
         // no kernel is loaded into restored RAM.
-        let mapping = unsafe { options.map_copy(file) }?;
+        let mut mapping = unsafe { options.map_copy(file) }?;
+        if rustix::fs::fstatfs(file).is_ok_and(|it| it.f_type == libc::TMPFS_MAGIC) {
+            cover_holes(&mut mapping, file)?;
+        }
         Ok(Self {
             began_empty: false,
             ..Self::of_mapping(config, mapping, 0, to_usize(PAGE))
@@ -199,6 +204,33 @@ impl FreshMemory {
         let length = range.end.0.checked_sub(range.start.0)?;
         self.placement.offsets(range.start.0, to_usize(length))
     }
+}
+
+/// On a tmpfs, even reading a hole through a private mapping fills it in the file, for good. So each
+/// hole gets memory of its own.
+fn cover_holes(mapping: &mut MmapMut, file: &File) -> io::Result<()> {
+    /// Each takes two of the 65,530 mappings that Linux allows a process by default.
+    const MAX_HOLES: usize = 16_384;
+    let (size, mut next) = (mapping.len(), 0);
+    let data = sparse::data_ranges(file, size)?.into_iter();
+    let mut holes: Vec<_> = (data.chain(std::iter::once(size..size)))
+        .map(|data| std::mem::replace(&mut next, data.end)..data.start)
+        .filter(|hole| !hole.is_empty())
+        .collect();
+    holes.sort_by_key(|hole| std::cmp::Reverse(hole.len()));
+    for hole in holes.into_iter().take(MAX_HOLES) {
+        let pages = &mut mapping[hole];
+        // SAFETY: the pages are borrowed exclusively, and hold zeros both before and after.
+        unsafe {
+            mmap_anonymous(
+                pages.as_mut_ptr().cast(),
+                pages.len(),
+                ProtFlags::READ | ProtFlags::WRITE,
+                MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE,
+            )
+        }?;
+    }
+    Ok(())
 }
 
 impl GuestRam for FreshMemory {

@@ -113,15 +113,6 @@ impl Memory {
         self.note_write(at.0, bytes.len());
     }
 
-    /// Reads one of those.
-    pub fn read<const N: usize>(&self, at: PhysAddr) -> [u8; N] {
-        let mut bytes = [0; N];
-        self.regions
-            .read_slice(&mut bytes, GuestAddress(at.0))
-            .expect("every guest has its first MiB");
-        bytes
-    }
-
     /// Copies RAM from `offset` on, in the order of a memory file.
     pub fn copy_out(&self, mut offset: usize, mut bytes: &mut [u8]) {
         while !bytes.is_empty() {
@@ -131,6 +122,18 @@ impl Memory {
                 .read(bytes, address)
                 .expect("the offset is in RAM");
             (offset, bytes) = (offset + length, &mut bytes[length..]);
+        }
+    }
+
+    /// The reverse of [`Memory::copy_out`], before the guest runs.
+    pub fn copy_in(&self, mut offset: usize, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            let address = GuestAddress(self.placement.guest_address(offset));
+            let length = self
+                .regions
+                .write(bytes, address)
+                .expect("the offset is in RAM");
+            (offset, bytes) = (offset + length, &bytes[length..]);
         }
     }
 

@@ -1,14 +1,31 @@
 //! Snapshots: a state file, and the guest's RAM in a file of its own. docs/snapshots.md has the format.
 
-mod memory_file;
+mod chain;
+mod contents;
+mod destination;
+mod inspect;
+mod journal;
+mod load;
+mod marks;
+mod merge;
+mod plan;
 mod replacement;
 mod state_file;
+mod target;
 
 use std::path::{Path, PathBuf};
 
+use chain::Chain;
+pub(crate) use destination::Destination;
+pub use inspect::{check_snapshot, describe_snapshot_file};
+use journal::Journal;
 use jumpjack_error::{Context, Result};
-pub(crate) use memory_file::{Bases, Stamp, map_memory, save_memory};
-pub(crate) use replacement::Replacement;
+use jumpjack_rando::InputFile;
+pub(crate) use load::map_memory;
+use marks::Marks;
+pub(crate) use marks::Stamp;
+pub use merge::merge_diffs;
+pub(crate) use plan::History;
 use serde::{Deserialize, Serialize};
 pub use state_file::{SNAPSHOT_VERSION, snapshot_version};
 
@@ -31,7 +48,7 @@ pub enum SnapshotKind {
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum MemorySource {
-    /// A memory file, mapped privately. It must not change while the guest lives.
+    /// A memory file, mapped privately, and locked against snapshots for as long as the guest lives.
     File(PathBuf),
     /// The socket of a process that serves page faults through userfaultfd.
     PageServer(PathBuf),
@@ -46,8 +63,16 @@ pub struct Snapshot {
     pub(crate) vm: VmState,
     pub(crate) vcpus: Vec<VcpuState>,
     pub(crate) devices: BusState,
-    /// The snapshot that this one replaces, for as long as the memory file may still be its own.
+    /// Set for a diff in a file of its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) chain: Option<Chain>,
+    /// The memory files that the journal completes. With none, it holds all of the RAM.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) journal_bases: Vec<Stamp>,
+    #[serde(skip)]
+    pub(crate) journal: Option<Journal>,
+    /// In format 1, the snapshot that this one was replacing when its monitor was killed.
+    #[serde(default, skip_serializing)]
     pub(crate) former: Option<Box<Snapshot>>,
 }
 
@@ -58,32 +83,26 @@ impl Snapshot {
             .context(|| format!("cannot use the state file \"{}\"", path.display()))
     }
 
-    /// A monitor that is killed as it replaces a snapshot can leave a state file that holds both
-    /// the old state and the new. This takes the one that goes with `memory`.
+    /// Of the two states that a file of format 1 may hold, this takes the one that goes with `memory`.
     #[must_use]
     pub fn matching(mut self, memory: &MemorySource) -> Self {
+        let stamp_of = |path| Some(Marks::found_in(&InputFile::open(path).ok()?.into())?.stamp());
         match (self.former.take(), memory) {
-            (Some(former), MemorySource::File(path)) if Stamp::of(path) == Some(former.stamp) => {
+            (Some(former), MemorySource::File(path)) if stamp_of(path) == Some(former.stamp) => {
                 *former
             }
             _ => self,
         }
     }
 
-    /// The whole snapshot that these two files hold now, if they hold one.
-    pub(crate) fn standing(state_path: &Path, memory_path: &Path) -> Option<Self> {
-        let stamp = Stamp::of(memory_path)?;
-        let found = state_file::read(state_path).ok()?;
-        Some(found.matching(&MemorySource::File(memory_path.into()))).filter(|it| it.stamp == stamp)
+    /// How its guest's kernel was randomized.
+    pub fn randomization(&self) -> &Randomization {
+        &self.randomization
     }
 
     /// What was given to [`Machine::save`](crate::Machine::save), from which the caller sets up an
     /// equal machine.
     pub fn setup(&self) -> &serde_json::Value {
         &self.setup
-    }
-
-    pub(crate) fn encode(&self) -> Result<Vec<u8>> {
-        state_file::encode(self)
     }
 }

@@ -3,13 +3,16 @@
 use std::fs::File;
 use std::io::{self, Seek};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use jumpjack_error::{Context, Error, Result};
 
 use crate::Buffers;
+
+const NULL_DEVICE: u64 = libc::makedev(1, 3);
 
 /// The storage behind a drive. The device has checked that each transfer lies inside it.
 pub trait BlockBackend: Send + Sync {
@@ -27,12 +30,18 @@ pub trait BlockBackend: Send + Sync {
 
     /// Returns once every finished write would survive a loss of power.
     fn flush(&self) -> io::Result<()>;
+
+    /// The file of the host that holds its bytes, for the machine to lock.
+    fn file(&self) -> Option<Arc<File>> {
+        None
+    }
 }
 
-/// A raw image file, or a block device of the host.
+/// A raw image file or a block device of the host, or the null device as a drive of no size.
 #[derive(Debug)]
 pub struct FileBackend {
-    file: File,
+    file: Arc<File>,
+    is_null: bool,
     size: u64,
     read_only: bool,
     /// Linux reports lost writes to one sync only, and the next would claim success.
@@ -57,13 +66,16 @@ impl FileBackend {
                 }
                 _ => Err(error.into()),
             })?;
-            let kind = file.metadata()?.file_type();
-            if !kind.is_file() && !kind.is_block_device() {
+            let status = file.metadata()?;
+            let kind = status.file_type();
+            let is_null = kind.is_char_device() && status.rdev() == NULL_DEVICE;
+            if !kind.is_file() && !kind.is_block_device() && !is_null {
                 return Err(Error::new("it is neither a file nor a block device"));
             }
             Ok(Self {
                 size: file.seek(io::SeekFrom::End(0))?,
-                file,
+                file: file.into(),
+                is_null,
                 read_only,
                 has_lost_writes: AtomicBool::new(false),
             })
@@ -110,11 +122,18 @@ impl BlockBackend for FileBackend {
     }
 
     fn flush(&self) -> io::Result<()> {
+        if self.is_null {
+            return Ok(());
+        }
         if self.has_lost_writes.load(Ordering::SeqCst) {
             return Err(io::Error::other("an earlier flush failed"));
         }
         self.file
             .sync_data()
             .inspect_err(|_| self.has_lost_writes.store(true, Ordering::SeqCst))
+    }
+
+    fn file(&self) -> Option<Arc<File>> {
+        (!self.is_null).then(|| self.file.clone())
     }
 }
