@@ -3,20 +3,11 @@
 use jumpjack_image::Source;
 use tar::{Builder, EntryType, Header};
 
-/// A sparse file that claims gigabytes only takes time.
-const LARGEST_SPARSE_FILE: u64 = 1 << 20;
-
 pub fn convert(bytes: &[u8]) -> bool {
     // Else hardly any change would get past a header's checksum.
     let mut bytes = bytes.to_vec();
     for block in bytes.as_chunks_mut::<512>().0 {
         let mut header = Header::from_byte_slice(block).clone();
-        if header
-            .size()
-            .is_ok_and(|size| header.entry_type().is_gnu_sparse() && size > LARGEST_SPARSE_FILE)
-        {
-            return false;
-        }
         if block[257..].starts_with(b"ustar") {
             header.set_cksum();
             *block = *header.as_bytes();
@@ -48,12 +39,32 @@ fn tar(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
     tar.into_inner().expect("it is in memory")
 }
 
+/// A sparse file with attributes and an access control list.
+fn with_records() -> Vec<u8> {
+    let mut start = Builder::new(Vec::new());
+    let records = [
+        ("GNU.sparse.size", "9000"),
+        ("GNU.sparse.map", "1,2,8190,2"),
+        ("SCHILY.xattr.user.a", "b"),
+        ("SCHILY.acl.access", "u::rw-,u:1:r--,g::r--,m::r--,o::---"),
+        ("mtime", "1.5"),
+    ];
+    (start.append_pax_extensions(records.map(|(key, value)| (key, value.as_bytes()))))
+        .expect("it is in memory");
+    [
+        start.get_ref().clone(),
+        tar(&[(EntryType::Regular, "a", "text")]),
+    ]
+    .concat()
+}
+
 pub fn seeds() -> Vec<Vec<u8>> {
     use EntryType::{Char, Directory, Link, Regular, Symlink};
     let (long, digest) = ("long/".repeat(30), format!("sha256:{}", "0".repeat(64)));
     let index =
         format!(r#"{{"manifests": [{{"digest": "{digest}", "platform": {{"os": "linux"}}}}]}}"#);
     vec![
+        with_records(),
         tar(&[
             (Directory, "a", ""),
             (Regular, "a/b", "text"),

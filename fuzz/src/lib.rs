@@ -25,7 +25,7 @@ const fn target(name: &'static str, run: fn(&[u8]) -> bool, seeds: fn() -> Vec<V
 }
 
 /// All of them.
-pub const TARGETS: [Target; 17] = [
+pub const TARGETS: [Target; 18] = [
     target(
         "elf",
         |bytes| rando::elf(bytes) & machine::boot(bytes),
@@ -36,6 +36,7 @@ pub const TARGETS: [Target; 17] = [
         |bytes| rando::bzimage(bytes) & machine::boot(bytes),
         rando::bzimage_seeds,
     ),
+    target("pvh", machine::boot, seeds::pvh_kernels),
     target("relocs", rando::table, rando::table_seeds),
     target("prepared", rando::prepared_section, rando::section_seeds),
     target("link-map", rando::link_map, rando::link_map_seeds),

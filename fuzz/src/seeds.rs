@@ -1,4 +1,4 @@
-//! Seeds that come from the API's description and from a stored snapshot.
+//! Seeds that come from the API's description, a stored snapshot and small samples.
 
 use std::io::Read;
 
@@ -94,6 +94,15 @@ pub fn state_files() -> Vec<Vec<u8>> {
         .read_to_end(&mut bytes)
         .expect("it is sound");
     jumpjack_machine::fuzzing::state_file_seeds(&bytes)
+}
+
+pub fn pvh_kernels() -> Vec<Vec<u8>> {
+    vec![jumpjack_rando::sample::pvh_kernel(
+        b"\xf4",
+        0,
+        1 << 20,
+        1 << 20,
+    )]
 }
 
 /// Any bytes are moves, so these need only differ.

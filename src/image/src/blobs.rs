@@ -8,7 +8,7 @@ use std::path::Path;
 use jumpjack_error::{Context, Error, Result};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use sha2::{Digest as _, Sha256};
+use sha2::{Sha256, Sha512};
 
 use crate::draft::Draft;
 use crate::{MAKE_IT_AGAIN, damaged, quoted};
@@ -34,7 +34,7 @@ impl Blobs<'_> {
                 let file = node
                     .filter(|node| node.is(libc::S_IFREG))
                     .ok_or_else(missing)?;
-                Ok(Box::new(draft.reader(file.data)))
+                Ok(Box::new(draft.reader(&file.data)))
             }
             Self::Folder(folder) => {
                 let path = folder.join(name).canonicalize().map_err(|_| missing())?;
@@ -74,25 +74,24 @@ impl Blobs<'_> {
     }
 }
 
-/// A SHA-256, in hex digits.
+/// An algorithm, and hex digits.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Digest(String);
+pub struct Digest(String, String);
 
 impl TryFrom<String> for Digest {
-    type Error = String;
+    type Error = Error;
 
-    fn try_from(text: String) -> Result<Self, String> {
-        let is_hex = |digits: &&str| {
-            digits.len() == 64
-                && digits
-                    .bytes()
-                    .all(|it| matches!(it, b'0'..=b'9' | b'a'..=b'f'))
-        };
-        let digits = text.strip_prefix("sha256:").filter(is_hex);
-        digits
-            .map(|it| Self(it.into()))
-            .ok_or_else(|| format!("{} is not a SHA-256 digest", quoted(text.as_bytes())))
+    fn try_from(text: String) -> Result<Self> {
+        let is_hex = |byte: u8| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
+        let (name, digits) = text.split_once(':').unwrap_or_default();
+        match (name, digits.len(), digits.bytes().all(is_hex)) {
+            ("sha256", 64, true) | ("sha512", 128, true) => Ok(Self(name.into(), digits.into())),
+            _ => Err(damaged(format!(
+                "{} is not a SHA-256 or SHA-512 digest",
+                quoted(text.as_bytes())
+            ))),
+        }
     }
 }
 
@@ -100,11 +99,11 @@ impl Digest {
     /// Archives name a configuration after its digest, in one way or another.
     pub fn in_name(path: &str) -> Option<Self> {
         let digits = path.trim_end_matches(".json").rsplit(['/', ':']).next()?;
-        format!("sha256:{digits}").try_into().ok()
+        format!("sha{}:{digits}", digits.len() * 4).try_into().ok()
     }
 
     pub fn path(&self) -> String {
-        format!("blobs/sha256/{}", self.0)
+        format!("blobs/{}/{}", self.0, self.1)
     }
 
     /// Lets `work` read `source`, and then checks all of it.
@@ -113,28 +112,33 @@ impl Digest {
         source: &mut dyn Read,
         work: impl FnOnce(&mut dyn Read) -> Result<()>,
     ) -> Result<()> {
-        let mut hashing = Hashing(source, Sha256::new());
-        work(&mut hashing)?;
-        io::copy(&mut hashing, &mut io::sink())?;
-        let found: String = hashing
-            .1
-            .finalize()
-            .iter()
-            .map(|byte| format!("{byte:02x}"))
-            .collect();
-        if found != self.0 {
-            return Err(damaged(format!(
-                "it does not match its digest sha256:{}",
-                self.0
-            )));
+        let Self(algorithm, digits) = self;
+        let found = match &**algorithm {
+            "sha256" => hash::<Sha256>(source, work)?,
+            _ => hash::<Sha512>(source, work)?,
+        };
+        if found != *digits {
+            let cause = format!("it does not match its digest {algorithm}:{digits}");
+            return Err(damaged(cause));
         }
         Ok(())
     }
 }
 
-struct Hashing<'a>(&'a mut dyn Read, Sha256);
+fn hash<H: sha2::Digest>(
+    source: &mut dyn Read,
+    work: impl FnOnce(&mut dyn Read) -> Result<()>,
+) -> Result<String> {
+    let mut hashing = Hashing(source, H::new());
+    work(&mut hashing)?;
+    io::copy(&mut hashing, &mut io::sink())?;
+    let bytes = hashing.1.finalize();
+    Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
+}
 
-impl Read for Hashing<'_> {
+struct Hashing<'a, H>(&'a mut dyn Read, H);
+
+impl<H: sha2::Digest> Read for Hashing<'_, H> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         (self.0.read(buffer)).inspect(|&count| self.1.update(&buffer[..count]))
     }

@@ -15,11 +15,13 @@ fn is_bzip2(start: &[u8]) -> bool {
     start.starts_with(b"BZh") && start.get(4..10) == Some(b"1AY&SY")
 }
 
+/// pzstd begins with a frame that is to be skipped.
+fn is_zstd(start: &[u8]) -> bool {
+    start.starts_with(ZSTD) || matches!(start, [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..])
+}
+
 pub fn is_compressed(start: &[u8]) -> bool {
-    [GZIP, ZSTD, XZ]
-        .iter()
-        .any(|magic| start.starts_with(magic))
-        || is_bzip2(start)
+    start.starts_with(GZIP) || start.starts_with(XZ) || is_zstd(start) || is_bzip2(start)
 }
 
 pub fn unpacked<'a>(mut packed: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
@@ -28,7 +30,7 @@ pub fn unpacked<'a>(mut packed: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>
     let whole = BufReader::with_capacity(128 << 10, io::Cursor::new(start.clone()).chain(packed));
     Ok(if start.starts_with(GZIP) {
         Box::new(flate2::bufread::MultiGzDecoder::new(whole))
-    } else if start.starts_with(ZSTD) {
+    } else if is_zstd(&start) {
         Box::new(ZstdFrames {
             source: whole,
             frame: FrameDecoder::new(),

@@ -1,24 +1,32 @@
-//! Turns a tar, an OCI image layout or a `docker save` archive into an ext4 image.
+//! Turns a folder, a tar, an OCI image layout or a `docker save` archive into an ext4 image.
 //!
 //! An image is untrusted, so nothing is unpacked: names and links only ever exist in a tree in memory,
 //! and the files' bytes go straight to their blocks. That also keeps owners, modes and devices, which
 //! `mke2fs` takes from real files that only root could make.
 #![forbid(unsafe_code)]
 
+mod acl;
+mod attributes;
 mod blobs;
 mod compression;
 mod draft;
 mod ext4;
+mod folder;
+mod holes;
 mod layer;
 mod manifest;
+mod tar;
 mod tree;
 
 use std::io::Read;
 use std::path::Path;
 
 use blobs::Blobs;
-use draft::Draft;
+use draft::{Draft, Limits};
+pub use folder::attributes_of;
+pub use holes::{copy_sparsely, data_ranges};
 use jumpjack_error::{Context, Error, Result};
+use layer::Role;
 pub use manifest::Settings;
 
 /// What to convert.
@@ -27,6 +35,8 @@ pub enum Source<'a> {
     Archive(&'a mut dyn Read),
     /// The folder of an OCI image layout.
     Layout(&'a Path),
+    /// A folder that is the root itself.
+    Root(&'a Path),
 }
 
 /// Whether `folder` is an OCI image layout, and so not a root.
@@ -36,7 +46,7 @@ pub fn is_layout(folder: &Path) -> bool {
 
 /// Whether a file that begins with `start`, of 512 bytes if it has them, is worth converting.
 pub fn is_archive(start: &[u8]) -> bool {
-    compression::is_compressed(start) || layer::is_header(start)
+    compression::is_compressed(start) || tar::is_header(start)
 }
 
 /// Makes the file `image`, and gives the container's settings. `tag` chooses among several images.
@@ -44,11 +54,20 @@ pub fn is_archive(start: &[u8]) -> bool {
 pub fn convert(source: Source, tag: Option<&str>, image: &Path) -> Result<Settings> {
     let archive = match source {
         Source::Layout(folder) => return stack_layers(&Blobs::Folder(folder), tag, image),
+        Source::Root(root) => {
+            let mut draft = Draft::create(image, Limits::FOLDER)?;
+            folder::read(root, &mut draft)?;
+            return ext4::finish(draft).map(|()| Settings::default());
+        }
         Source::Archive(archive) => archive,
     };
     // Whether it is a root or holds a container shows only at its end.
-    let mut draft = Draft::create(image)?;
-    layer::apply(&mut compression::unpacked(archive)?, &mut draft)?;
+    let mut draft = Draft::create(image, Limits::ARCHIVE)?;
+    layer::apply(
+        &mut compression::unpacked(archive)?,
+        Role::Plain,
+        &mut draft,
+    )?;
     let blobs = Blobs::Archive(&draft);
     if manifest::is_among(&blobs) {
         std::fs::remove_file(image)?;
@@ -66,9 +85,9 @@ pub fn convert(source: Source, tag: Option<&str>, image: &Path) -> Result<Settin
 
 fn stack_layers(blobs: &Blobs, tag: Option<&str>, image: &Path) -> Result<Settings> {
     let container = manifest::read(blobs, tag)?;
-    let mut draft = Draft::create(image)?;
+    let mut draft = Draft::create(image, Limits::ARCHIVE)?;
     for (number, layer) in (1..).zip(&container.layers) {
-        (layer.read(blobs, |tar| layer::apply(tar, &mut draft)))
+        (layer.read(blobs, |tar| layer::apply(tar, Role::Layer, &mut draft)))
             .context(|| format!("layer {number} of {}", container.layers.len()))?;
     }
     ext4::finish(draft)?;

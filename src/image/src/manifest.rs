@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Read;
 
 use jumpjack_error::{Error, Result};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::blobs::{Blobs, Digest};
@@ -37,6 +38,9 @@ pub struct Settings {
     /// Empty if it names none.
     #[serde(deserialize_with = "or_default")]
     pub working_dir: String,
+    /// `USER` or `USER:GROUP`, by name or number. Empty if it names none.
+    #[serde(deserialize_with = "or_default")]
+    pub user: String,
 }
 
 /// Go writes null for an empty list.
@@ -52,8 +56,8 @@ pub struct Container {
 }
 
 pub enum Layer {
-    /// The digest is that of the file as it is stored.
-    Oci(Digest),
+    /// The digests of the file as it is stored, and of the tar in it.
+    Oci(Digest, Option<Digest>),
     /// The digest is that of the tar in it.
     Docker(String, Digest),
 }
@@ -65,8 +69,12 @@ impl Layer {
         work: impl FnOnce(&mut dyn Read) -> Result<()>,
     ) -> Result<()> {
         match self {
-            Self::Oci(digest) => digest.check(&mut blobs.open(&digest.path())?, |stored| {
-                work(&mut compression::unpacked(stored)?)
+            Self::Oci(digest, of_tar) => digest.check(&mut blobs.open(&digest.path())?, |stored| {
+                let tar = &mut compression::unpacked(stored)?;
+                match of_tar {
+                    Some(of_tar) => of_tar.check(tar, work),
+                    None => work(tar),
+                }
             }),
             Self::Docker(name, digest) => {
                 digest.check(&mut compression::unpacked(blobs.open(name)?)?, work)
@@ -96,7 +104,8 @@ struct Listing {
 
 #[derive(Deserialize)]
 struct Descriptor {
-    digest: Digest,
+    /// Checked only when it is used: that of another platform may be of any kind.
+    digest: String,
     platform: Option<Platform>,
     #[serde(default, deserialize_with = "or_default")]
     annotations: BTreeMap<String, String>,
@@ -107,6 +116,8 @@ struct Descriptor {
 struct Platform {
     os: String,
     architecture: String,
+    #[serde(deserialize_with = "or_default")]
+    variant: String,
 }
 
 #[derive(Deserialize)]
@@ -127,7 +138,9 @@ struct RootFs {
 
 impl Platform {
     fn check(&self) -> Result<()> {
-        let Self { os, architecture } = self;
+        let Self {
+            os, architecture, ..
+        } = self;
         if matches!((&**os, &**architecture), ("linux" | "", "amd64" | "")) {
             return Ok(());
         }
@@ -150,32 +163,15 @@ pub fn is_among(blobs: &Blobs) -> bool {
     saved(blobs).is_some() || blobs.open(LAYOUT_MARK).is_ok()
 }
 
-/// Where an archive is of both kinds, only Docker's manifest leaves out the platforms that were not saved.
+/// Where an archive is of both kinds, only Docker's manifest leaves out the platforms that were not
+/// saved. But it has just one, which is that of the machine that saved it.
 pub fn read(blobs: &Blobs, tag: Option<&str>) -> Result<Container> {
-    let (configuration, layers): (Configuration, Vec<_>) = match saved(blobs) {
-        Some(list) => {
-            let image = choose(list, tag, |image| image.repo_tags.clone())?;
-            let configuration: Configuration =
-                blobs.json(&image.config, Digest::in_name(&image.config).as_ref())?;
-            let digests = configuration.rootfs.diff_ids.clone();
-            if digests.len() != image.layers.len() {
-                return Err(damaged(
-                    "its manifest and its configuration list different layers",
-                ));
-            }
-            let layers = image.layers.into_iter().zip(digests);
-            (
-                configuration,
-                layers
-                    .map(|(name, digest)| Layer::Docker(name, digest))
-                    .collect(),
-            )
+    let (configuration, layers) = match saved(blobs).map(|it| read_saved(blobs, it, tag)) {
+        Some(Ok(other)) if other.0.platform.check().is_err() => {
+            read_layout(blobs, tag).unwrap_or(other)
         }
-        None => {
-            let (config, layers) = manifest_in_layout(blobs, tag)?;
-            let layers = layers.into_iter().map(|layer| Layer::Oci(layer.digest));
-            (blobs.json(&config.path(), Some(&config))?, layers.collect())
-        }
+        Some(saved) => saved?,
+        None => read_layout(blobs, tag)?,
     };
     configuration.platform.check()?;
     if layers.len() > MAX_LAYERS {
@@ -190,34 +186,74 @@ pub fn read(blobs: &Blobs, tag: Option<&str>) -> Result<Container> {
     })
 }
 
-fn manifest_in_layout(blobs: &Blobs, mut tag: Option<&str>) -> Result<(Digest, Vec<Descriptor>)> {
+type Parts = (Configuration, Vec<Layer>);
+
+fn different_layers() -> Error {
+    damaged("its manifest and its configuration list different layers")
+}
+
+fn read_saved(blobs: &Blobs, list: Vec<Saved>, tag: Option<&str>) -> Result<Parts> {
+    let image = choose(list, tag, |image| image.repo_tags.clone())?;
+    let configuration: Configuration =
+        blobs.json(&image.config, Digest::in_name(&image.config).as_ref())?;
+    let digests = configuration.rootfs.diff_ids.clone();
+    if digests.len() != image.layers.len() {
+        return Err(different_layers());
+    }
+    let layers = image.layers.into_iter().zip(digests);
+    let layers = layers.map(|(name, digest)| Layer::Docker(name, digest));
+    Ok((configuration, layers.collect()))
+}
+
+fn read_layout(blobs: &Blobs, mut tag: Option<&str>) -> Result<Parts> {
     let mut listing: Listing = blobs.json(INDEX, None)?;
     for depth in 0..MAX_NESTED_INDEXES {
-        let fit = |it: &Descriptor| it.platform.as_ref().map_or(Ok(()), Platform::check);
-        let (ours, others): (Vec<_>, Vec<_>) = listing
-            .manifests
-            .into_iter()
-            .partition(|it| fit(it).is_ok());
-        if ours.is_empty() {
-            others.iter().try_for_each(fit)?;
-        }
-        let names = |it: &Descriptor| {
-            NAME_ANNOTATIONS
-                .iter()
-                .filter_map(|key| it.annotations.get(*key).cloned())
-                .collect()
-        };
-        // Below the top they are variants of one image, and the first is the plainest.
-        let candidates = ours
-            .into_iter()
-            .take(if depth == 0 { usize::MAX } else { 1 });
-        let digest = choose(candidates.collect(), tag.take(), names)?.digest;
-        listing = blobs.json(&digest.path(), Some(&digest))?;
+        let mut candidates = for_our_platform(listing.manifests)?;
+        // Below the top they are variants of one image.
+        candidates.truncate(if depth == 0 { usize::MAX } else { 1 });
+        listing = choose(candidates, tag.take(), Descriptor::names)?.read(blobs)?;
         if let Some(config) = listing.config {
-            return Ok((config.digest, listing.layers));
+            let configuration: Configuration = config.read(blobs)?;
+            let mut digests = configuration.rootfs.diff_ids.clone().into_iter();
+            if ![0, listing.layers.len()].contains(&digests.len()) {
+                return Err(different_layers());
+            }
+            let layer = |it: Descriptor| Ok(Layer::Oci(it.digest.try_into()?, digests.next()));
+            let layers = listing.layers.into_iter().map(layer);
+            return Ok((configuration, layers.collect::<Result<_>>()?));
         }
     }
     Err(damaged("its indexes lead to no manifest"))
+}
+
+/// Of the variants under one name it keeps the plainest, which runs on every host. Those come first.
+fn for_our_platform(manifests: Vec<Descriptor>) -> Result<Vec<Descriptor>> {
+    let fit = |it: &Descriptor| it.platform.as_ref().map_or(Ok(()), Platform::check);
+    let (mut ours, others): (Vec<_>, Vec<_>) =
+        manifests.into_iter().partition(|it| fit(it).is_ok());
+    if ours.is_empty() {
+        others.iter().try_for_each(fit)?;
+    }
+    let variant = |it: &Descriptor| {
+        let named = it.platform.as_ref().map(|it| it.variant.as_str());
+        named.filter(|it| *it != "v1").unwrap_or("").to_owned()
+    };
+    ours.sort_by_cached_key(|it| (it.platform.is_none(), variant(it)));
+    let mut plainest = BTreeMap::new();
+    ours.retain(|it| *plainest.entry(it.names()).or_insert(variant(it)) == variant(it));
+    Ok(ours)
+}
+
+impl Descriptor {
+    fn names(&self) -> Vec<String> {
+        let name = |key: &&str| self.annotations.get(*key).cloned();
+        NAME_ANNOTATIONS.iter().filter_map(name).collect()
+    }
+
+    fn read<T: DeserializeOwned>(self, blobs: &Blobs) -> Result<T> {
+        let digest = Digest::try_from(self.digest)?;
+        blobs.json(&digest.path(), Some(&digest))
+    }
 }
 
 /// The one with `tag`. Without a tag: the only one, else the one that is `latest`.

@@ -1,14 +1,15 @@
 //! The image's names, as its layers change them.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Duration;
 
 use jumpjack_error::Result;
 use libc::{S_IFDIR, S_IFLNK, S_IFMT};
 
+use crate::attributes::Attributes;
 use crate::{damaged, quoted, too_large};
 
-/// Each entry and each folder that it implies counts, so this also bounds the memory.
-const MAX_NODES: usize = 1_000_000;
 const MAX_NAME: usize = 255;
 /// As in Linux.
 const MAX_LINKS_FOLLOWED: usize = 40;
@@ -19,11 +20,25 @@ type Name = Box<[u8]>;
 pub type NodeId = usize;
 pub const ROOT: NodeId = 0;
 
-/// Where a file's bytes, or a link's target, lie in the draft.
-#[derive(Clone, Copy, Default)]
+/// Where a file's bytes lie in the draft. What no extent has is a hole.
+#[derive(Default)]
 pub struct Data {
-    pub first_block: u32,
     pub length: u64,
+    pub extents: Vec<Extent>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Extent {
+    /// In the file, in blocks.
+    pub offset: u32,
+    pub first_block: u32,
+    pub blocks: u32,
+}
+
+impl Extent {
+    pub fn range(&self) -> Range<u32> {
+        self.first_block..self.first_block + self.blocks
+    }
 }
 
 #[derive(Default)]
@@ -31,7 +46,9 @@ pub struct Node {
     /// With the type.
     pub mode: u32,
     pub owner: [u32; 2],
-    pub modified: u32,
+    /// Since 1970.
+    pub modified: Duration,
+    pub attributes: Attributes,
     pub device: [u32; 2],
     pub data: Data,
     /// Of a symbolic link.
@@ -50,8 +67,10 @@ pub struct Child {
 
 impl Node {
     pub fn new(mode: u32) -> Self {
+        // Linux gives a link no other rights.
+        let rights = if mode & S_IFMT == S_IFLNK { 0o777 } else { 0 };
         Self {
-            mode,
+            mode: mode | rights,
             ..Self::default()
         }
     }
@@ -63,14 +82,17 @@ impl Node {
 
 pub struct Tree {
     pub nodes: Vec<Node>,
+    /// Each entry and each folder that it implies counts, so this also bounds the memory.
+    max_nodes: usize,
     layer: u32,
     steps: std::cell::Cell<u64>,
 }
 
 impl Tree {
-    pub fn new() -> Self {
+    pub fn new(max_nodes: usize) -> Self {
         Self {
             nodes: vec![Node::new(S_IFDIR | 0o755)],
+            max_nodes,
             layer: 0,
             steps: 0.into(),
         }
@@ -144,9 +166,10 @@ impl Tree {
     }
 
     pub fn add(&mut self, node: Node) -> Result<NodeId> {
-        if self.nodes.len() > MAX_NODES {
+        if self.nodes.len() > self.max_nodes {
             return Err(too_large(format!(
-                "it has more than the limit of {MAX_NODES} files"
+                "it has more than the limit of {} files",
+                self.max_nodes
             )));
         }
         self.nodes.push(node);

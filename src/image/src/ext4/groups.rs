@@ -7,22 +7,23 @@ use rustix::fs::{FallocateFlags, fallocate};
 
 use super::{FIRST_INODE, inode, put};
 use crate::draft::{BLOCK, Draft, RESERVED_BLOCKS, position};
-use crate::tree::Data;
 
 /// As many as a bitmap has bits.
 const GROUP: u32 = 32_768;
 const INODES_IN_BLOCK: u32 = 16;
+const DESCRIPTORS_IN_BLOCK: u32 = 128;
 const DESCRIPTOR: usize = 32;
-const SPARSE_SUPER2: u32 = 0x200;
+/// Extended attributes, and no spare superblocks.
+const COMPATIBLE: u32 = 0x8 | 0x200;
 /// Types in listings, extents, and flexible groups.
 const INCOMPATIBLE: u32 = 0x2 | 0x40 | 0x200;
-/// Sparse superblocks, large files, folders with any number of folders, and large inodes.
-const READ_ONLY_COMPATIBLE: u32 = 0x1 | 0x2 | 0x20 | 0x40;
+/// Sparse superblocks, large and huge files, folders with any number of folders, and large inodes.
+const READ_ONLY_COMPATIBLE: u32 = 0x1 | 0x2 | 0x8 | 0x20 | 0x40;
 
 #[derive(Default)]
 pub struct Usage {
-    pub data: Vec<Data>,
-    /// Their inodes.
+    pub blocks: Vec<Range<u32>>,
+    /// Their inodes, in ascending order.
     pub folders: Vec<u32>,
 }
 
@@ -48,7 +49,7 @@ impl Geometry {
                 blocks,
             })
         };
-        let most = u32::try_from(BLOCK / DESCRIPTOR).expect("it is 128");
+        let most = (RESERVED_BLOCKS - 1) * DESCRIPTORS_IN_BLOCK;
         (1..=most)
             .find_map(with)
             .expect("the limits on bytes and files leave room")
@@ -74,7 +75,7 @@ impl Bitmap {
     }
 }
 
-pub fn write(draft: &Draft, inodes: &[u8], usage: &Usage) -> Result<()> {
+pub fn write(draft: &Draft, inodes: &[u8], usage: Usage) -> Result<()> {
     let count = u32::try_from(inodes.len() / inode::SIZE).expect("the nodes have a limit");
     let geometry = Geometry::new(draft.next_block, count);
     let Geometry {
@@ -86,13 +87,8 @@ pub fn write(draft: &Draft, inodes: &[u8], usage: &Usage) -> Result<()> {
     let [block_maps, inode_maps, table] =
         [0, 1, 2].map(|part| geometry.tables.start + part * groups);
 
-    let mut used: Vec<_> = usage
-        .data
-        .iter()
-        .map(|data| data.range())
-        .filter(|it| !it.is_empty())
-        .collect();
-    used.extend([0..RESERVED_BLOCKS, geometry.tables.clone()]);
+    let (mut used, first_blocks) = (usage.blocks, 1 + groups.div_ceil(DESCRIPTORS_IN_BLOCK));
+    used.extend([0..first_blocks, geometry.tables.clone()]);
     used.sort_by_key(|range| range.start);
     erase_gaps(draft, &used)?;
     let (mut block_map, mut inode_map) = (Bitmap::new(groups), Bitmap::new(groups));
@@ -100,12 +96,12 @@ pub fn write(draft: &Draft, inodes: &[u8], usage: &Usage) -> Result<()> {
     // Bits that stand for nothing are set.
     block_map.set(blocks..groups * GROUP);
 
-    let mut start = vec![0; RESERVED_BLOCKS as usize * BLOCK];
+    let mut start = vec![0; first_blocks as usize * BLOCK];
     for (group, descriptor) in (0..groups).zip(start[BLOCK..].chunks_mut(DESCRIPTOR)) {
         let (first, bits) = (group * inodes_in_group, group * GROUP);
         inode_map.set(bits..bits + count.saturating_sub(first).min(inodes_in_group));
         inode_map.set(bits + inodes_in_group..bits + GROUP);
-        let is_here = |inode: &&u32| (**inode - 1) / inodes_in_group == group;
+        let folders_up_to = |last| usage.folders.partition_point(|&inode| inode <= last) as u64;
         put::<4>(descriptor, 0, block_maps + group);
         put::<4>(descriptor, 4, inode_maps + group);
         put::<4>(descriptor, 8, table + first / INODES_IN_BLOCK);
@@ -114,7 +110,7 @@ pub fn write(draft: &Draft, inodes: &[u8], usage: &Usage) -> Result<()> {
         put::<2>(
             descriptor,
             16,
-            usage.folders.iter().filter(is_here).count() as u64,
+            folders_up_to(first + inodes_in_group) - folders_up_to(first),
         );
     }
     let free =
@@ -165,7 +161,7 @@ fn superblock(bytes: &mut [u8], geometry: &Geometry, [free_blocks, free_inodes]:
         // The revision.
         (0x4c, 1),
         (0x54, FIRST_INODE),
-        (0x5c, SPARSE_SUPER2),
+        (0x5c, COMPATIBLE),
         (0x60, INCOMPATIBLE),
         (0x64, READ_ONLY_COMPATIBLE),
         // Names are hashed as signed bytes. Without a choice, Linux would want to record one.

@@ -1,17 +1,25 @@
-//! Inodes and their extents.
+//! Inodes.
 
-use libc::{S_IFBLK, S_IFCHR, S_IFDIR, S_IFIFO, S_IFLNK, S_IFMT, S_IFREG};
+use libc::{S_IFBLK, S_IFCHR, S_IFDIR, S_IFIFO, S_IFLNK, S_IFMT, S_IFREG, S_IFSOCK};
 
 use super::{INLINE, put};
-use crate::draft::BLOCK;
-use crate::tree::{Data, Node};
+use crate::tree::Node;
 
 pub const SIZE: usize = 256;
 const USES_EXTENTS: u32 = 0x8_0000;
-const LONGEST_EXTENT: u32 = 32_768;
-/// Of an extent, an index entry, and the header before them.
-const RECORD: usize = 12;
-const EXTENTS_IN_INODE: u32 = 4;
+/// In the year 2446.
+const LATEST_SECOND: u64 = (1 << 34) - (1 << 31) - 1;
+
+/// What a node has been given in the file system.
+pub struct Storage {
+    pub links: u32,
+    pub length: u64,
+    /// Those of its extent tree and its attributes too.
+    pub blocks: u64,
+    /// The top of that tree.
+    pub extents: Option<Vec<u8>>,
+    pub attributes: Option<u32>,
+}
 
 pub fn type_in_listing(mode: u32) -> u8 {
     match mode & S_IFMT {
@@ -20,76 +28,41 @@ pub fn type_in_listing(mode: u32) -> u8 {
         S_IFCHR => 3,
         S_IFBLK => 4,
         S_IFIFO => 5,
+        S_IFSOCK => 6,
         _ => 7,
     }
 }
 
-fn header(node: &mut [u8], entries: u32, depth: u16) {
-    let room = node.len() / RECORD - 1;
-    put::<2>(node, 0, 0xf30a_u16);
-    put::<2>(node, 2, entries);
-    put::<2>(node, 4, room as u64);
-    put::<2>(node, 6, depth);
-}
-
-fn extents(node: &mut [u8], data: Data) {
-    header(node, data.blocks().div_ceil(LONGEST_EXTENT), 0);
-    let offsets = (0..data.blocks()).step_by(LONGEST_EXTENT as usize);
-    for (record, offset) in node.chunks_mut(RECORD).skip(1).zip(offsets) {
-        put::<4>(record, 0, offset);
-        put::<2>(record, 4, LONGEST_EXTENT.min(data.blocks() - offset));
-        put::<4>(record, 8, data.first_block + offset);
-    }
-}
-
-/// A block of extents, for a file that has too many for its inode. One is enough for 42 GiB.
-pub fn leaf(data: Data) -> Option<Vec<u8>> {
-    (data.blocks() > EXTENTS_IN_INODE * LONGEST_EXTENT).then(|| {
-        let mut block = vec![0; BLOCK];
-        extents(&mut block, data);
-        block
-    })
-}
-
-pub fn write(inode: &mut [u8], node: &Node, links: u32, data: Data, leaf: Option<Data>) {
-    let ([user, group], length) = (node.owner, data.length.max(node.target.len() as u64));
-    let sectors = (data.blocks() + u32::from(leaf.is_some())) * 8;
-    let has_extents = node.is(S_IFREG) || data.length > 0;
+pub fn write(inode: &mut [u8], node: &Node, storage: &Storage) {
+    let ([user, group], sectors) = (node.owner, storage.blocks * 8);
     for (at, value) in [
         (0, node.mode),
         (2, user),
         (24, group),
-        (26, links),
+        (26, storage.links),
         (120, user >> 16),
         (122, group >> 16),
         (128, 32),
     ] {
         put::<2>(inode, at, value);
     }
-    let flags = if has_extents { USES_EXTENTS } else { 0 };
-    // The seconds have a sign, and an extra word adds 2^32 to them.
-    let (time, epoch) = (node.modified, node.modified >> 31);
-    for (at, value) in [
-        (8, time),
-        (12, time),
-        (16, time),
-        (28, sectors),
-        (32, flags),
-        (132, epoch),
-        (136, epoch),
-        (140, epoch),
-    ] {
-        put::<4>(inode, at, value);
+    // The seconds have a sign. An extra word has the nanoseconds, and how often to add 2^32.
+    let seconds = node.modified.as_secs().min(LATEST_SECOND);
+    let extra = (seconds + (1 << 31)) >> 32 | u64::from(node.modified.subsec_nanos()) << 2;
+    for (at, extra_at) in [(8, 140), (12, 132), (16, 136)] {
+        put::<4>(inode, at, seconds);
+        put::<4>(inode, extra_at, extra);
     }
-    put::<4>(inode, 4, length);
-    put::<4>(inode, 108, length >> 32);
+    put::<4>(inode, 4, storage.length);
+    put::<4>(inode, 108, storage.length >> 32);
+    put::<4>(inode, 28, sectors);
+    put::<2>(inode, 116, sectors >> 32);
+    put::<4>(inode, 104, storage.attributes.unwrap_or(0));
 
     let map = &mut inode[40..][..INLINE];
-    if let Some(leaf) = leaf {
-        header(map, 1, 1);
-        put::<4>(map, RECORD + 4, leaf.first_block);
-    } else if has_extents {
-        extents(map, data);
+    if let Some(extents) = &storage.extents {
+        map.copy_from_slice(extents);
+        put::<4>(inode, 32, USES_EXTENTS);
     } else if node.is(S_IFLNK) {
         map[..node.target.len()].copy_from_slice(&node.target);
     } else {

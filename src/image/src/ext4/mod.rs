@@ -1,18 +1,24 @@
 //! Completes a draft as an ext4 file system that is only ever read.
 //!
-//! With flexible groups and no spare superblocks, everything but the first two blocks may lie anywhere.
+//! With flexible groups and no spare superblocks, everything but the first few blocks may lie anywhere.
 //! So the files stay where they are, and the folders, the bitmaps and the inodes follow them.
 
+mod extents;
 mod groups;
 mod inode;
 
-use jumpjack_error::Result;
-use libc::S_IFDIR;
+use std::collections::HashMap;
 
-use crate::draft::{BLOCK, Draft};
-use crate::too_large;
+use jumpjack_error::Result;
+use libc::{S_IFDIR, S_IFREG};
+use sha2::{Digest, Sha256};
+
+use crate::acl::Accounts;
+use crate::draft::{BLOCK, Draft, position};
 use crate::tree::{Data, Node, NodeId, ROOT, Tree};
+use crate::{attributes, too_large};
 use groups::Usage;
+use inode::Storage;
 
 const ROOT_INODE: u32 = 2;
 /// The lower numbers are reserved.
@@ -74,46 +80,98 @@ pub fn finish(mut draft: Draft) -> Result<()> {
         let folder = draft.tree.add(Node::new(S_IFDIR | 0o700))?;
         draft.tree.name(ROOT, b"lost+found", folder)?;
     }
-    let tree = std::mem::replace(&mut draft.tree, Tree::new());
+    let accounts = Accounts::of(&draft)?;
+    let tree = std::mem::replace(&mut draft.tree, Tree::new(0));
     let (order, places) = number(&tree)?;
-    let mut usage = Usage::default();
+    let mut writer = Writer {
+        draft,
+        accounts,
+        usage: Usage::default(),
+        attribute_blocks: HashMap::new(),
+    };
     let mut inodes = vec![0; (order.len() + FIRST_INODE as usize - 2) * inode::SIZE];
     for (place, numbered) in order.iter().enumerate() {
         let (node, own) = (&tree.nodes[numbered.node], number_at(place));
-        let mut keep = |bytes: &[u8]| draft.append(bytes, bytes.len() as u64);
         let data = if node.is(S_IFDIR) {
-            usage.folders.push(own);
+            writer.usage.folders.push(own);
             let dots = [(&b"."[..], own, S_IFDIR), (b"..", numbered.parent, S_IFDIR)];
-            let children = node.children.iter();
-            let children = children.map(|(name, it)| {
-                (
-                    &**name,
-                    number_at(places[it.node]),
-                    tree.nodes[it.node].mode,
-                )
+            let children = node.children.iter().map(|(name, it)| {
+                let mode = tree.nodes[it.node].mode;
+                (&**name, number_at(places[it.node]), mode)
             });
-            keep(&listing(dots.into_iter().chain(children)))?
+            &(writer.draft).append(&listing(dots.into_iter().chain(children)))?
         } else if node.target.len() >= INLINE {
-            keep(&node.target)?
+            &writer.draft.append(&node.target)?
         } else {
-            node.data
+            &node.data
         };
-        let leaf = inode::leaf(data).map(|block| keep(&block)).transpose()?;
-        usage.data.extend([data].into_iter().chain(leaf));
-        let links = if numbered.links > MAX_HARD_LINKS {
-            1
-        } else {
-            numbered.links
-        };
+        let storage = writer.store(node, data, numbered.links)?;
         inode::write(
             &mut inodes[(own as usize - 1) * inode::SIZE..],
             node,
-            links,
-            data,
-            leaf,
+            &storage,
         );
     }
-    groups::write(&draft, &inodes, &usage)
+    for &(block, references) in writer.attribute_blocks.values() {
+        let at = position(block) + attributes::REFERENCES as u64;
+        writer.draft.write(&references.to_le_bytes(), at)?;
+    }
+    groups::write(&writer.draft, &inodes, writer.usage)
+}
+
+struct Writer {
+    draft: Draft,
+    accounts: Accounts,
+    usage: Usage,
+    /// By their digest: where each is, and how many files share it.
+    attribute_blocks: HashMap<[u8; 32], (u32, u32)>,
+}
+
+impl Writer {
+    fn store(&mut self, node: &Node, data: &Data, links: u32) -> Result<Storage> {
+        let attributes = self.store_attributes(node)?;
+        let mut blocks = u64::from(attributes.is_some());
+        for extent in &data.extents {
+            self.usage.blocks.push(extent.range());
+            blocks += u64::from(extent.blocks);
+        }
+        let tree = || {
+            extents::tree(&data.extents, |block| {
+                blocks += 1;
+                self.store_block(block)
+            })
+        };
+        let extents = (node.is(S_IFREG) || data.length > 0)
+            .then(tree)
+            .transpose()?;
+        Ok(Storage {
+            // A folder with more folders than can be counted says 1.
+            links: if links > MAX_HARD_LINKS { 1 } else { links },
+            length: data.length.max(node.target.len() as u64),
+            blocks,
+            extents,
+            attributes,
+        })
+    }
+
+    fn store_attributes(&mut self, node: &Node) -> Result<Option<u32>> {
+        let Some(bytes) = attributes::block(node, &self.accounts)? else {
+            return Ok(None);
+        };
+        let digest = Sha256::digest(&bytes).into();
+        let (block, references) = match self.attribute_blocks.get(&digest) {
+            Some(&shared) => shared,
+            None => (self.store_block(&bytes)?, 0),
+        };
+        (self.attribute_blocks).insert(digest, (block, references + 1));
+        Ok(Some(block))
+    }
+
+    fn store_block(&mut self, bytes: &[u8]) -> Result<u32> {
+        let extent = self.draft.append(bytes)?.extents[0];
+        self.usage.blocks.push(extent.range());
+        Ok(extent.first_block)
+    }
 }
 
 /// A folder's blocks, from each entry's name, inode and mode.
@@ -143,12 +201,6 @@ fn listing<'a>(entries: impl Iterator<Item = (&'a [u8], u32, u32)>) -> Vec<u8> {
 }
 
 /// Stores the low `WIDTH` bytes of `value`.
-fn put<const WIDTH: usize>(bytes: &mut [u8], at: usize, value: impl Into<u64>) {
+pub fn put<const WIDTH: usize>(bytes: &mut [u8], at: usize, value: impl Into<u64>) {
     bytes[at..at + WIDTH].copy_from_slice(&value.into().to_le_bytes()[..WIDTH]);
-}
-
-impl Data {
-    fn range(self) -> std::ops::Range<u32> {
-        self.first_block..self.first_block + self.blocks()
-    }
 }
