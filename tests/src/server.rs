@@ -36,10 +36,11 @@ fn events(outcome: &Outcome, name: &str) -> Vec<Value> {
 }
 
 impl<'a> Server<'a> {
-    /// The command for a server on any free port, with its state in the stage's local `state`.
+    /// The command for a server on any free port, with its state in the stage's local `state`
+    /// and its events under `lasting`.
     pub fn command(stage: &Stage, flags: &str) -> Command {
         let mut command = Command::new(&programs().launcher);
-        command
+        (command.env("XDG_STATE_HOME", stage.local("lasting")))
             .args(["serve", "--listen", "127.0.0.1:0", "--state-dir"])
             .arg(stage.local("state"));
         command.args(flags.split_whitespace());
@@ -87,12 +88,7 @@ impl<'a> Server<'a> {
 
     /// A new connection.
     pub fn client(&self) -> Client {
-        let stream = TcpStream::connect(&self.address).expect("the server listens");
-        (stream
-            .set_read_timeout(Some(PATIENCE))
-            .and_then(|()| stream.set_nodelay(true)))
-        .expect("it is TCP");
-        Client(BufReader::new(stream))
+        Client::to(&self.address)
     }
 
     /// The value of a series, such as `jumpjack_jailed`.
@@ -134,6 +130,16 @@ impl Drop for Server<'_> {
 }
 
 impl Client {
+    /// A new connection.
+    pub fn to(address: &str) -> Self {
+        let stream = TcpStream::connect(address).expect("the server listens");
+        (stream
+            .set_read_timeout(Some(PATIENCE))
+            .and_then(|()| stream.set_nodelay(true)))
+        .expect("it is TCP");
+        Self(BufReader::new(stream))
+    }
+
     /// Sends a request such as `GET /health`. Each of `headers` ends in CRLF.
     pub fn send(&mut self, request: &str, headers: &str, body: &[u8]) {
         let head = format!(

@@ -4,21 +4,29 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use serde_json::json;
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-pub struct Call {
+use crate::room::{self, Share};
+
+/// What a client has asked for.
+pub struct Request {
     pub id: String,
     pub event: Bytes,
     /// For the runtime. Each ends in CRLF.
     pub headers: String,
+    /// Its event's share of the server's memory.
+    pub _share: Share,
+}
+
+pub struct Call {
+    pub request: Request,
     pub arrived: Instant,
-    /// Nothing, for an asynchronous call.
-    pub reply: Option<oneshot::Sender<Answer>>,
+    /// Of an asynchronous call, counting from 1.
+    attempt: Option<u32>,
+    reply: oneshot::Sender<Answer>,
     /// Set once a sandbox has ended before it took this call.
     pub was_let_down: bool,
-    /// Its event's share of the memory for all events.
-    pub _room: Option<OwnedSemaphorePermit>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,31 +129,42 @@ impl Fault {
 }
 
 impl Call {
+    pub fn new(request: Request, attempt: Option<u32>, reply: oneshot::Sender<Answer>) -> Self {
+        Self {
+            request,
+            arrived: Instant::now(),
+            attempt,
+            reply,
+            was_let_down: false,
+        }
+    }
+
     pub fn is_abandoned(&self) -> bool {
-        self.reply.as_ref().is_some_and(oneshot::Sender::is_closed)
+        self.reply.is_closed()
     }
 
     /// Taking the call by value is what keeps it from being answered twice. `details` go to the log.
     pub fn finish(
         self,
-        answer: Answer,
+        mut answer: Answer,
         function: &crate::pool::Served,
         mut details: serde_json::Value,
     ) {
         let (outcome, took) = (answer.outcome, self.arrived.elapsed());
         function.metrics.count_call(outcome.name());
         function.metrics.call_seconds.observe(took.as_secs_f64());
-        details["request"] = self.id.into();
+        details["request"] = self.request.id.into();
         details["outcome"] = outcome.name().into();
         details["total_ms"] = crate::log::millis(took);
-        match self.reply {
-            Some(reply) => drop(reply.send(answer)),
-            // Nobody else will hear of it.
-            None if outcome != Outcome::Success => {
-                details["error"] = Fault::Reported(answer.payload).cause().into()
+        if let Some(attempt) = self.attempt {
+            details["attempt"] = attempt.into();
+            // No client will hear of it.
+            if outcome != Outcome::Success {
+                details["error"] = Fault::Reported(answer.payload.clone()).cause().into();
             }
-            None => {}
         }
+        answer.payload = room::counted(answer.payload, function.rooms());
+        let _ = self.reply.send(answer);
         function.log(crate::log::Level::Info, "call", details);
     }
 }

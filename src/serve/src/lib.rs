@@ -5,6 +5,7 @@
 #![deny(unsafe_code)]
 
 mod call;
+mod events;
 mod front;
 mod host;
 mod json_text;
@@ -12,15 +13,19 @@ mod log;
 mod metrics;
 mod plan;
 mod pool;
+mod room;
 mod sandbox;
 
-use std::net::TcpListener;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use events::EventFolder;
+use events::{Events, Store};
 #[cfg(feature = "fuzzing")]
 pub use front::samples::{SIGNED_REQUEST, is_admitted};
 use front::{Front, Health};
+pub use front::{Listeners, Peer};
 pub use host::StateFolder;
 use jumpjack_error::{Context, Error, Result};
 use log::{Level, Log};
@@ -40,11 +45,12 @@ struct Server {
     host: host::Host,
     log: Log,
     metrics: Metrics,
+    room: room::Room,
 }
 
 /// Serves until SIGTERM or SIGINT, and then until the calls that were accepted are answered.
 /// The log goes to standard output. No microVM outlives this call, or the process.
-pub fn serve(plan: Plan, listener: TcpListener, state: &StateFolder) -> Result<()> {
+pub fn serve(plan: Plan, listeners: Listeners, state: StateFolder) -> Result<()> {
     let metrics = Metrics::new();
     let log = Log::start(metrics.dropped_lines.clone());
     let host = host::Host::prepare(&plan, state, &log)?;
@@ -54,9 +60,10 @@ pub fn serve(plan: Plan, listener: TcpListener, state: &StateFolder) -> Result<(
         host,
         log,
         metrics,
+        room: Default::default(),
     });
     let runtime = tokio::runtime::Runtime::new().context(|| "cannot start the server's threads")?;
-    let result = runtime.block_on(run(&server, listener));
+    let result = runtime.block_on(run(&server, listeners));
     drop(runtime);
     server.log.flush(LAST_WORDS);
     result
@@ -71,23 +78,23 @@ impl Stop {
     }
 }
 
-async fn run(server: &Arc<Server>, listener: TcpListener) -> Result<()> {
+async fn run(server: &Arc<Server>, listeners: Listeners) -> Result<()> {
     let mut stop = Stop([
         signal(SignalKind::terminate())?,
         signal(SignalKind::interrupt())?,
     ]);
     let (mut running, mut trials) = (JoinSet::new(), JoinSet::new());
-    let start = |function: &Function| {
-        (
-            function.name.clone(),
-            Pool::start(server, function, &mut running, &mut trials),
-        )
-    };
-    let front = Arc::new(Front::new(
-        server.clone(),
-        server.plan.functions.iter().map(start).collect(),
-    ));
-    let (close, listening) = front.clone().listen(listener)?;
+    let store = server.plan.events.clone().map(Store::open).transpose()?;
+    let store = store.unwrap_or_default();
+    let (mut functions, mut backlogs) = (HashMap::new(), Vec::new());
+    for function in &server.plan.functions {
+        let pool = Pool::start(server, function, &mut running, &mut trials);
+        let (events, backlog) = Events::load(pool, &store).await?;
+        functions.insert(function.name.clone(), events);
+        backlogs.push(backlog);
+    }
+    let front = Arc::new(Front::new(server.clone(), functions));
+    let (close, listening) = front.clone().listen(listeners)?;
     server.log.write(
         Level::Info,
         "listening",
@@ -98,13 +105,15 @@ async fn run(server: &Arc<Server>, listener: TcpListener) -> Result<()> {
         await_trials(trials).await?;
         front.set_health(Health::Ready);
         server.log.write(Level::Info, "ready", json!({}));
+        // Not before, so that a server which cannot start uses up no attempts.
+        backlogs.into_iter().for_each(|it| drop(tokio::spawn(it)));
         std::future::pending().await
     };
     let mut result = tokio::select! { failure = serve => failure, () = stop.asked() => Ok(()) };
     front.set_health(Health::Draining);
     if result.is_ok() {
         server.log.write(Level::Info, "draining", json!({}));
-        front.pools().for_each(Pool::drain);
+        front.functions().for_each(|it| it.pool.drain());
         let cut_short = |why| Err(Error::new(format!("calls were cut short by {why}")));
         result = tokio::select! {
             () = async { while running.join_next().await.is_some() {} } => Ok(()),
@@ -112,11 +121,26 @@ async fn run(server: &Arc<Server>, listener: TcpListener) -> Result<()> {
             () = stop.asked() => cut_short("a second signal"),
         };
     }
-    front.pools().for_each(Pool::abort);
+    front.functions().for_each(|it| it.pool.abort());
     running.join_all().await;
+    let mut kept = 0;
+    for events in front.functions() {
+        let _ = tokio::time::timeout(LAST_WORDS, events.settled()).await;
+        kept += events.pool.0.metrics.pending_events.get();
+    }
+    if store.exists() {
+        let saved = tokio::time::timeout(LAST_WORDS, store.keep(|_| Ok(()))).await;
+        result = result.and(
+            saved
+                .unwrap_or(Ok(()))
+                .context(|| "the stored events are lost"),
+        );
+    }
     drop(close);
     let _ = tokio::time::timeout(LAST_WORDS, listening).await;
-    server.log.write(Level::Info, "stopped", json!({}));
+    server
+        .log
+        .write(Level::Info, "stopped", json!({"pending_events": kept}));
     result
 }
 

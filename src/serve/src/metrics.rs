@@ -29,6 +29,8 @@ pub struct Metrics {
     ended: Labelled<Counter>,
     sandboxes: Labelled<Gauge>,
     queued: Labelled<Gauge>,
+    pending_events: Labelled<Gauge>,
+    dead_letters: Labelled<Gauge>,
     times: [Times; 4],
 }
 
@@ -40,6 +42,8 @@ pub struct FunctionMetrics {
     /// Starting, idle, busy and leaving.
     pub sandboxes: [Gauge; 4],
     pub queued: Gauge,
+    pub pending_events: Gauge,
+    pub dead_letters: Gauge,
     pub call_seconds: Histogram,
     pub queue_seconds: Histogram,
     pub runtime_seconds: Histogram,
@@ -98,6 +102,18 @@ impl Metrics {
                 "Calls that wait for a sandbox",
                 Family::default(),
             ),
+            pending_events: add(
+                all,
+                "pending_events",
+                "Events that were accepted and have yet to succeed",
+                Family::default(),
+            ),
+            dead_letters: add(
+                all,
+                "dead_letters",
+                "Events that have failed at every attempt",
+                Family::default(),
+            ),
             times: times
                 .map(|(name, help)| add(all, name, help, Family::new_with_constructor(buckets))),
             registry,
@@ -123,6 +139,8 @@ impl Metrics {
             ended: self.ended.clone(),
             sandboxes: ["starting", "idle", "busy", "leaving"].map(in_state),
             queued: self.queued.get_or_create_owned(&own),
+            pending_events: self.pending_events.get_or_create_owned(&own),
+            dead_letters: self.dead_letters.get_or_create_owned(&own),
             call_seconds,
             queue_seconds,
             runtime_seconds,

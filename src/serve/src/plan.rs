@@ -28,6 +28,10 @@ pub struct Plan {
     pub extra_boot_args: String,
     /// Init, marked to serve a function.
     pub initramfs: PathBuf,
+    /// A lost file that lay in this folder is put back there.
+    pub cache: PathBuf,
+    /// That of an [`EventFolder`](crate::EventFolder). Without one, asynchronous calls are refused.
+    pub events: Option<PathBuf>,
     /// What functions are told that they run in.
     pub region: String,
     /// If there are none, every client is served.
@@ -89,6 +93,10 @@ pub struct Function {
     pub timeout: Duration,
     /// For a sandbox, until its runtime asks for an event.
     pub start_timeout: Duration,
+    /// How often an event that has failed runs again.
+    pub retries: u32,
+    /// Before the first of those times. The second waits twice as long.
+    pub retry_delay: Duration,
     /// How many sandboxes there are.
     pub rules: Rules,
     /// Each sandbox takes one. If there are none, it has no network.

@@ -17,7 +17,7 @@ fn a_call_that_lambda_refuses_is_refused_in_its_way_and_runs_nothing() {
             "InvalidRequestContentException",
             "InvalidParameterValueException",
         );
-        let cases: [(&str, &str, &[u8], _, _); 13] = [
+        let cases: [(&str, &str, &[u8], _, _); 16] = [
             (
                 &Client::route("absent"),
                 "",
@@ -59,6 +59,21 @@ fn a_call_that_lambda_refuses_is_refused_in_its_way_and_runs_nothing() {
             (
                 &route,
                 "X-Amz-Invocation-Type: Soon\r\n",
+                b"",
+                400,
+                parameter,
+            ),
+            (&route, "X-Amz-Tenant-Id: a\r\n", b"", 400, parameter),
+            (
+                &route,
+                "X-Amz-Durable-Execution-Name: a\r\n",
+                b"",
+                400,
+                parameter,
+            ),
+            (
+                &route,
+                &"X-Amz-Log-Type: None\r\n".repeat(2),
                 b"",
                 400,
                 parameter,
@@ -106,6 +121,13 @@ fn a_call_that_lambda_refuses_is_refused_in_its_way_and_runs_nothing() {
             success(client.request(&route, "", saved_on_windows))["Text"],
             "é"
         );
+        let hosts = success(client.invoke("go", &json!({"Do": "read", "On": "/etc/hosts"})));
+        assert!(
+            text(&hosts["Text"]).contains("127.0.0.1 localhost\n"),
+            "{hosts}"
+        );
+        let error = function_error(client.invoke("go", &json!({"Do": "write", "On": "/etc/new"})));
+        assert!(error.contains("read-only"), "{error}");
     });
 }
 

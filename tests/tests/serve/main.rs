@@ -1,10 +1,12 @@
 //! `jumpjack serve`, with real runtimes in real guests.
 
 mod calls;
+mod events;
 mod failures;
 mod images;
 mod isolation;
 mod lifetime;
+mod mishaps;
 mod pool;
 mod refusals;
 mod sdk;

@@ -10,7 +10,7 @@ use crate::shell;
 #[track_caller]
 fn assert_refused(stage: &Stage, flags: &str, causes: &[&str]) {
     let mut command = Command::new(&programs().launcher);
-    command
+    (command.env("XDG_STATE_HOME", stage.local("lasting")))
         .args(["serve", "--state-dir", "state"])
         .args(flags.split(' '));
     let outcome = Running::spawn(stage, "", &mut command).wait();

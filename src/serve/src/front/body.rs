@@ -1,18 +1,15 @@
-//! Reading an event, within its own limit and that for all events together.
+//! Reading an event, within its own limit and the server's room.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::StatusCode;
 use hyper::body::Incoming;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::refusal::Refusal;
+use crate::room::{Room, Share};
 
-/// For the events that are being read, queued or run.
-pub const ROOM_BYTES: usize = 512 << 20;
 const PATIENCE: Duration = Duration::from_secs(120);
 /// Many clients hear no refusal until they have sent it all. So this much is read, and dropped.
 const MAX_DISCARDED: usize = 128 << 20;
@@ -20,9 +17,9 @@ const MAX_DISCARDED: usize = 128 << 20;
 pub async fn read(
     body: &mut Incoming,
     limit: usize,
-    room: &Arc<Semaphore>,
-) -> Result<(Bytes, Option<OwnedSemaphorePermit>), Refusal> {
-    let (mut bytes, mut held) = (Vec::new(), None::<OwnedSemaphorePermit>);
+    room: &Room,
+) -> Result<(Bytes, Share), Refusal> {
+    let (mut bytes, mut held) = (Vec::new(), room.take(0));
     let read = async {
         while let Some(frame) = body.frame().await {
             let frame = frame.map_err(|error| {
@@ -39,17 +36,8 @@ pub async fn read(
                     message,
                 ));
             }
-            let more = room
-                .clone()
-                .try_acquire_many_owned(data.len().try_into().unwrap_or(u32::MAX));
-            let more = more.map_err(|_| {
-                Refusal::throttled(
-                    "Rate Exceeded: the server holds as many bytes of events as it can",
-                )
-            })?;
-            match &mut held {
-                Some(held) => held.merge(more),
-                None => held = Some(more),
+            if !held.grow(data.len()) {
+                return Err(Refusal::no_room());
             }
             bytes.extend_from_slice(&data);
         }

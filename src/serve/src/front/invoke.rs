@@ -1,5 +1,7 @@
 //! `POST /2015-03-31/functions/NAME/invocations`.
 
+use std::sync::Arc;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use hyper::StatusCode;
@@ -9,19 +11,50 @@ use percent_encoding::percent_decode_str;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 use tokio::sync::oneshot;
-use tokio::time::Instant;
 
 use super::auth::Proof;
 use super::refusal::Refusal;
-use super::{Front, Response, body, header, respond};
-use crate::call::{Answer, Call, Outcome};
-use crate::pool::{Admission, Pool};
+use super::{Front, Response, body, header, parameter, respond};
+use crate::call::{Answer, Call, Outcome, Request};
+use crate::events::{Events, MAX_EVENTS, MAX_MIB};
+use crate::pool::Admission;
 
 // Lambda's limits.
 const MAX_EVENT: usize = 6 << 20;
 const MAX_ASYNCHRONOUS_EVENT: usize = 1 << 20;
 const MAX_CLIENT_CONTEXT: usize = 3583;
 const LATEST: &str = "$LATEST";
+const MAX_TRACE_ID: usize = 1024;
+/// Those that are obeyed, after `x-amz-`, and those that only sign a request or name its sender.
+const KNOWN_HEADERS: [&str; 10] = [
+    "invocation-type",
+    "log-type",
+    "client-context",
+    "date",
+    "content-sha256",
+    "security-token",
+    "user-agent",
+    "api-version",
+    "source-account",
+    "source-arn",
+];
+
+/// Any other header of AWS's may promise what this server does not do.
+fn check_headers(head: &Parts) -> Result<(), Refusal> {
+    for name in head.headers.keys() {
+        let own = match name.as_str().strip_prefix("x-amz-") {
+            None if name != "content-md5" => continue,
+            own => own.unwrap_or_default(),
+        };
+        return Err(Refusal::bad_parameter(match own {
+            "tenant-id" => "The function has no tenant isolation, so X-Amz-Tenant-Id cannot be given; serve each tenant a function of its own".into(),
+            _ if !KNOWN_HEADERS.contains(&own) => format!("The header {name} is not supported"),
+            _ if head.headers.get_all(name).iter().count() > 1 => format!("The header {name} is given twice"),
+            _ => continue,
+        }));
+    }
+    Ok(())
+}
 
 /// The header's value, which must be one of `known`. The first is the default.
 fn choice(head: &Parts, name: &str, known: &[&'static str]) -> Result<&'static str, Refusal> {
@@ -39,11 +72,7 @@ fn choice(head: &Parts, name: &str, known: &[&'static str]) -> Result<&'static s
                 known.join(", "),
                 String::from_utf8_lossy(given)
             );
-            Refusal::new(
-                StatusCode::BAD_REQUEST,
-                "InvalidParameterValueException",
-                message,
-            )
+            Refusal::bad_parameter(message)
         })
 }
 
@@ -56,7 +85,7 @@ impl Front {
         proof: Proof,
         id: &str,
     ) -> Result<Response, Refusal> {
-        let arrived = Instant::now();
+        check_headers(head)?;
         let kind = choice(
             head,
             "X-Amz-Invocation-Type",
@@ -68,9 +97,9 @@ impl Front {
         } else {
             MAX_EVENT
         };
-        let (event, room) = body::read(body, limit, &self.room).await?;
+        let (event, _share) = body::read(body, limit, &self.server.room).await?;
         proof.check_body(&event)?;
-        let (pool, arn) = self.find(named, head)?;
+        let (events, arn) = self.find(named, head)?;
         let (event, context) = (checked_json(event)?, client_context(head)?);
         if kind == "DryRun" {
             return Ok(respond(StatusCode::NO_CONTENT, [], ""));
@@ -78,22 +107,24 @@ impl Front {
 
         let mut headers = format!(
             "Lambda-Runtime-Invoked-Function-Arn: {arn}\r\nLambda-Runtime-Trace-Id: {}\r\n",
-            trace_id(head, id)
+            trace_id(head, id)?
         );
-        let (reply, answer) = (kind != "Event").then(oneshot::channel).unzip();
-        headers.extend(
-            context
-                .filter(|_| reply.is_some())
-                .map(|it| format!("Lambda-Runtime-Client-Context: {it}\r\n")),
-        );
-        let call = Call {
+        // Lambda, too, passes it on in a synchronous call only.
+        let context = context.filter(|_| kind != "Event");
+        headers.extend(context.map(|it| format!("Lambda-Runtime-Client-Context: {it}\r\n")));
+        let request = Request {
             id: id.into(),
             event,
             headers,
-            arrived,
-            reply,
-            was_let_down: false,
-            _room: room,
+            _share,
+        };
+        let (admission, answer) = if kind == "Event" {
+            let accepted = events.clone().accept(request).await;
+            (accepted.map_err(Refusal::of_server)?, None)
+        } else {
+            let (reply, answer) = oneshot::channel();
+            let call = Call::new(request, None, reply);
+            (Some(events.pool.submit(call).await), Some(answer))
         };
         let unavailable = || {
             Refusal::new(
@@ -102,21 +133,29 @@ impl Front {
                 "The server is shutting down",
             )
         };
-        match (pool.submit(call).await, answer) {
-            (Admission::Queued, None) => Ok(respond(StatusCode::ACCEPTED, [], "")),
-            (Admission::Queued, Some(answer)) => {
+        let throttled = |message: &str| {
+            events.pool.0.metrics.count_call("throttled");
+            Err(Refusal::throttled(message))
+        };
+        match (admission, answer) {
+            (Some(Admission::Queued), None) => Ok(respond(StatusCode::ACCEPTED, [], "")),
+            (Some(Admission::Queued), Some(answer)) => {
                 answered(answer.await.map_err(|_| unavailable())?, wants_tail)
             }
-            (Admission::Throttled, _) => {
-                pool.0.metrics.count_call("throttled");
-                Err(Refusal::throttled("Rate Exceeded."))
-            }
-            (Admission::Draining, _) => Err(unavailable()),
+            (Some(Admission::Throttled), _) => throttled("Rate Exceeded."),
+            (Some(Admission::Draining), _) => Err(unavailable()),
+            (None, _) => throttled(&format!(
+                "Rate Exceeded: the function has {MAX_EVENTS} events or {MAX_MIB} MiB of them stored; delete its dead letters"
+            )),
         }
     }
 
     /// From a name, a partial ARN or a whole one. There is no version but the latest.
-    fn find(&self, named: &str, head: &Parts) -> Result<(&Pool, String), Refusal> {
+    pub(super) fn find(
+        &self,
+        named: &str,
+        head: &Parts,
+    ) -> Result<(&Arc<Events>, String), Refusal> {
         let named = percent_decode_str(named).decode_utf8_lossy();
         let named = named
             .split_once(":function:")
@@ -124,10 +163,7 @@ impl Front {
         let (name, suffix) = named
             .split_once(':')
             .map_or((named, None), |(name, it)| (name, Some(it)));
-        let mut query = head.uri.query().unwrap_or_default().split('&');
-        let asked = query
-            .find_map(|pair| pair.strip_prefix("Qualifier="))
-            .map(|it| percent_decode_str(it).decode_utf8_lossy());
+        let asked = parameter(head, "Qualifier");
         let qualifiers = [suffix, asked.as_deref()].into_iter().flatten();
         let qualifier = qualifiers.max_by_key(|&it| it != LATEST);
         let arn = self.server.plan.arn(
@@ -138,16 +174,12 @@ impl Front {
                 .join(":"),
         );
         match self
-            .pools
+            .functions
             .get(name)
             .filter(|_| qualifier.is_none_or(|it| it == LATEST))
         {
-            Some(pool) => Ok((pool, arn)),
-            None => Err(Refusal::new(
-                StatusCode::NOT_FOUND,
-                "ResourceNotFoundException",
-                format!("Function not found: {arn}"),
-            )),
+            Some(events) => Ok((events, arn)),
+            None => Err(Refusal::not_found(format!("Function not found: {arn}"))),
         }
     }
 }
@@ -190,18 +222,19 @@ fn client_context(head: &Parts) -> Result<Option<String>, Refusal> {
 }
 
 /// The caller's, which is visible ASCII, or else a new one in X-Ray's form.
-fn trace_id(head: &Parts, request: &str) -> String {
-    let given = header(head, "x-amzn-trace-id").filter(|it| it.len() <= 1024);
-    given.map(str::to_owned).unwrap_or_else(|| {
-        let seconds = std::time::UNIX_EPOCH
-            .elapsed()
-            .unwrap_or_default()
-            .as_secs();
-        format!(
-            "Root=1-{seconds:08x}-{};Sampled=0",
-            &request.replace('-', "")[8..]
-        )
-    })
+fn trace_id(head: &Parts, request: &str) -> Result<String, Refusal> {
+    const NAME: &str = "x-amzn-trace-id";
+    if head.headers.contains_key(NAME) {
+        let given = header(head, NAME).filter(|it| it.len() <= MAX_TRACE_ID);
+        return given.map(str::to_owned).ok_or_else(|| {
+            Refusal::bad_parameter(format!(
+                "{NAME} takes at most {MAX_TRACE_ID} bytes of ASCII"
+            ))
+        });
+    }
+    let since_1970 = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let (seconds, unique) = (since_1970.as_secs(), &request.replace('-', "")[8..]);
+    Ok(format!("Root=1-{seconds:08x}-{unique};Sampled=0"))
 }
 
 fn answered(answer: Answer, wants_tail: bool) -> Result<Response, Refusal> {

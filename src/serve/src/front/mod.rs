@@ -2,7 +2,9 @@
 
 mod auth;
 mod body;
+mod dead_letters;
 mod invoke;
+mod peer;
 mod refusal;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod samples;
@@ -22,6 +24,8 @@ use hyper::service::service_fn;
 use hyper::{Request, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
+pub use peer::Peer;
+use percent_encoding::percent_decode_str;
 use refusal::Refusal;
 use rustix::net::sockopt::set_tcp_user_timeout;
 use serde_json::json;
@@ -30,7 +34,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use tokio::task::JoinHandle;
 
 use crate::Server;
-use crate::pool::Pool;
+use crate::call::Outcome;
+use crate::events::Events;
 
 /// More wait in the listener's backlog.
 const MAX_CONNECTIONS: usize = 2048;
@@ -49,11 +54,18 @@ pub enum Health {
     Draining,
 }
 
+/// Where clients connect.
+pub struct Listeners {
+    /// For all, unless there is the other.
+    pub main: std::net::TcpListener,
+    /// On the emulated host, where every client seems to be root: for those of other users.
+    pub for_strangers: Option<std::net::TcpListener>,
+}
+
 pub struct Front {
     server: Arc<Server>,
-    pools: HashMap<String, Pool>,
+    functions: HashMap<String, Arc<Events>>,
     health: watch::Sender<Health>,
-    room: Arc<Semaphore>,
 }
 
 /// The headers' values are our own.
@@ -79,18 +91,30 @@ fn header<'a>(head: &'a Parts, name: &str) -> Option<&'a str> {
     head.headers.get(name)?.to_str().ok()
 }
 
+/// From the query.
+fn parameter(head: &Parts, name: &str) -> Option<String> {
+    let mut pairs = head.uri.query()?.split('&');
+    let value = pairs.find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))?;
+    Some(percent_decode_str(value).decode_utf8_lossy().into())
+}
+
 impl Front {
-    pub fn new(server: Arc<Server>, pools: HashMap<String, Pool>) -> Self {
+    pub fn new(server: Arc<Server>, functions: HashMap<String, Arc<Events>>) -> Self {
         Self {
             server,
-            pools,
+            functions,
             health: watch::Sender::new(Health::Starting),
-            room: Arc::new(Semaphore::new(body::ROOM_BYTES)),
         }
     }
 
-    pub fn pools(&self) -> impl Iterator<Item = &Pool> {
-        self.pools.values()
+    pub fn functions(&self) -> impl Iterator<Item = &Arc<Events>> {
+        self.functions.values()
+    }
+
+    /// One function whose own code fails does not make the server unfit for the others.
+    fn can_start_sandboxes(&self) -> bool {
+        let failures = || (self.functions()).map(|it| *it.pool.0.start_failure.borrow());
+        failures().any(|it| it.is_none()) && failures().all(|it| it != Some(Outcome::Failed))
     }
 
     pub fn set_health(&self, health: Health) {
@@ -100,11 +124,13 @@ impl Front {
     /// Serves until the first result is dropped. The second ends once every answer has been sent.
     pub fn listen(
         self: Arc<Self>,
-        listener: std::net::TcpListener,
+        listeners: Listeners,
     ) -> std::io::Result<(oneshot::Sender<()>, JoinHandle<()>)> {
-        listener.set_nonblocking(true)?;
-        let (listener, (close, mut closed)) =
-            (TcpListener::from_std(listener)?, oneshot::channel());
+        let open = |listener: std::net::TcpListener| {
+            (listener.set_nonblocking(true)).and_then(|()| TcpListener::from_std(listener))
+        };
+        let strangers = listeners.for_strangers.map(open).transpose()?;
+        let (listener, (close, mut closed)) = (open(listeners.main)?, oneshot::channel());
         let (places, connections) = (
             Arc::new(Semaphore::new(MAX_CONNECTIONS)),
             GracefulShutdown::new(),
@@ -115,23 +141,33 @@ impl Front {
             .max_buf_size(MAX_BUFFER);
         let listening = tokio::spawn(async move {
             loop {
-                let (stream, place) = tokio::select! { accepted = accept(&listener, &places) => accepted, _ = &mut closed => break };
+                let ((stream, place), is_stranger) = tokio::select! {
+                    accepted = accept(&listener, &places) => (accepted, false),
+                    accepted = accept(strangers.as_ref().unwrap_or(&listener), &places), if strangers.is_some() => (accepted, true),
+                    _ = &mut closed => break,
+                };
+                let peer =
+                    Peer::of(stream.peer_addr(), stream.local_addr()).filter(|_| !is_stranger);
                 let front = self.clone();
-                let service = service_fn(move |request| front.clone().answer(request));
+                let service = service_fn(move |request| front.clone().answer(request, peer));
                 let connection =
                     connections.watch(http.serve_connection(TokioIo::new(stream), service));
                 tokio::spawn(async move { (connection.await.is_ok(), drop(place)) });
             }
-            drop(listener);
+            drop((listener, strangers));
             connections.shutdown().await;
         });
         Ok((close, listening))
     }
 
-    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response, Infallible> {
+    async fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        peer: Option<Peer>,
+    ) -> Result<Response, Infallible> {
         let ((head, mut body), id) = (request.into_parts(), uuid::Uuid::new_v4().to_string());
         let mut response = self
-            .route(&head, &mut body, &id)
+            .route((&head, peer), &mut body, &id)
             .await
             .unwrap_or_else(Refusal::into_response);
         body::discard(body).await;
@@ -144,7 +180,7 @@ impl Front {
 
     async fn route(
         &self,
-        head: &Parts,
+        (head, peer): (&Parts, Option<Peer>),
         body: &mut Incoming,
         id: &str,
     ) -> Result<Response, Refusal> {
@@ -163,6 +199,9 @@ impl Front {
             ("GET" | "HEAD", ["health"]) => {
                 let (status, word) = match *self.health.borrow() {
                     Health::Starting => (StatusCode::SERVICE_UNAVAILABLE, "starting"),
+                    Health::Ready if !self.can_start_sandboxes() => {
+                        (StatusCode::SERVICE_UNAVAILABLE, "failing")
+                    }
                     Health::Ready => (StatusCode::OK, "ready"),
                     Health::Draining => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
                 };
@@ -176,10 +215,20 @@ impl Front {
                     self.server.metrics.text(),
                 ))
             }
+            ("GET", ["dead-letters", name]) => {
+                proof()?.check_body(b"")?;
+                self.check_owner(head, peer)?;
+                self.list_dead_letters(name, head).await
+            }
+            ("DELETE", ["dead-letters", name, request]) => {
+                proof()?.check_body(b"")?;
+                self.check_owner(head, peer)?;
+                self.delete_dead_letter((name, request), head).await
+            }
             _ => Err(Refusal::new(
                 StatusCode::NOT_FOUND,
                 "UnknownOperationException",
-                "This server has POST /2015-03-31/functions/NAME/invocations, GET /health and GET /metrics",
+                "This server has POST /2015-03-31/functions/NAME/invocations, GET /dead-letters/NAME, DELETE /dead-letters/NAME/REQUEST, GET /health and GET /metrics",
             )),
         }
     }

@@ -32,6 +32,34 @@ impl Refusal {
         )
     }
 
+    pub fn bad_parameter(message: impl Into<String>) -> Self {
+        Self::new(
+            StatusCode::BAD_REQUEST,
+            "InvalidParameterValueException",
+            message,
+        )
+    }
+
+    pub fn not_found(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::NOT_FOUND, "ResourceNotFoundException", message)
+    }
+
+    /// A client learns nothing of the host.
+    pub fn of_server(_cause: jumpjack_error::Error) -> Self {
+        let message = "The server cannot use its store of events";
+        Self::new(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            "ServiceException",
+            message,
+        )
+    }
+
+    pub fn no_room() -> Self {
+        Self::throttled(
+            "Rate Exceeded: the server holds as many bytes of events and responses as it can",
+        )
+    }
+
     pub fn throttled(message: &str) -> Self {
         Self::new(
             StatusCode::TOO_MANY_REQUESTS,

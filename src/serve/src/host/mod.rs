@@ -1,17 +1,20 @@
 //! Where the monitors run: each in a jail if that can be had, else in a folder under Landlock.
 
 mod cgroups;
+mod files;
 #[expect(unsafe_code, reason = "it runs code between fork and exec")]
 mod process;
 mod state;
 
-use std::collections::HashMap;
-use std::fs::{self, File, Permissions};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::fs::{self, File};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::symlink;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use files::Files;
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_init::interface::give_tap;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -29,12 +32,11 @@ pub const DISK: &str = "disk";
 const JAIL_USERS: u64 = 1 << 24;
 
 pub struct Host {
-    state: PathBuf,
+    state: StateFolder,
     jailer: Option<PathBuf>,
     has_landlock: bool,
     cgroup: Option<PathBuf>,
-    /// Of the files that a jail's user could not read.
-    copies: HashMap<PathBuf, PathBuf>,
+    files: Files,
     last_id: AtomicU64,
 }
 
@@ -43,7 +45,17 @@ pub struct Cell {
     top: PathBuf,
     folder: PathBuf,
     cgroup: Option<PathBuf>,
+    user: Option<JailUser>,
 }
+
+/// A user that no other jail of this host has, whichever server made that.
+struct JailUser {
+    id: u32,
+    _claim: UnixDatagram,
+}
+
+/// Each one's name in a cell, and where it is.
+type BootFiles = [(&'static str, PathBuf)];
 
 impl Cell {
     /// The monitor's current folder.
@@ -60,7 +72,7 @@ impl Drop for Cell {
 }
 
 impl Host {
-    pub fn prepare(plan: &Plan, state: &StateFolder, log: &Log) -> Result<Self> {
+    pub fn prepare(plan: &Plan, state: StateFolder, log: &Log) -> Result<Self> {
         // Each client and each sandbox takes some.
         let most = getrlimit(Resource::Nofile).maximum;
         let _ = setrlimit(
@@ -71,11 +83,11 @@ impl Host {
             },
         );
         let mut host = Self {
-            state: state.path().into(),
+            state,
             jailer: plan.jailer.clone(),
             has_landlock: process::has_landlock(),
             cgroup: None,
-            copies: HashMap::new(),
+            files: Files::default(),
             last_id: 0.into(),
         };
         let limited = plan
@@ -83,10 +95,7 @@ impl Host {
             .iter()
             .find(|function| !function.cgroup.is_empty());
         match (host.try_jail(plan), limited) {
-            (Ok(()), _) => {
-                host.cgroup = limited.map(|_| state.claim_cgroup()).transpose()?;
-                host.copy_private_files(plan)?;
-            }
+            (Ok(()), _) => host.cgroup = limited.map(|_| host.state.claim_cgroup()).transpose()?,
             (Err(error), Some(function)) => {
                 return Err(
                     error.context(format!("the cgroup of \"{}\" needs a jail", function.name))
@@ -104,6 +113,7 @@ impl Host {
                 );
             }
         }
+        host.files = Files::open(plan, host.is_jailed())?;
         Ok(host)
     }
 
@@ -126,8 +136,13 @@ impl Host {
         let jailer = self.jailer.as_ref().ok_or_else(|| {
             Error::new("jumpjack-jailer is not installed").help("put it beside jumpjack")
         })?;
-        let (_cell, mut command) =
-            self.jail(jailer, plan, 0, &[(INITRAMFS, &plan.initramfs)], false)?;
+        let (_cell, mut command) = self.jail(
+            jailer,
+            plan,
+            0,
+            &[(INITRAMFS, plan.initramfs.clone())],
+            false,
+        )?;
         let output = (command
             .args(["--", "--version"])
             .stdin(Stdio::null())
@@ -143,41 +158,35 @@ impl Host {
             .help(after("help: ").unwrap_or("try it by hand")))
     }
 
-    fn copy_private_files(&mut self, plan: &Plan) -> Result<()> {
-        let disks = plan.functions.iter().map(|function| &function.disk);
-        for (number, file) in disks.chain([&plan.kernel, &plan.initramfs]).enumerate() {
-            if file.metadata()?.permissions().mode() & 0o004 == 0 && !self.copies.contains_key(file)
-            {
-                let copy = self.state.join(format!("copy-{number}"));
-                (File::open(file)
-                    .and_then(|mut from| std::io::copy(&mut from, &mut File::create_new(&copy)?)))
-                .and_then(|_| fs::set_permissions(&copy, Permissions::from_mode(0o444)))
-                .context(|| format!("cannot copy {file:?} for the jails"))
-                .help("make it readable by all, or give a --state-dir that has room")?;
-                self.copies.insert(file.clone(), copy);
-            }
-        }
-        Ok(())
-    }
-
-    /// The monitor's own flags can be added to the command.
-    pub fn make_cell(
-        &self,
-        plan: &Plan,
-        function: &Function,
-        id: u64,
-        uplink: Option<&Uplink>,
-    ) -> Result<(Cell, Command)> {
+    /// First makes the state folder and each of them again, if it is lost. That may take long.
+    pub fn boot_files(&self, plan: &Plan, function: &Function) -> Result<Box<BootFiles>> {
+        self.state.restore()?;
         let files = [
             (KERNEL, &plan.kernel),
             (INITRAMFS, &plan.initramfs),
             (DISK, &function.disk),
         ];
-        let files = files.map(|(name, file)| (name, &**self.copies.get(file).unwrap_or(file)));
-        let Some(jailer) = &self.jailer else {
-            return self.plain_cell(plan, id, &files);
+        let find = |(name, path): (_, &PathBuf)| {
+            Ok((
+                name,
+                self.files.place_of(path, &plan.cache, self.state.path())?,
+            ))
         };
-        let (mut cell, mut command) = self.jail(jailer, plan, id, &files, uplink.is_some())?;
+        files.into_iter().map(find).collect()
+    }
+
+    /// The monitor's own flags can be added to the command.
+    pub fn make_cell(
+        &self,
+        (plan, function): (&Plan, &Function),
+        id: u64,
+        files: &BootFiles,
+        uplink: Option<&Uplink>,
+    ) -> Result<(Cell, Command)> {
+        let Some(jailer) = &self.jailer else {
+            return self.plain_cell(plan, id, files);
+        };
+        let (mut cell, mut command) = self.jail(jailer, plan, id, files, uplink.is_some())?;
         if let (Some(parent), Some(file)) = (&self.cgroup, function.cgroup.keys().next()) {
             command
                 .args([
@@ -194,9 +203,8 @@ impl Host {
             );
             cell.cgroup = Some(parent.join(id.to_string()));
         }
-        if let Some(Uplink { tap, .. }) = uplink {
-            let user = jail_user(plan, id);
-            give_tap(tap, user, user)
+        if let Some((Uplink { tap, .. }, user)) = uplink.zip(cell.user.as_ref()) {
+            give_tap(tap, user.id, user.id)
                 .context(|| format!("cannot give the TAP \"{tap}\" to a jail"))?;
         }
         // The monitor writes to no file, so one that is taken over cannot fill the disk.
@@ -209,21 +217,25 @@ impl Host {
         jailer: &Path,
         plan: &Plan,
         id: u64,
-        files: &[(&str, &Path)],
+        files: &BootFiles,
         has_network: bool,
     ) -> Result<(Cell, Command)> {
         let top = self
             .state
+            .path()
             .join(plan.monitor.file_name().unwrap_or_default())
             .join(id.to_string());
+        let claimed = JailUser::claim(plan, id)?;
+        let user = claimed.id.to_string();
         let cell = Cell {
             folder: top.join("root"),
             top,
             cgroup: None,
+            user: Some(claimed),
         };
         let places: Vec<_> = files
             .iter()
-            .map(|&(name, file)| (file, cell.folder.join(name)))
+            .map(|(name, file)| (&**file, cell.folder.join(name)))
             .collect();
         (fs::create_dir_all(&cell.folder))
             .and_then(|()| {
@@ -232,23 +244,24 @@ impl Host {
                     .try_for_each(|(_, place)| File::create_new(place).map(drop))
             })
             .context(|| format!("cannot make {:?}", cell.folder))?;
-        let (mut command, user) = (process::tied(jailer), jail_user(plan, id).to_string());
+        let mut command = process::tied(jailer);
         process::isolate(&mut command, &places, has_network)?;
         command.args(["--id", &id.to_string(), "--uid", &user, "--gid", &user]);
         command
             .arg("--exec-file")
             .arg(&plan.monitor)
             .arg("--chroot-base-dir")
-            .arg(&self.state);
+            .arg(self.state.path());
         Ok((cell, command))
     }
 
-    fn plain_cell(&self, plan: &Plan, id: u64, files: &[(&str, &Path)]) -> Result<(Cell, Command)> {
-        let top = self.state.join(id.to_string());
+    fn plain_cell(&self, plan: &Plan, id: u64, files: &BootFiles) -> Result<(Cell, Command)> {
+        let top = self.state.path().join(id.to_string());
         let cell = Cell {
             folder: top.clone(),
             top,
             cgroup: None,
+            user: None,
         };
         (fs::create_dir(&cell.folder))
             .and_then(|()| {
@@ -269,6 +282,20 @@ impl Host {
     }
 }
 
-fn jail_user(plan: &Plan, id: u64) -> u32 {
-    plan.first_jail_user + u32::try_from(id % JAIL_USERS).expect("it is below the count")
+impl JailUser {
+    /// An abstract socket has one owner on the host, and goes with it.
+    fn claim(plan: &Plan, sandbox: u64) -> Result<Self> {
+        /// It is odd, so that the steps reach every number.
+        const STRIDE: usize = 65_537;
+        for number in (sandbox..).step_by(STRIDE).take(1 << 16) {
+            let id = u32::try_from(number % JAIL_USERS).expect("it is below the count");
+            let id = plan.first_jail_user + id;
+            let name = SocketAddr::from_abstract_name(format!("jumpjack-jail-user-{id}"))?;
+            match UnixDatagram::bind_addr(&name) {
+                Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => {}
+                claim => return Ok(Self { id, _claim: claim? }),
+            }
+        }
+        Err(Error::new("every user for a jail is taken").help("set another first_jail_user"))
+    }
 }

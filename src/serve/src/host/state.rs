@@ -1,8 +1,10 @@
 //! A server's own folder. It is locked while the server lives, so the next one can tell what is left over.
 
-use std::fs::{self, File, Permissions};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
 
 use jumpjack_error::{Context, Result};
 
@@ -17,7 +19,8 @@ const CGROUPS_MARK: &str = "cgroups";
 /// A folder that only this user can enter. It is removed on drop, or else by the next server.
 pub struct StateFolder {
     path: PathBuf,
-    _lock: File,
+    lock: Mutex<File>,
+    has_cgroups: AtomicBool,
 }
 
 impl StateFolder {
@@ -32,12 +35,10 @@ impl StateFolder {
                 .prefix(PREFIX)
                 .permissions(Permissions::from_mode(0o700))
                 .tempdir_in(&parent)?;
-            let lock = File::open(&folder)?;
-            lock.lock()?;
-            File::create_new(folder.path().join(LOCKED_MARK))?;
             std::io::Result::Ok(Self {
+                lock: lock(folder.path())?.into(),
                 path: folder.keep(),
-                _lock: lock,
+                has_cgroups: false.into(),
             })
         };
         (claim().context(|| format!("cannot make a folder in {parent:?}")))
@@ -49,9 +50,29 @@ impl StateFolder {
         &self.path
     }
 
+    /// Makes it again if it has been removed. It never uses one that another has put in its place.
+    pub(super) fn restore(&self) -> Result<()> {
+        let mut held = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut restore = || {
+            let identity = |status: fs::Metadata| (status.dev(), status.ino());
+            if self.path.symlink_metadata().map(identity).ok() != Some(identity(held.metadata()?)) {
+                self.path.parent().map_or(Ok(()), fs::create_dir_all)?;
+                DirBuilder::new().mode(0o700).create(&self.path)?;
+                *held = lock(&self.path)?;
+                if self.has_cgroups.load(Relaxed) {
+                    File::create(self.path.join(CGROUPS_MARK))?;
+                }
+            }
+            std::io::Result::Ok(())
+        };
+        (restore().context(|| format!("cannot make the lost folder {:?} again", self.path)))
+            .help("start the server again")
+    }
+
     /// Gives the name of the cgroup above the sandboxes' own, which is removed with this folder.
     pub(super) fn claim_cgroup(&self) -> Result<PathBuf> {
         File::create(self.path.join(CGROUPS_MARK))?;
+        self.has_cgroups.store(true, Relaxed);
         Ok(self.path.file_name().unwrap_or_default().into())
     }
 }
@@ -60,6 +81,12 @@ impl Drop for StateFolder {
     fn drop(&mut self) {
         remove(&self.path);
     }
+}
+
+fn lock(folder: &Path) -> std::io::Result<File> {
+    let lock = File::open(folder)?;
+    lock.lock()?;
+    File::create_new(folder.join(LOCKED_MARK)).map(|_| lock)
 }
 
 fn remove(folder: &Path) {

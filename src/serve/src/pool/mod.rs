@@ -7,6 +7,7 @@ mod trial;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use jumpjack_error::Error;
 use roster::{Id, Roster};
@@ -17,11 +18,15 @@ use tokio::time::{Instant, sleep_until};
 use trial::Tally;
 pub use trial::Trial;
 
-use crate::call::{Call, Fault};
+use crate::call::{Call, Fault, Outcome};
 use crate::log::Level;
 use crate::metrics::FunctionMetrics;
+use crate::room::{self, Room};
 use crate::sandbox::{End, Sandbox};
 use crate::{Function, Server};
+
+/// How often a pool that waits for its clients to read looks again.
+const BACKED_UP_PAUSE: Duration = Duration::from_millis(20);
 
 /// A function, and where its events are recorded.
 pub struct Served {
@@ -30,6 +35,10 @@ pub struct Served {
     pub metrics: FunctionMetrics,
     /// Set when the server will wait no longer.
     pub is_aborted: watch::Sender<bool>,
+    /// Why its latest sandbox did not start. `Failed` is the server's own fault.
+    pub start_failure: watch::Sender<Option<Outcome>>,
+    /// Its responses that clients have yet to read.
+    unread: Room,
     news: mpsc::UnboundedSender<News>,
 }
 
@@ -42,6 +51,7 @@ pub enum News {
     Drain,
 }
 
+#[derive(PartialEq)]
 pub enum Admission {
     Queued,
     Throttled,
@@ -52,6 +62,17 @@ impl Served {
     pub fn log(&self, level: Level, event: &str, mut details: Value) {
         details["function"] = self.function.name.as_str().into();
         self.server.log.write(level, event, details);
+    }
+
+    /// Where a response counts.
+    pub fn rooms(&self) -> [&Room; 2] {
+        [&self.server.room, &self.unread]
+    }
+
+    /// Whether its clients must read before it makes more responses.
+    pub fn is_backed_up(&self) -> bool {
+        let unread = self.unread.used();
+        unread > room::UNREAD_LIMIT || (unread > 0 && self.server.room.used() > room::LIMIT)
     }
 
     pub fn tell(&self, news: News) {
@@ -75,6 +96,8 @@ impl Pool {
             function: function.clone(),
             metrics: server.metrics.of(&function.name),
             is_aborted: watch::Sender::new(false),
+            start_failure: watch::Sender::new(None),
+            unread: Room::default(),
             news,
         });
         let (mut rules, uplinks) = (function.rules, function.uplinks.len());
@@ -92,6 +115,7 @@ impl Pool {
             handles: HashMap::new(),
             trial: Some((Tally::of(rules.warm), trial)),
             is_draining: false,
+            is_held_up: false,
         };
         running.spawn(keeper.run(inbox));
         trials.spawn(async { verdict.await.unwrap_or(Trial::Works) });
@@ -129,6 +153,8 @@ struct Keeper {
     handles: HashMap<Id, Handle>,
     trial: Option<(Tally, oneshot::Sender<Trial>)>,
     is_draining: bool,
+    /// Whether calls wait because the function is backed up.
+    is_held_up: bool,
 }
 
 impl Keeper {
@@ -139,7 +165,8 @@ impl Keeper {
             if self.is_draining && self.queue.is_empty() && self.handles.is_empty() {
                 return;
             }
-            let change = self.roster.next_change(now);
+            let next_look = self.is_held_up.then(|| now + BACKED_UP_PAUSE);
+            let change = (self.roster.next_change(now).into_iter().chain(next_look)).min();
             tokio::select! {
                 Some(news) = inbox.recv() => self.hear(news, Instant::now()),
                 () = sleep_until(change.unwrap_or(now)), if change.is_some() => {}
@@ -170,7 +197,7 @@ impl Keeper {
         }
         if self.is_draining {
             Admission::Draining
-        } else if is_full(self) {
+        } else if is_full(self) || self.served.is_backed_up() {
             Admission::Throttled
         } else {
             self.queue.push_back(call);
@@ -180,6 +207,7 @@ impl Keeper {
 
     fn count_start(&mut self, fault: Option<Fault>) {
         let name = &self.served.function.name;
+        (self.served.start_failure).send_replace(fault.as_ref().map(Fault::outcome));
         let result = self
             .trial
             .as_mut()
@@ -233,14 +261,14 @@ impl Keeper {
             .or_else(|| self.queue.pop_front_if(|_| is_awaited))
         {
             Some(call) if call.was_let_down => {
-                let answer = fault.answer(&call.id, end.tail);
+                let answer = fault.answer(&call.request.id, end.tail);
                 call.finish(answer, &self.served, json!({"sandbox": id}));
             }
             // No runtime has seen it, so it gets one more sandbox.
-            Some(call) => self.queue.push_front(Call {
-                was_let_down: true,
-                ..call
-            }),
+            Some(mut call) => {
+                call.was_let_down = true;
+                self.queue.push_front(call);
+            }
             None => {}
         }
         if failed_to_start {
@@ -251,12 +279,17 @@ impl Keeper {
     fn act(&mut self, now: Instant) {
         if *self.served.is_aborted.borrow() {
             for call in std::mem::take(&mut self.queue) {
-                let answer =
-                    Fault::Setup(Error::new("the server has stopped")).answer(&call.id, Vec::new());
+                let answer = Fault::Setup(Error::new("the server has stopped"))
+                    .answer(&call.request.id, Vec::new());
                 call.finish(answer, &self.served, json!({}));
             }
         }
-        self.dispatch(now);
+        self.is_held_up = !self.queue.is_empty() && self.served.is_backed_up();
+        if !self.is_held_up {
+            self.dispatch(now);
+        }
+        // Else a server that is not healthy would get no call, and never learn that it can start again.
+        self.roster.must_probe = !self.is_draining && self.served.start_failure.borrow().is_some();
         while let Some(id) = self.roster.retire_next(now) {
             self.handles
                 .entry(id)

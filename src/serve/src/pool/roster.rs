@@ -34,6 +34,8 @@ struct Member {
 
 pub struct Roster {
     pub rules: Rules,
+    /// Whether to keep trying to boot one, even if none is needed.
+    pub must_probe: bool,
     max_members: usize,
     /// The oldest first. It gets the calls, so that the younger ones last longer.
     members: Vec<Member>,
@@ -63,6 +65,7 @@ impl Roster {
     pub fn new(rules: Rules, max_members: usize) -> Self {
         Self {
             rules,
+            must_probe: false,
             max_members,
             members: Vec::new(),
             boot_time: Duration::ZERO,
@@ -141,7 +144,8 @@ impl Roster {
         let for_warmth = self.count(|it| self.lasts(it, now)) < warm && usable < 2 * warm;
         // With none that is ready, every second failure answers a call, and so cannot repeat by itself.
         let may_try = self.retry.is_none_or(|time| time <= now) || (for_calls && self.ready() == 0);
-        (for_calls || for_warmth) && may_try && self.members.len() < self.max_members
+        let for_health = self.must_probe && self.count(|it| it.is(Phase::Starting)) == 0;
+        (for_calls || for_warmth || for_health) && may_try && self.members.len() < self.max_members
     }
 
     pub fn add(&mut self, id: Id, now: Instant) {

@@ -68,7 +68,8 @@ pub fn start_frame(
             gateway: uplink.gateway,
             name_servers: uplink.name_servers.clone(),
         }),
+        working_folder: Some(function.working_folder.clone().into()),
         ..Job::default()
     };
-    [function.working_folder.as_bytes(), b"\0", &job.encode()].concat()
+    job.encode()
 }

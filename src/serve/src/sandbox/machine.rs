@@ -68,12 +68,12 @@ fn inside(folder: &File, name: &str) -> PathBuf {
 }
 
 impl Machine {
-    pub fn start(served: &Arc<Served>, id: u64, uplink: Option<&Uplink>) -> Result<Self> {
+    pub async fn start(served: &Arc<Served>, id: u64, uplink: Option<&Uplink>) -> Result<Self> {
+        let (server, own) = (&served.server, served.clone());
+        let find = move || own.server.host.boot_files(&own.server.plan, &own.function);
+        let files = (tokio::task::spawn_blocking(find).await).map_err(Error::new)??;
         let (cell, command) =
-            served
-                .server
-                .host
-                .make_cell(&served.server.plan, &served.function, id, uplink)?;
+            (server.host).make_cell((&server.plan, &served.function), id, &files, uplink)?;
         let furnish = || {
             let folder = File::open(cell.folder())?;
             let [config_path, socket] =

@@ -126,9 +126,8 @@ impl Sandbox {
             uplink.map(|index| &function.uplinks[index]),
             function.start_timeout,
         );
-        let machine = self
-            .machine
-            .insert(Machine::start(&served, self.id, uplink).map_err(Fault::Setup)?);
+        let machine = Machine::start(&served, self.id, uplink).await;
+        let machine = self.machine.insert(machine.map_err(Fault::Setup)?);
         let boot = async {
             let link = Link::new(machine.await_init().await?);
             let layout = machine
@@ -215,7 +214,7 @@ impl Sandbox {
             self.call.as_ref().expect("it has a call"),
             self.served.function.timeout,
         );
-        let (id, delivery) = (call.id.clone(), Instant::now() + DELIVERY_LIMIT);
+        let (id, delivery) = (call.request.id.clone(), Instant::now() + DELIVERY_LIMIT);
         self.served
             .metrics
             .queue_seconds
@@ -227,13 +226,16 @@ impl Sandbox {
             &limit_ms,
             id.as_bytes(),
             b"\n",
-            call.headers.as_bytes(),
+            call.request.headers.as_bytes(),
             b"\0",
         ]
         .concat();
-        timeout_at(delivery, link.send(Kind::Event, &start, &call.event))
-            .await
-            .map_err(|_| Fault::Overran(DELIVERY_LIMIT))??;
+        timeout_at(
+            delivery,
+            link.send(Kind::Event, &start, &call.request.event),
+        )
+        .await
+        .map_err(|_| Fault::Overran(DELIVERY_LIMIT))??;
         if self.next_by(link, delivery).await?.0 != Kind::Taken {
             return Err(out_of_turn());
         }
@@ -274,7 +276,11 @@ impl Sandbox {
             .take()
             .zip(self.taken.take())
             .expect("the runtime has a call");
-        let (id, took, memory) = (&call.id, taken.elapsed(), self.served.function.memory_mib);
+        let (id, took, memory) = (
+            &call.request.id,
+            taken.elapsed(),
+            self.served.function.memory_mib,
+        );
         self.output.flush();
         self.output.request = None;
         let (exact, billed) = (took.as_secs_f64() * 1e3, took.as_micros().div_ceil(1000));
