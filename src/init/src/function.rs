@@ -22,7 +22,7 @@ pub const HEAD: usize = 5;
 /// What a frame is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
-    /// To init: the working folder, a NUL, and a [`Job`](crate::job::Job). Without a folder or a command, init looks for Lambda's.
+    /// To init: a [`Job`](crate::job::Job). Without a folder or a command, init looks for Lambda's.
     Start,
     /// To init: the time limit in ms in 4 bytes, the request's id, a line feed, headers that each end in CRLF, a NUL, and the event.
     Event,

@@ -14,6 +14,10 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 /// The device through which TAPs are opened.
 pub const TUN_DEVICE: &str = "/dev/net/tun";
 
+// The libc crate has these for Android only.
+const SIOCBRADDBR: libc::Ioctl = 0x89a0;
+const SIOCBRADDIF: libc::Ioctl = 0x89a2;
+
 /// An IPv4 address, and the length of its network's prefix.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Address {
@@ -100,11 +104,18 @@ impl Interface {
         Ok(self.flags()? & libc::IFF_UP as c_short != 0)
     }
 
-    /// Brings it up, with `flags` such as `IFF_PROMISC`.
-    pub fn raise(&self, flags: c_int) -> io::Result<()> {
+    /// Brings it up.
+    pub fn raise(&self) -> io::Result<()> {
         let mut request = self.blank;
-        request.ifr_ifru.ifru_flags = self.flags()? | (libc::IFF_UP | flags) as c_short;
+        request.ifr_ifru.ifru_flags = self.flags()? | libc::IFF_UP as c_short;
         ioctl(&self.socket, libc::SIOCSIFFLAGS, request).map(drop)
+    }
+
+    /// Makes `port` a part of this bridge.
+    pub fn add_port(&self, port: &Self) -> io::Result<()> {
+        let mut request = self.blank;
+        request.ifr_ifru.ifru_ifindex = port.index;
+        ioctl(&self.socket, SIOCBRADDIF, request).map(drop)
     }
 
     /// The largest packet that it carries.
@@ -181,6 +192,13 @@ pub fn give_tap(name: &str, user: u32, group: u32) -> io::Result<()> {
         check(unsafe { libc::ioctl(tun.as_raw_fd(), request, libc::c_ulong::from(id)) })?;
     }
     Ok(())
+}
+
+/// Makes a bridge in the network of `beside`.
+pub fn create_bridge(name: &str, beside: &Interface) -> io::Result<Interface> {
+    // This call reads only the name, with which the request begins.
+    ioctl(&beside.socket, SIOCBRADDBR, request_for(name)?)?;
+    Interface::find(name)
 }
 
 /// Makes a TAP that stays when nothing has it open.

@@ -75,6 +75,10 @@ pub struct Job {
     pub command: Vec<OsString>,
     /// The command's whole environment. Of two variables with one name, the later counts.
     pub environment: Vec<(OsString, OsString)>,
+    /// In a microVM: `USER` or `USER:GROUP`, in place of root. `HOME` is that user's, unless it is given.
+    pub user: Option<String>,
+    /// In a microVM: where the command starts. It is made if need be.
+    pub working_folder: Option<PathBuf>,
     /// On the emulated host: folders of the real host that take changes, but only in memory.
     pub scratch_folders: Vec<PathBuf>,
     /// On the emulated host: the place of [`WRITABLE_SHARE`], in which the command starts.
@@ -110,6 +114,12 @@ impl Job {
         }
         for (name, value) in &self.environment {
             record("variable", &[name, value]);
+        }
+        if let Some(user) = &self.user {
+            record("user", &[user.as_ref()]);
+        }
+        if let Some(folder) = &self.working_folder {
+            record("folder", &[folder.as_os_str()]);
         }
         for folder in &self.scratch_folders {
             record("scratch", &[folder.as_os_str()]);
@@ -156,6 +166,8 @@ impl Job {
                 b"traced" => job.is_traced = true,
                 b"word" => job.command.push(value()?),
                 b"variable" => job.environment.push((value()?, value()?)),
+                b"user" => job.user = Some(parse(&value()?)?),
+                b"folder" => job.working_folder = Some(value()?.into()),
                 b"scratch" => job.scratch_folders.push(value()?.into()),
                 b"writable" => job.writable_folder = Some(value()?.into()),
                 b"modules" => job.module_folder = Some(value()?.into()),
@@ -199,6 +211,8 @@ mod tests {
             machine: Machine::EmulatedHost,
             command: vec!["word".into(), "".into(), not_utf8.clone(), "".into()],
             environment: vec![("A".into(), not_utf8), ("B".into(), "".into())],
+            user: Some("a:1".into()),
+            working_folder: Some("/src".into()),
             scratch_folders: vec!["/tmp".into()],
             writable_folder: Some("/a, b".into()),
             module_folder: Some("/modules".into()),

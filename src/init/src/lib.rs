@@ -5,6 +5,7 @@
 //! function server, they talk as [`function`] says instead.
 #![deny(unsafe_code)]
 
+pub mod account;
 pub mod function;
 pub mod http;
 #[expect(unsafe_code, reason = "it wraps ioctls")]

@@ -1,5 +1,6 @@
 //! `jumpjack`, the program for people.
 
+mod cache;
 mod child;
 mod doctor;
 mod emulate;
@@ -15,6 +16,7 @@ mod run;
 mod scratch;
 mod serve;
 mod session;
+mod snapshot;
 mod terminal;
 mod trace;
 
@@ -36,7 +38,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Action {
     /// Run a command, or a shell, in a fresh microVM
-    Run(run::Options),
+    Run(Box<run::Options>),
     /// Serve Lambda functions, each sandbox in a microVM with a layout of its own
     Serve(Box<serve::Options>),
     /// Run a command of this host on an emulated host that has a working KVM
@@ -46,6 +48,12 @@ enum Action {
     /// Prepare and examine kernels
     #[command(subcommand)]
     Kernel(kernel::Command),
+    /// Merge and examine snapshots
+    #[command(subcommand)]
+    Snapshot(snapshot::Command),
+    /// List and prune the cache
+    #[command(subcommand)]
+    Cache(cache::Command),
     /// Explain what this host has, and how to fix what it lacks
     Doctor(doctor::Options),
     /// Write the man pages and the shell completions
@@ -67,6 +75,8 @@ fn main() -> ExitCode {
         Action::Serve(options) => (options.run(), 1),
         Action::ServeEmulated(half) => (half.run(), 1),
         Action::Kernel(command) => (command.run().map(|()| 0), 1),
+        Action::Snapshot(command) => (command.run().map(|()| 0), 1),
+        Action::Cache(command) => (command.run().map(|()| 0), 1),
         Action::Doctor(options) => (options.run(), 1),
         Action::Manuals(options) => (options.run(Arguments::command()).map(|()| 0), 1),
     };

@@ -16,11 +16,22 @@ pub fn named_by(variable: &str) -> Option<PathBuf> {
 
 /// The cache's path. It may not exist yet.
 pub fn cache() -> Result<PathBuf> {
-    let base = named_by("XDG_CACHE_HOME")
-        .filter(|it| it.is_absolute())
-        .or_else(|| Some(env::home_dir()?.join(".cache")))
-        .ok_or_else(|| Error::new("there is no home folder for the cache").help(CACHE_HELP))?;
-    Ok(base.join("jumpjack"))
+    own_place("XDG_CACHE_HOME", ".cache")
+        .ok_or_else(|| Error::new("there is no home folder for the cache").help(CACHE_HELP))
+}
+
+/// Where what must last is kept. It may not exist yet.
+pub fn lasting_state() -> Result<PathBuf> {
+    own_place("XDG_STATE_HOME", ".local/state").ok_or_else(|| {
+        Error::new("there is no home folder for what must last")
+            .help("point XDG_STATE_HOME at a folder that you can write to")
+    })
+}
+
+fn own_place(variable: &str, in_home: &str) -> Option<PathBuf> {
+    let named = named_by(variable).filter(|it| it.is_absolute());
+    let base = named.or_else(|| Some(env::home_dir()?.join(in_home)))?;
+    Some(base.join("jumpjack"))
 }
 
 const CACHE_HELP: &str = "point XDG_CACHE_HOME at a folder that you can write to";
@@ -105,18 +116,9 @@ pub fn sibling(name: &str) -> Result<PathBuf> {
 }
 
 pub fn qemu() -> Result<PathBuf> {
-    program("qemu-system-x86_64", "qemu-system-x86")
-}
-
-pub fn mke2fs() -> Result<PathBuf> {
-    program("mke2fs", "e2fsprogs")
-}
-
-fn program(name: &str, package: &str) -> Result<PathBuf> {
-    on_path(name).ok_or_else(|| {
-        Error::new(format!("{name} is not installed")).help(format!(
-            "install it; on Debian and Ubuntu: apt-get install {package}"
-        ))
+    on_path("qemu-system-x86_64").ok_or_else(|| {
+        Error::new("qemu-system-x86_64 is not installed")
+            .help("install it; on Debian and Ubuntu: apt-get install qemu-system-x86")
     })
 }
 

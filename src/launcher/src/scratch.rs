@@ -12,6 +12,9 @@ use std::process::{Child, Command, Stdio};
 use jumpjack_error::{Context, Result};
 use tempfile::TempDir;
 
+/// Of the name of each.
+pub const PREFIX: &str = "jumpjack-";
+
 /// A folder that only its owner can enter, removed on drop or when the launcher is killed.
 pub struct Scratch {
     folder: TempDir,
@@ -28,7 +31,7 @@ impl Scratch {
     pub fn under(parent: &Path) -> Result<Self> {
         let make = || {
             tempfile::Builder::new()
-                .prefix("jumpjack-")
+                .prefix(PREFIX)
                 .permissions(Permissions::from_mode(0o700))
                 .tempdir_in(parent.canonicalize()?)
         };

@@ -2,14 +2,20 @@
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, mpsc};
+use std::time::Duration;
 
-use jumpjack_error::{Context, Result};
+use jumpjack_error::{Context, Error, Result, printable};
 use jumpjack_init::wire::WindowSize;
 use rustix::termios::{self, OptionalActions, Termios};
 
 /// The settings to go back to, while the terminal is raw.
 static SAVED: Mutex<Option<Termios>> = Mutex::new(None);
+
+static IS_IMPATIENT: AtomicBool = AtomicBool::new(false);
+/// How long an impatient process waits for its output to be read.
+pub const READER_PATIENCE: Duration = Duration::from_secs(2);
 
 fn saved() -> MutexGuard<'static, Option<Termios>> {
     SAVED.lock().unwrap_or_else(|poison| poison.into_inner())
@@ -19,7 +25,31 @@ fn saved() -> MutexGuard<'static, Option<Termios>> {
 pub fn say(line: impl Display) {
     let is_raw = saved().is_some() && io::stderr().is_terminal();
     let ending = if is_raw { "\r\n" } else { "\n" };
-    let _ = io::stderr().write_all(format!("{line}{ending}").as_bytes());
+    let line = format!("{line}{ending}");
+    let write = move || io::stderr().write_all(line.as_bytes());
+    if !is_impatient() {
+        return drop(write());
+    }
+    // Lines are dropped from the first that finds no reader, which keeps the stream's lock.
+    static IS_STALLED: AtomicBool = AtomicBool::new(false);
+    if !IS_STALLED.load(Relaxed) {
+        let (done, written) = mpsc::channel();
+        std::thread::spawn(move || done.send(write()));
+        IS_STALLED.store(written.recv_timeout(READER_PATIENCE).is_err(), Relaxed);
+    }
+}
+
+pub fn warn(error: &Error) {
+    say(format_args!("warning: {}", printable(&error.in_one_line())));
+}
+
+/// For a server, whose end no stalled reader of its log may hold up.
+pub fn become_impatient() {
+    IS_IMPATIENT.store(true, Relaxed);
+}
+
+pub fn is_impatient() -> bool {
+    IS_IMPATIENT.load(Relaxed)
 }
 
 /// Whether the command is to have the terminal: it is both our input and our output, and ours to use.

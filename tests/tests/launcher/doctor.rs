@@ -77,11 +77,11 @@ fn the_self_test_notices_a_restore_that_loses_half_of_each_avx_register() {
 import json, os, pathlib, struct, sys, zlib
 if (path := pathlib.Path("state")).exists():
     whole = path.read_bytes()
-    state = json.loads(whole[32:])
+    state = json.loads(whole[64:])
     for vcpu in state["vcpus"]:
         vcpu["extended"][576:832] = [0] * 256
     body = json.dumps(state).encode()
-    path.write_bytes(whole[:20] + struct.pack("<IQ", zlib.crc32(body), len(body)) + body)
+    path.write_bytes(whole[:20] + struct.pack("<IQ", zlib.crc32(body), len(body)) + whole[32:64] + body)
 os.execv(os.environ["REAL_MONITOR"], sys.argv)
 "#,
     );

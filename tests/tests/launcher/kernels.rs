@@ -109,8 +109,11 @@ fn a_shown_seed_repeats_its_layout() {
         .strip_prefix("jumpjack: seed ")
         .unwrap()
         .trim_end();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, format!("\u{feff}{seed}\r\n")).unwrap();
     let second = run()
-        .args(["--seed", seed])
+        .arg("--seed-file")
+        .arg(file.path())
         .script(TEXT_ADDRESS)
         .outcome()
         .expect_code(0);

@@ -1,6 +1,7 @@
 //! `jumpjack run`, `emulate` and `doctor` as a user meets them. Boots are slow, so each test asks
 //! several things of one.
 
+mod containers;
 mod doctor;
 mod drives;
 mod emulate;

@@ -91,6 +91,25 @@ fn debians_kernel_gets_its_driver_and_the_settings_given() {
 
 #[test]
 #[ignore = "scripts/test --long runs it"]
+fn a_frame_of_a_vlan_does_not_reach_the_guest_as_one_of_its_own_network() {
+    const ASK: &str = "import socket
+wire = socket.socket(socket.AF_PACKET, socket.SOCK_RAW); wire.bind(('tap0', 0))
+for tag, asker in ('81000007', '07'), ('', '08'):
+    wire.send(bytes.fromhex(f'ffffffffffff0200000000{asker}{tag}08060001080006040001'
+                            f'0200000000{asker}0a4d00{asker}0000000000000a4d0002'))";
+    with_tap(run(), |mut command| {
+        let script =
+            "echo up; until grep -q 10.77.0.8 /proc/net/arp; do sleep 1; done; cat /proc/net/arp";
+        let mut launch = command.args(["--tap", "tap0"]).script(script).launch();
+        launch.await_output("up");
+        output_of(Command::new("python3").args(["-c", ASK]));
+        let known = launch.finish().expect_code(0).stdout;
+        assert!(!known.contains("10.77.0.7"), "{known}");
+    });
+}
+
+#[test]
+#[ignore = "scripts/test --long runs it"]
 fn a_tap_is_busy_during_a_run_and_free_right_after() {
     with_tap(run(), |mut command| {
         let mut first = command

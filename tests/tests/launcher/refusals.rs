@@ -10,6 +10,7 @@ fn run_names_the_bad_value_and_exits_125() {
         ("--memory", "lots", "512M or 2G"),
         ("--cpus", "33", "32"),
         ("--seed", "12ab", "64 hex digits"),
+        ("--seed-file", "/dev/zero", "64 hex digits"),
         ("--randomization", "some", "fgkaslr"),
         ("--kernel", "/no/such/kernel", "No such file"),
         ("--rootfs", "/no/such/root", "No such file"),

@@ -53,6 +53,13 @@ impl Cache {
         command
     }
 
+    /// `jumpjack cache`.
+    pub fn command(&self, words: &[&str]) -> Command {
+        let mut command = jumpjack("cache");
+        command.args(words).env("XDG_CACHE_HOME", self.0.path());
+        command
+    }
+
     /// Its files with their inodes, which change when a file is made again.
     pub fn files(&self) -> Vec<String> {
         files_in(&self.folder())

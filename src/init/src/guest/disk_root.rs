@@ -6,21 +6,29 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use jumpjack_error::{Context, Result};
-use rustix::mount::{MountFlags, mount_remount};
+use jumpjack_init::job::Job;
+use rustix::mount::{MountFlags, UnmountFlags, mount_remount, unmount};
 
+use crate::etc;
 use crate::mounts::{self, NEW_ROOT};
 use crate::system::await_device;
 
 const DEVICE: &str = "/dev/vda";
 const DISK: &str = "/disk";
 const MOUNT_POINTS: [&str; 4] = ["dev", "proc", "sys", "tmp"];
+const INERT: MountFlags = MountFlags::NODEV.union(MountFlags::NOSUID);
+/// A place for mounts that are needed only for a moment, once the new root is entered.
+const WORKPLACE: &str = "/dev/.jumpjack";
 
 /// Calls `furnish` in the new root, while at least its top folder is writable.
-pub fn enter<T>(furnish: impl FnOnce() -> Result<T>) -> Result<T> {
-    let has_overlay = switch_to_disk(MountFlags::empty(), true)?;
+pub fn enter<T>(job: &Job, furnish: impl FnOnce() -> Result<T>) -> Result<T> {
+    let has_overlay = has_overlayfs()?;
+    switch_to_disk(MountFlags::empty(), has_overlay)?;
     if !Path::new("/tmp").exists() {
         mounts::mount_memory("/tmp".as_ref(), "1777")?;
     }
+    // Before `furnish` mounts the drives, so that nothing is written to one of them.
+    supply_etc(job, has_overlay)?;
     let furnished = furnish()?;
     if !has_overlay {
         mount_remount("/", MountFlags::RDONLY, "").map_err(io::Error::from)?;
@@ -29,51 +37,64 @@ pub fn enter<T>(furnish: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 /// For an untrusted image: afterwards only a fresh `/tmp` is writable, and its devices are inert.
-/// An overlay slows every file down, so there is one only if `furnish` needs it.
-pub fn enter_read_only(wants_overlay: bool, furnish: impl FnOnce() -> Result<()>) -> Result<()> {
-    let inert = MountFlags::NODEV | MountFlags::NOSUID;
-    switch_to_disk(inert, wants_overlay)?;
+/// It gets no overlay, which would slow every file down.
+pub fn enter_read_only(job: &Job) -> Result<()> {
+    switch_to_disk(INERT, false)?;
     mounts::mount_memory("/tmp".as_ref(), "1777")?;
-    furnish()?;
-    Ok(
-        mount_remount("/", MountFlags::BIND | MountFlags::RDONLY | inert, "")
-            .map_err(io::Error::from)?,
-    )
+    supply_etc(job, false)?;
+    seal("/".as_ref())
 }
 
-/// Says whether the root is an overlay.
-fn switch_to_disk(flags: MountFlags, wants_overlay: bool) -> Result<bool> {
+fn seal(mount_point: &Path) -> Result<()> {
+    let flags = MountFlags::BIND | MountFlags::RDONLY | INERT;
+    Ok(mount_remount(mount_point, flags, "").map_err(io::Error::from)?)
+}
+
+fn has_overlayfs() -> Result<bool> {
+    Ok(fs::read_to_string("/proc/filesystems")?.contains("\toverlay\n"))
+}
+
+fn switch_to_disk(flags: MountFlags, has_overlay: bool) -> Result<()> {
     await_device(|| fs::metadata(DEVICE)).context(|| "the root disk did not appear")?;
-    mounts::mount(
-        "ext4",
-        DEVICE,
-        DISK.as_ref(),
-        MountFlags::RDONLY | flags,
-        "",
-    )
-    .context(|| "the root image is damaged, as e2fsck may confirm")?;
-    let has_overlay =
-        wants_overlay && fs::read_to_string("/proc/filesystems")?.contains("\toverlay\n");
+    let (disk, root) = (Path::new(DISK), Path::new(NEW_ROOT));
+    mounts::mount("ext4", DEVICE, disk, MountFlags::RDONLY | flags, "")
+        .context(|| "the root image is damaged, as e2fsck may confirm")?;
     if has_overlay {
-        mounts::mount_overlay(DISK.as_ref(), NEW_ROOT.as_ref(), "/layers".as_ref())?;
+        mounts::mount_overlay(disk, root, "/layers".as_ref())?;
     } else {
-        mirror_disk()?;
+        mirror(disk, root, &MOUNT_POINTS)?;
     }
     // From here on, the image's absolute links lead where it means them to.
     mounts::switch_root()?;
-    mounts::mount_system_folders("/".as_ref())?;
-    Ok(has_overlay)
+    mounts::mount_system_folders("/".as_ref())
 }
 
-/// Repeats the disk's top level in memory, where the mount points that it lacks can be made.
-fn mirror_disk() -> Result<()> {
-    mounts::mount_memory(NEW_ROOT.as_ref(), "755")?;
-    for entry in fs::read_dir(DISK)? {
+fn supply_etc(job: &Job, is_writable: bool) -> Result<()> {
+    let files = etc::Files::lacking(job.network.as_ref().map_or(&[], |it| &it.name_servers));
+    let (folder, workplace) = (Path::new(etc::FOLDER), Path::new(WORKPLACE));
+    if is_writable || files.is_empty() || !folder.exists() {
+        return files.write();
+    }
+    if has_overlayfs()? {
+        mounts::mount_overlay(folder, folder, workplace)?;
+    } else {
+        mounts::bind(folder, workplace)?;
+        mirror(workplace, folder, &[])?;
+    }
+    unmount(workplace, UnmountFlags::DETACH).map_err(io::Error::from)?;
+    fs::remove_dir(workplace)?;
+    files.write().and_then(|()| seal(folder))
+}
+
+/// Repeats the top level of `source` in memory, where names can be added.
+fn mirror(source: &Path, target: &Path, left_out: &[&str]) -> Result<()> {
+    mounts::mount_memory(target, "755")?;
+    for entry in fs::read_dir(source)? {
         let entry = entry?;
-        if MOUNT_POINTS.iter().any(|name| entry.file_name() == *name) {
+        if left_out.iter().any(|name| entry.file_name() == *name) {
             continue;
         }
-        let target = Path::new(NEW_ROOT).join(entry.file_name());
+        let target = target.join(entry.file_name());
         if entry.file_type()?.is_symlink() {
             symlink(fs::read_link(entry.path())?, target)?;
         } else {

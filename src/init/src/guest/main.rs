@@ -5,8 +5,10 @@ mod command;
 mod connection;
 mod disk_root;
 mod drives;
+mod etc;
 mod function;
 mod host_root;
+mod memory;
 mod modules;
 mod mounts;
 mod network;
@@ -77,7 +79,7 @@ fn run() -> Result<()> {
     let mut connection = connection::open(job.machine).context(|| "cannot reach the launcher")?;
     let link = Link::new(connection.try_clone()?);
     if let Err(error) = set_up_and_serve(&job, &link, &connection) {
-        link.send(Message::Failed(error.to_string()))?;
+        link.send(Message::Failed(error.in_one_line()))?;
         // Shutting down now could overtake the message. The launcher ends the machine.
         io::copy(&mut connection, &mut io::sink())?;
     }
@@ -85,11 +87,17 @@ fn run() -> Result<()> {
 }
 
 fn set_up_and_serve(job: &Job, link: &Link, connection: &File) -> Result<()> {
+    let mut account = None;
     let drives = match job.machine {
-        Machine::MicroVm => disk_root::enter(|| {
-            // Before the drives, so that resolv.conf is never written to one of them.
+        Machine::MicroVm => disk_root::enter(job, || {
             job.network.iter().try_for_each(network::configure)?;
-            Drives::set_up(&job.drives)
+            account = command::find_account(job)?;
+            let drives = Drives::set_up(&job.drives)?;
+            job.working_folder.iter().try_for_each(|folder| {
+                (fs::create_dir_all(folder).and_then(|()| std::env::set_current_dir(folder)))
+                    .context(|| format!("cannot use {folder:?} as the working folder"))
+            })?;
+            Ok(drives)
         })?,
         Machine::EmulatedHost => {
             host_root::enter(job)?;
@@ -99,5 +107,5 @@ fn set_up_and_serve(job: &Job, link: &Link, connection: &File) -> Result<()> {
     };
     system::configure()?;
     mark(job, ROOT_IS_READY);
-    serve::serve(job, drives, link, connection)
+    serve::serve((job, account), drives, link, connection)
 }

@@ -6,7 +6,8 @@ use std::net::{Ipv4Addr, TcpStream};
 use std::thread;
 
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_init::job::Job;
+use jumpjack_init::account::Account;
+use jumpjack_init::job::{Job, Machine};
 use jumpjack_init::marker::COMMAND_STARTS;
 use jumpjack_init::wire::{
     Incoming, Link, MAX_PAYLOAD, Message, Status, StreamId, relay_connection,
@@ -15,9 +16,15 @@ use rustix::process::Pid;
 
 use crate::command::{self, Ends};
 use crate::drives::Drives;
+use crate::memory;
 
 /// Runs the job, and answers the launcher until it hangs up.
-pub fn serve(job: &Job, drives: Drives, link: &Link, connection: &File) -> Result<()> {
+pub fn serve(
+    (job, account): (&Job, Option<Account>),
+    drives: Drives,
+    link: &Link,
+    connection: &File,
+) -> Result<()> {
     let mut connection = BufReader::with_capacity(2 * MAX_PAYLOAD, connection);
     let stdin = link.incoming(StreamId::STDIN);
     link.send(Message::Ready)?;
@@ -30,7 +37,7 @@ pub fn serve(job: &Job, drives: Drives, link: &Link, connection: &File) -> Resul
         .map(|_| ours.stdout.try_clone())
         .transpose()?;
     crate::mark(job, COMMAND_STARTS);
-    let started = command::start(job, theirs);
+    let started = command::start(job, account, theirs);
     relay_streams(link, stdin, ours);
     match &started {
         Ok(pid) => report_end(link.clone(), *pid, drives, job.writable_folder.is_some()),
@@ -39,6 +46,13 @@ pub fn serve(job: &Job, drives: Drives, link: &Link, connection: &File) -> Resul
             let errno = error.raw_os_error().unwrap_or(libc::EINVAL);
             link.send(Message::Ended(Status::NotStarted(errno.to_le_bytes()[0])))?;
         }
+    }
+    if job.machine == Machine::MicroVm {
+        let link = link.clone();
+        thread::spawn(move || {
+            memory::await_starvation();
+            link.send(Message::OutOfMemory)
+        });
     }
     while let Ok(message) = link.receive(&mut connection) {
         match (message, &started, &terminal) {
@@ -71,6 +85,9 @@ fn report_end(link: Link, pid: Pid, drives: Drives, must_flush: bool) {
         let status = command::wait(pid).context(|| "cannot wait for the command");
         if must_flush {
             rustix::fs::sync();
+        }
+        if memory::has_run_out() {
+            link.send(Message::OutOfMemory)?;
         }
         link.send(match drives.write_out().and(status) {
             Ok(status) => Message::Ended(status),

@@ -9,12 +9,13 @@ use jumpjack_error::{Context, Result};
 use jumpjack_init::interface::Interface;
 use rustix::system::RebootCommand;
 
+pub const HOST_NAME: &str = "jumpjack";
 const DEVICE_PATIENCE: Duration = Duration::from_secs(20);
 
 pub fn configure() -> Result<()> {
     hide_symbols().context(|| "cannot restrict /proc/kallsyms to root")?;
     raise_loopback().context(|| "cannot bring the loopback interface up")?;
-    Ok(rustix::system::sethostname(b"jumpjack").map_err(io::Error::from)?)
+    Ok(rustix::system::sethostname(HOST_NAME.as_bytes()).map_err(io::Error::from)?)
 }
 
 /// Even with its addresses zeroed, the order of the file gives a shuffled layout away.
@@ -28,7 +29,7 @@ fn hide_symbols() -> io::Result<()> {
 fn raise_loopback() -> io::Result<()> {
     match Interface::find("lo") {
         Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => Ok(()),
-        result => result?.raise(0),
+        result => result?.raise(),
     }
 }
 

@@ -23,6 +23,7 @@ mod kind {
     pub const RESIZE: u8 = 13;
     pub const CONNECT: u8 = 14;
     pub const PING: u8 = 15;
+    pub const OUT_OF_MEMORY: u8 = 16;
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -92,6 +93,7 @@ fn encode_message(message: &Message) -> Vec<u8> {
         Message::Ended(Status::Exited(code)) => plain(kind::EXITED, &[*code]),
         Message::Ended(Status::Killed(signal)) => plain(kind::KILLED, &[*signal]),
         Message::Ended(Status::NotStarted(errno)) => plain(kind::NOT_STARTED, &[*errno]),
+        Message::OutOfMemory => plain(kind::OUT_OF_MEMORY, &[]),
         Message::Pong => plain(kind::PONG, &[]),
         Message::Start(streams) => {
             let mut payload = vec![u8::from(streams.merge_stderr)];
@@ -112,6 +114,7 @@ fn decode_message(kind: u8, stream: StreamId, payload: &[u8]) -> io::Result<Mess
         (kind::EXITED, &[code]) => Message::Ended(Status::Exited(code)),
         (kind::KILLED, &[signal @ 1..=127]) => Message::Ended(Status::Killed(signal)),
         (kind::NOT_STARTED, &[errno]) => Message::Ended(Status::NotStarted(errno)),
+        (kind::OUT_OF_MEMORY, []) => Message::OutOfMemory,
         (kind::PONG, []) => Message::Pong,
         (kind::START, [merge @ (0 | 1), size @ ..]) => Message::Start(Streams {
             terminal: (!size.is_empty()).then(|| decode_size(size)).transpose()?,

@@ -11,6 +11,8 @@ pub enum Message {
     Failed(String),
     /// From init: the command has ended, and what it wrote to files is flushed.
     Ended(Status),
+    /// From init: the guest has run out of memory.
+    OutOfMemory,
     /// From init: the answer to [`Message::Ping`].
     Pong,
     /// From the launcher: start the command.

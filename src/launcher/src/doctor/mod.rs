@@ -47,7 +47,6 @@ impl Options {
         report.add("huge pages", huge_pages());
         let emulator = Emulator::present().map(|it| it.describe());
         let can_emulate = report.add("QEMU", emulator) & report.add("host kernel", host_kernel());
-        report.add_file("mke2fs", places::mke2fs());
         let has_parts = report.add_file("monitor", places::monitor())
             & report.add_file("guest kernel", places::GUEST_KERNEL.find())
             & report.add_file("guest root", places::GUEST_ROOT.find());

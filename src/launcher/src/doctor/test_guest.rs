@@ -58,7 +58,7 @@ impl<'a> Guest<'a> {
             ),
             (
                 "PUT /drives/data",
-                json!({"drive_id": "data", "path_on_host": DRIVE, "is_root_device": false, "cache_type": "Writeback"}),
+                json!({"drive_id": "data", "path_on_host": DRIVE, "is_root_device": false}),
             ),
             (
                 "PUT /vsock",

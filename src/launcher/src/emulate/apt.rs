@@ -7,8 +7,8 @@ use std::process::Command;
 use jumpjack_error::{Error, Result};
 
 use crate::child::output_of;
-use crate::places;
 use crate::scratch::Scratch;
+use crate::{cache, places};
 
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
@@ -23,14 +23,14 @@ pub fn kept_path(name: &str) -> Result<PathBuf> {
 /// Makes the folder `destination` whole or not at all, unless it exists. `fill` gets a folder to
 /// work in and the one to fill.
 pub fn keep_once(destination: &Path, fill: impl FnOnce(&Path, &Path) -> Result<()>) -> Result<()> {
-    if destination.exists() {
+    if cache::hold_for_good(destination) {
         return Ok(());
     }
     let cache = places::cache_folder(CACHE_FOLDER)?;
     // Of several launchers, one downloads and the others wait for it.
     let lock = File::open(&cache)?;
     lock.lock()?;
-    if destination.exists() {
+    if cache::hold_for_good(destination) {
         return Ok(());
     }
     let scratch = Scratch::under(&cache)?;
@@ -38,7 +38,10 @@ pub fn keep_once(destination: &Path, fill: impl FnOnce(&Path, &Path) -> Result<(
     fs::create_dir(&kept)?;
     fill(scratch.path(), &kept)?;
     rustix::fs::syncfs(&lock).map_err(std::io::Error::from)?;
-    Ok(fs::rename(kept, destination)?)
+    fs::rename(kept, destination)?;
+    cache::hold_for_good(destination);
+    cache::keep_in_bounds(&cache::EMULATED_HOST);
+    Ok(())
 }
 
 /// A set of apt's package lists.

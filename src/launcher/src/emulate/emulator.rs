@@ -9,8 +9,8 @@ use jumpjack_error::{Context, Error, Result};
 
 use super::apt::{self, Lists};
 use crate::child::output_of;
-use crate::places;
 use crate::terminal::say;
+use crate::{cache, places};
 
 /// The first version that needs none of the workarounds for an old QEMU.
 const SOUND_VERSION: u32 = 10;
@@ -80,7 +80,7 @@ impl Emulator {
         }
         let installed = Self::at(places::qemu()?, None)?;
         match apt::kept_path(KEPT_FOLDER) {
-            Ok(root) if installed.is_old() && root.exists() => {
+            Ok(root) if installed.is_old() && cache::hold_for_good(&root) => {
                 Self::unpacked_in(&root).help(&format!("remove {root:?} to fetch it again"))
             }
             _ => Ok(installed),

@@ -164,12 +164,12 @@ impl Emulation {
             scratch_folders: outermost(scratch_folders),
             writable_folder: self.writable_folder.clone(),
             drives: drives.collect(),
-            is_traced: false,
             module_folder,
             network: self.tap.as_ref().map(|tap| Network {
                 mtu: tap.mtu,
                 ..Network::default()
             }),
+            ..Job::default()
         }
     }
 }

@@ -78,6 +78,8 @@ fn add_disk(command: &mut Command, index: usize, disk: &Disk) {
     let read_only = if disk.is_read_only { "on" } else { "off" };
     // By default, a full file system would stop the machine for good.
     let options = format!("if=none,id=disk{index},format=raw,werror=report,readonly={read_only}");
+    // The launcher holds the image's lock, and QEMU's own would collide with it.
+    let options = options + ",file.locking=off";
     command
         .arg("-drive")
         .arg(with_path(format!("{options},file="), &disk.image))

@@ -3,7 +3,6 @@
 //! The cache has a folder for each image, named after its source's content. A note for each state of
 //! each source says which that is, so an unchanged source is not read again.
 
-mod folder;
 mod pruning;
 mod survey;
 
@@ -18,16 +17,17 @@ use std::time::SystemTime;
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_image::{Settings, Source};
 
+use crate::cache::{self, SOURCES};
 use crate::kernel::output::{PRIVATE, write_whole};
 use crate::places;
+use crate::run::drives;
 use crate::scratch::Scratch;
-use survey::{Survey, content_key, key_of};
+use survey::{content_key, key_of, state_key};
 
 const KINDS: &str = "give a root folder, a tar, an OCI image layout, an archive from `docker save`, or an ext4 file";
 const EXT_MAGIC: (usize, &[u8]) = (1080, &[0x53, 0xef]);
 /// Count this up when a source would be converted differently.
-const CONVERSION: u32 = 1;
-const SOURCES: &str = "sources";
+const CONVERSION: u32 = 2;
 const DISK: &str = "disk.ext4";
 const SETTINGS: &str = "settings.json";
 
@@ -44,39 +44,44 @@ enum Kind {
     Root,
     Layout,
     Archive,
+    Ext4,
 }
 
 impl Image {
+    /// An ext4 file is used where it lies.
     pub fn of(named: &Path) -> Result<Self> {
+        Self::find(named, false)
+    }
+
+    /// An ext4 file is copied, so that nothing can change the image while it is in use.
+    pub fn unchanging(named: &Path) -> Result<Self> {
+        Self::find(named, true)
+    }
+
+    fn find(named: &Path, copies_ext4: bool) -> Result<Self> {
         let (path, tag) = without_tag(named);
         let path = path.canonicalize().help(KINDS)?;
         let kind = kind_of(&path).help(KINDS)?;
-        if let (Some(tag), None | Some(Kind::Root)) = (tag, kind) {
+        if let (Some(tag), Kind::Ext4 | Kind::Root) = (tag, kind) {
             return Err(Error::new(format!(
                 "{path:?} is no container image, and has no tag \"{tag}\""
             ))
             .help("check the path, or leave the tag out"));
         }
-        match kind {
-            Some(kind) => Conversion {
-                source: &path,
-                kind,
-                tag,
-            }
-            .cached(),
-            None => Ok(Self {
+        if kind == Kind::Ext4 && !copies_ext4 {
+            return Ok(Self {
                 disk: path,
                 settings: Settings::default(),
                 _lock: None,
-            }),
+            });
         }
+        let source = &path;
+        Conversion { source, kind, tag }.cached()
     }
 
     fn in_cache(folder: &Path) -> Result<Self> {
-        let disk = folder.join(DISK);
-        let lock = File::open(&disk)?;
-        lock.lock_shared()?;
-        // This fails if it was pruned before the lock was had.
+        let (lock, disk) = (cache::hold(folder)?, folder.join(DISK));
+        disk.metadata()?;
         let settings =
             serde_json::from_slice(&fs::read(folder.join(SETTINGS))?).map_err(Error::new)?;
         Ok(Self {
@@ -110,15 +115,14 @@ fn without_tag(named: &Path) -> (&Path, Option<&str>) {
         .unwrap_or((named, None))
 }
 
-/// Nothing, for what is ext4 already.
-fn kind_of(path: &Path) -> Result<Option<Kind>> {
+fn kind_of(path: &Path) -> Result<Kind> {
     let kind = path.metadata()?.file_type();
     if kind.is_dir() {
-        return Ok(Some(if jumpjack_image::is_layout(path) {
+        return Ok(if jumpjack_image::is_layout(path) {
             Kind::Layout
         } else {
             Kind::Root
-        }));
+        });
     }
     let mut start = Vec::new();
     // Opening a FIFO would wait for a writer.
@@ -126,12 +130,12 @@ fn kind_of(path: &Path) -> Result<Option<Kind>> {
         File::open(path)?.take(2048).read_to_end(&mut start)?;
     }
     if kind.is_file() && jumpjack_image::is_archive(&start) {
-        Ok(Some(Kind::Archive))
+        Ok(Kind::Archive)
     } else if start
         .get(EXT_MAGIC.0..)
         .is_some_and(|rest| rest.starts_with(EXT_MAGIC.1))
     {
-        Ok(None)
+        Ok(Kind::Ext4)
     } else if start.starts_with(b"PK\x03\x04") {
         Err(Error::new("it is a zip file").help(
             "unzip it into var/task of a root folder that has a runtime, and give that folder",
@@ -160,28 +164,36 @@ impl Conversion<'_> {
         if cache.metadata()?.permissions().mode() & 0o077 != 0 {
             fs::set_permissions(&cache, Permissions::from_mode(0o700))?;
         }
-        let survey = Survey::of(self.source)?;
+        let state = state_key(self.source)?;
         let family = self.key(&format!("{:?}", self.source));
-        let note = cache.join(SOURCES).join(format!("{family}-{}", survey.key));
-        let known = fs::read_to_string(&note).ok();
+        let note = cache.join(SOURCES).join(format!("{family}-{state}"));
+        // Writing to a block device changes none of its times.
+        let is_dated = !self.source.metadata()?.file_type().is_block_device();
+        let known = fs::read_to_string(&note).ok().filter(|_| is_dated);
         if let Some(image) = known.and_then(|key| Image::in_cache(&cache.join(key)).ok()) {
             // The time only guides pruning.
             let _ = File::open(&note).and_then(|note| note.set_modified(SystemTime::now()));
             return Ok(image);
         }
         pruning::prune(&cache, &family);
-        let mut key = self.key(&content_key(self.source, self.kind == Kind::Root)?);
+        let key = self.key(&match self.kind {
+            // Summing it would take as long as copying it.
+            Kind::Ext4 => format!("{family} {:?}", SystemTime::now()),
+            kind => content_key(self.source, kind == Kind::Root)?,
+        });
         let image = Image::in_cache(&cache.join(&key)).or_else(|_| {
             let scratch = Scratch::under(&cache)?;
-            let made = self.convert(&survey, &scratch)?;
-            // What changed while it was read must not pass for the content that was summed.
-            if Survey::of(self.source)?.key != survey.key {
-                key = self.key(&format!("{:?}", scratch.path()));
+            let made = self.convert(&scratch)?;
+            // The image could be a mix of two states, and is not of the content that was summed.
+            if state_key(self.source)? != state {
+                return Err(Error::new("it changed while it was read")
+                    .help("try again once nothing writes to it"));
             }
             install(&made, &cache.join(&key))
         })?;
         fs::create_dir_all(cache.join(SOURCES))?;
         write_whole(&note, key.as_bytes(), PRIVATE)?;
+        cache::keep_in_bounds(&cache::IMAGES);
         Ok(image)
     }
 
@@ -190,18 +202,16 @@ impl Conversion<'_> {
     }
 
     /// Gives a folder that is ready for the cache.
-    fn convert(&self, survey: &Survey, scratch: &Scratch) -> Result<PathBuf> {
+    fn convert(&self, scratch: &Scratch) -> Result<PathBuf> {
         let folder = scratch.path().join("image");
         let disk = folder.join(DISK);
         fs::create_dir(&folder)?;
+        let convert = |source| jumpjack_image::convert(source, self.tag, &disk);
         let settings = match self.kind {
-            Kind::Root => folder::build(self.source, survey, &disk).map(|()| Settings::default()),
-            Kind::Layout => jumpjack_image::convert(Source::Layout(self.source), self.tag, &disk),
-            Kind::Archive => jumpjack_image::convert(
-                Source::Archive(&mut File::open(self.source)?),
-                self.tag,
-                &disk,
-            ),
+            Kind::Root => convert(Source::Root(self.source)),
+            Kind::Layout => convert(Source::Layout(self.source)),
+            Kind::Archive => convert(Source::Archive(&mut File::open(self.source)?)),
+            Kind::Ext4 => copy(self.source, &disk).map(|()| Settings::default()),
         }?;
         fs::set_permissions(&disk, Permissions::from_mode(0o444))?;
         write_whole(
@@ -211,6 +221,14 @@ impl Conversion<'_> {
         )?;
         Ok(folder)
     }
+}
+
+fn copy(source: &Path, disk: &Path) -> Result<()> {
+    let (from, to) = (File::open(source)?, File::create_new(disk)?);
+    let _lock = drives::lock(from.try_clone()?, true)?;
+    (jumpjack_image::copy_sparsely(&from, &to).and_then(|()| to.sync_all()))
+        .context(|| "cannot copy it into the cache")
+        .help("make room there, or point XDG_CACHE_HOME at a larger disk")
 }
 
 /// Two launchers may do this at once, and their images are alike.

@@ -9,6 +9,7 @@ use jumpjack_rando::prepare::{Facts, OPTIONS, Options, prepare};
 use jumpjack_rando::{ErrorKind, Format, InputFile, Kernel, Mode};
 
 use super::output::{PUBLIC, write_whole};
+use crate::cache;
 
 /// A kernel to hand to the monitor.
 pub struct RunKernel {
@@ -77,13 +78,15 @@ pub fn for_run(path: &Path, cache: &Path) -> Result<RunKernel> {
 }
 
 fn prepared(original: &Path, cached: PathBuf) -> Result<PathBuf> {
-    if !cached.exists() {
+    if !cache::hold_for_good(&cached) {
         match prepare(original, &Options::default()) {
             Err(error) if matches!(error.kind(), ErrorKind::NoTable) && !original.is_dir() => {
                 return Ok(original.to_owned());
             }
             bytes => write_whole(&cached, &bytes?, PUBLIC)?,
         }
+        cache::hold_for_good(&cached);
+        cache::keep_in_bounds(&cache::PREPARED);
     }
     Ok(cached)
 }
@@ -99,6 +102,8 @@ fn facts(kernel: &Path, cached: &Path) -> Result<String> {
         .chain(facts.built_in.iter().map(|option| option.name));
     let text: String = lines.flat_map(|line| [line, "\n"]).collect();
     // With a read-only cache, each run just looks again.
-    let _ = write_whole(cached, text.as_bytes(), PUBLIC);
+    if write_whole(cached, text.as_bytes(), PUBLIC).is_ok() {
+        cache::keep_in_bounds(&cache::PREPARED);
+    }
     Ok(text)
 }

@@ -7,14 +7,14 @@ use jumpjack_rando::prepare::Symbols;
 use jumpjack_rando::{FreeRam, GIB, InputFile, Kernel, Layout, Mode, PhysAddr, Seed};
 
 use super::output::{PRIVATE, print, refuse_to_replace, write_whole};
+use crate::run::SeedOptions;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The prepared kernel that was booted
     kernel: PathBuf,
-    /// The boot's randomization_seed; `jumpjack run --show-seed` prints it
-    #[arg(long, value_name = "HEX")]
-    seed: String,
+    #[command(flatten)]
+    seed: SeedOptions,
     /// The mode that it was booted in [default: the strongest that it allows]
     #[arg(long, value_name = "MODE", value_parser = ["auto", "kaslr", "fgkaslr"])]
     randomization: Option<String>,
@@ -27,7 +27,11 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let seed: Seed = arguments.seed.parse()?;
+    let seed = arguments.seed.given()?.ok_or_else(|| {
+        Error::new("the boot's seed is missing")
+            .help("give --seed or --seed-file; `jumpjack run --show-seed` prints it")
+    })?;
+    let seed: Seed = seed.digits().parse()?;
     let wanted: Option<Mode> = arguments
         .randomization
         .as_ref()

@@ -56,12 +56,13 @@ pub fn build(
 }
 
 fn drives(attached: &Attachments, is_emulated: bool) -> Result<Vec<Value>> {
-    // Not the root device: init mounts it, once it has loaded the drivers.
+    // Not the root device: init mounts it, once it has loaded the drivers. The launcher holds the locks.
     let mut drives = vec![json!({
         "drive_id": "root",
         "path_on_host": text(&attached.root.disk)?,
         "is_root_device": false,
         "is_read_only": true,
+        "shared": true,
     })];
     for (index, drive) in attached.drives.iter().enumerate() {
         // The emulated host has the user's images as disks of its own.
@@ -71,7 +72,7 @@ fn drives(attached: &Attachments, is_emulated: bool) -> Result<Vec<Value>> {
             "path_on_host": text(if is_emulated { &disk } else { &drive.path })?,
             "is_root_device": false,
             "is_read_only": drive.is_read_only,
-            "cache_type": "Writeback",
+            "shared": true,
         }));
     }
     Ok(drives)

@@ -7,6 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use std::str::FromStr;
 
 use jumpjack_error::{Context, Error, Result};
+use jumpjack_machine::{Access, FileLock};
 
 /// What the monitor has room for, beside the root, vsock and a network card.
 const LIMIT: usize = 14;
@@ -59,13 +60,13 @@ fn mount_point(text: &str) -> Result<PathBuf, &'static str> {
     Ok(path.into())
 }
 
-/// An image that has been checked, and is locked against other runs for as long as this lives.
+/// An image that has been checked, and is locked against other users for as long as this lives.
 pub struct Drive {
     /// Absolute, and free of links.
     pub path: PathBuf,
     pub is_read_only: bool,
     pub mount_point: Option<PathBuf>,
-    _lock: File,
+    _lock: FileLock,
 }
 
 /// `root` is the image of the guest's root.
@@ -103,7 +104,7 @@ impl DriveOption {
             return Err(Error::new("it is also the root, which is never changed")
                 .help("add ,ro or give it a copy"));
         }
-        let mut file = self.open_locked(&path)?;
+        let mut file = self.open_file(&path)?;
         match file.seek(std::io::SeekFrom::End(0))? {
             0 => Err(Error::new("it is empty").help(help)),
             size if size % SECTOR != 0 => Err(Error::new(format!(
@@ -114,32 +115,36 @@ impl DriveOption {
                 path,
                 is_read_only: self.is_read_only,
                 mount_point: self.mount_point.clone(),
-                _lock: file,
+                _lock: lock(file, self.is_read_only)?,
             }),
         }
     }
 
-    fn open_locked(&self, path: &Path) -> Result<File> {
+    fn open_file(&self, path: &Path) -> Result<File> {
         let writes = !self.is_read_only;
         let opened = File::options().read(true).write(writes).open(path);
-        let file = opened.or_else(|error| match error.kind() {
+        opened.or_else(|error| match error.kind() {
             ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem if writes => {
                 Err(error).help("make it writable, or add ,ro")
             }
             _ => Err(error).help("make it readable"),
-        })?;
-        let locked = if writes {
-            file.try_lock()
-        } else {
-            file.try_lock_shared()
-        };
-        // Any other failure means a file system without locks, which is no reason to refuse.
-        if matches!(locked, Err(TryLockError::WouldBlock)) {
-            return Err(Error::new("it is in use, by this run or another")
-                .help("an image can be shared only if every use of it has ,ro"));
-        }
-        Ok(file)
+        })
     }
+}
+
+/// The launcher holds every lock, since on the emulated host the monitor's would not reach this one.
+/// It takes that of `flock` too, for scripts.
+pub fn lock(file: File, is_read_only: bool) -> Result<FileLock> {
+    let (access, flock) = match is_read_only {
+        true => (Access::Read, file.try_lock_shared()),
+        false => (Access::Write, file.try_lock()),
+    };
+    let lock = FileLock::take(file.into(), access).ok();
+    let is_taken = matches!(flock, Err(TryLockError::WouldBlock));
+    lock.filter(|_| !is_taken).ok_or_else(|| {
+        Error::new("it is in use, by this run, another guest or another program")
+            .help("an image can be shared only if every use of it is read-only, as with ,ro")
+    })
 }
 
 #[cfg(test)]

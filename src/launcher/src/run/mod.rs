@@ -2,8 +2,9 @@
 
 mod boot;
 mod config;
-mod drives;
+pub mod drives;
 pub mod network;
+mod root_watch;
 mod seed;
 pub mod tap;
 
@@ -25,7 +26,9 @@ use crate::{initramfs, kernel, kvm, places};
 pub use boot::Boot;
 use drives::{Drive, DriveOption};
 use network::{NetworkOptions, Uplink};
+use root_watch::RootWatch;
 use seed::Seed;
+pub use seed::SeedOptions;
 
 const GUEST_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -45,6 +48,12 @@ pub struct Options {
     drive: Vec<DriveOption>,
     #[command(flatten)]
     network: NetworkOptions,
+    /// Whom the command runs as, by name or number [default: the image's user, else root]
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
+    /// Where it starts; it is made if need be [default: the image's working folder, else /]
+    #[arg(short, long, value_name = "FOLDER")]
+    workdir: Option<PathBuf>,
     /// Virtual processors
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=32))]
     cpus: u8,
@@ -54,9 +63,8 @@ pub struct Options {
     /// How the kernel's layout is randomized
     #[arg(long, value_name = "MODE", default_value = "auto")]
     randomization: Randomization,
-    /// 64 hex digits, to repeat a layout
-    #[arg(long, value_name = "HEX")]
-    seed: Option<Seed>,
+    #[command(flatten)]
+    seed: SeedOptions,
     /// Print the layout's seed on standard error
     #[arg(long)]
     show_seed: bool,
@@ -89,6 +97,7 @@ impl Options {
             self.network.is_wanted(),
         )?;
         let root = self.root()?;
+        let root_watch = RootWatch::begin(&root.disk)?;
         let attached = Attachments {
             drives: drives::open_all(&self.drive, &root.disk)?,
             uplink: self.network.open()?,
@@ -114,13 +123,16 @@ impl Options {
             trace: self.is_traced(),
             report: self.report.clone(),
         };
-        if let Err(reason) = own_kvm {
-            return self.boot_emulated(boot, kernel, attached, &reason);
-        }
-        let has_user_devices = attached.uplink.is_some() || !attached.drives.is_empty();
-        // The monitor opens the TAP by its name.
-        drop(attached.uplink);
-        boot.run(Some(scratch), has_user_devices)
+        let status = match own_kvm {
+            Ok(()) => {
+                let has_user_devices = attached.uplink.is_some() || !attached.drives.is_empty();
+                // The monitor opens the TAP by its name.
+                drop(attached.uplink);
+                boot.run(Some(scratch), has_user_devices)
+            }
+            Err(reason) => self.boot_emulated(boot, kernel, attached, &reason),
+        };
+        root_watch.end().and(status)
     }
 
     fn is_traced(&self) -> bool {
@@ -137,20 +149,22 @@ impl Options {
 
     /// Unless the user asks for it, the seed is left to the monitor and exists nowhere else.
     fn seed(&self) -> Result<Option<Seed>> {
+        let given = self.seed.given()?;
         if !self.show_seed {
-            return Ok(self.seed.clone());
+            return Ok(given);
         }
-        let seed = self.seed.clone().map_or_else(Seed::fresh, Ok)?;
+        let seed = given.map_or_else(Seed::fresh, Ok)?;
         say(format_args!("jumpjack: seed {}", seed.digits()));
         Ok(Some(seed))
     }
 
     /// The host's environment stays out of the guest, but for the kind of terminal.
     fn job(&self, attached: &Attachments) -> Job {
-        let mut environment = vec![
-            ("PATH".into(), GUEST_PATH.into()),
-            ("HOME".into(), "/root".into()),
-        ];
+        let named = |text: &String| (!text.is_empty()).then(|| text.replace('\0', "\\0"));
+        let settings = &attached.root.settings;
+        let user = self.user.clone().or_else(|| named(&settings.user));
+        let mut environment = vec![("PATH".into(), GUEST_PATH.into())];
+        environment.extend(user.is_none().then(|| ("HOME".into(), "/root".into())));
         environment.extend(
             attached
                 .root
@@ -171,6 +185,9 @@ impl Options {
         Job {
             command: self.command.clone(),
             environment,
+            user,
+            working_folder: (self.workdir.clone())
+                .or_else(|| named(&settings.working_dir).map(Into::into)),
             drives: drives.collect(),
             network: attached.uplink.as_ref().map(|it| it.guest.clone()),
             is_traced: self.is_traced(),

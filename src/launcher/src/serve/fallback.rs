@@ -1,11 +1,11 @@
-//! Serving from the emulated host. The port, the images and the state folder stay on the real one.
+//! Serving from the emulated host. The port, the images and the events stay on the real one.
 
 use std::fs;
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
 
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_serve::{Plan, StateFolder};
+use jumpjack_serve::{Listeners, Plan, StateFolder};
 use rustix::mount::{MountFlags, mount};
 
 use crate::emulate::{self, EMULATED_HOST_MIB, Emulation};
@@ -15,8 +15,8 @@ use crate::session::Forward;
 
 const PLAN: &str = "plan.json";
 const LISTENING: &str = "listening";
-/// Of the emulated host's own loopback.
-const PORT: u16 = 9001;
+/// Of the emulated host's own loopback: for the clients of the server's own user, and for others.
+const PORTS: [u16; 2] = [9001, 9002];
 
 pub fn check(function: &str, has_network: bool) -> Result<()> {
     if has_network {
@@ -36,6 +36,7 @@ pub fn run(plan: &Plan, listener: TcpListener, state: &StateFolder, reason: &Err
         .map_err(Error::new)
         .help("rename the file whose path is not UTF-8")?;
     fs::write(folder.join(PLAN), text).context(|| format!("cannot write in {folder:?}"))?;
+    let shared = shared_folder(plan, folder);
     let disks = plan.functions.iter().map(|function| &function.disk);
     let needed_files = disks
         .chain([&plan.kernel, &plan.monitor, &launcher])
@@ -49,13 +50,18 @@ pub fn run(plan: &Plan, listener: TcpListener, state: &StateFolder, reason: &Err
             "serve-emulated".into(),
             folder.into(),
         ],
-        writable_folder: Some(folder.into()),
+        writable_folder: Some(shared.into()),
         needed_files: needed_files.cloned().collect(),
-        forwards: vec![Forward::awaiting(folder.join(LISTENING), listener, PORT)],
+        forwards: vec![Forward::awaiting(shared.join(LISTENING), listener, PORTS)],
         disks: Vec::new(),
         tap: None,
     };
     emulation.run_in(Scratch::under(folder)?)
+}
+
+/// The one that the emulated host can write to.
+fn shared_folder<'a>(plan: &'a Plan, state: &'a Path) -> &'a Path {
+    plan.events.as_deref().unwrap_or(state)
 }
 
 /// It takes only what it touches, but Linux refuses to promise more than this host has.
@@ -80,6 +86,7 @@ pub struct SecondHalf {
 
 impl SecondHalf {
     pub fn run(self) -> Result<u8> {
+        super::behave_as_a_server();
         let plan: Plan =
             serde_json::from_slice(&fs::read(self.folder.join(PLAN))?).map_err(Error::new)?;
         if plan
@@ -97,10 +104,14 @@ impl SecondHalf {
             .map_err(std::io::Error::from)
             .context(|| "cannot mount the emulated host's cgroups")?;
         }
-        // The shared folder can hold no sockets and no devices. This one is in memory.
+        // A shared folder can hold no sockets and no devices. This one is in memory.
         let state = StateFolder::claim(Path::new("/dev/shm"))?;
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PORT))?;
-        fs::write(self.folder.join(LISTENING), "")?;
-        jumpjack_serve::serve(plan, listener, &state).map(|()| 0)
+        let [main, other] = PORTS.map(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)));
+        let listeners = Listeners {
+            main: main?,
+            for_strangers: Some(other?),
+        };
+        fs::write(shared_folder(&plan, &self.folder).join(LISTENING), "")?;
+        jumpjack_serve::serve(plan, listeners, state).map(|()| 0)
     }
 }

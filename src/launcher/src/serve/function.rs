@@ -115,18 +115,14 @@ fn rules(settings: &FunctionSettings) -> Rules {
 /// For settings that have been checked. The image must be kept for as long as the function is served.
 pub fn plan(name: &str, settings: &FunctionSettings) -> Result<(Function, Image)> {
     let named = settings.image.as_ref().expect("it was checked");
-    let image = Image::of(named).context(|| format!("cannot use {named:?} as its image"))?;
-    let plain = |table: &BTreeMap<String, Written<String>>| {
-        table
-            .clone()
-            .into_iter()
-            .map(|(name, value)| (name, value.0))
-    };
+    let image =
+        Image::unchanging(named).context(|| format!("cannot use {named:?} as its image"))?;
     let mut environment: BTreeMap<_, _> = image
         .environment()
         .map(|(name, value)| (name.into(), value.into()))
         .collect();
-    environment.extend(plain(&settings.environment));
+    let variables = settings.environment.clone().into_iter();
+    environment.extend(variables.map(|(name, value)| (name, value.into_inner().0)));
     environment.extend(
         settings
             .handler
@@ -146,9 +142,13 @@ pub fn plan(name: &str, settings: &FunctionSettings) -> Result<(Function, Image)
             .map_err(Error::new)?,
         timeout: time(settings.timeout, 30),
         start_timeout: time(settings.start_timeout, 5 * 60),
+        retries: settings.retries.map_or(2, |it| it.0.0),
+        retry_delay: time(settings.retry_delay, 60),
         rules: rules(settings),
         uplinks: settings.network.as_ref().map_or(Ok(Vec::new()), uplinks)?,
-        cgroup: plain(&settings.cgroup).collect(),
+        cgroup: (settings.cgroup.iter())
+            .map(|(file, value)| (file.clone(), value.0.clone()))
+            .collect(),
     };
     check_job(&function)?;
     Ok((function, image))

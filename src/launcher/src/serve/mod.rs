@@ -15,11 +15,12 @@ use std::time::Duration;
 
 pub use fallback::SecondHalf;
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_serve::{Credentials, Plan, StateFolder};
+use jumpjack_serve::{Credentials, EventFolder, Listeners, Plan, StateFolder};
 use settings::Settings;
 
 use crate::kernel::{self, Randomization};
-use crate::{initramfs, kvm, places, scratch};
+use crate::terminal::warn;
+use crate::{initramfs, kvm, places, scratch, terminal};
 
 const DEFAULT_PORT: u16 = 9001;
 /// Above the numbers that distributions give to users and to containers.
@@ -42,6 +43,7 @@ pub struct Options {
 
 impl Options {
     pub fn run(self) -> Result<u8> {
+        behave_as_a_server();
         let (settings, own_kvm) = (self.settings()?, kvm::check());
         let mut taps = HashSet::new();
         for (name, function) in &settings.functions {
@@ -81,7 +83,7 @@ impl Options {
             .map(|function| function.timeout)
             .max()
             .unwrap_or_default();
-        let plan = Plan {
+        let mut plan = Plan {
             address: listener.local_addr()?,
             monitor: places::monitor()?,
             jailer: places::sibling(places::JAILER).ok(),
@@ -97,6 +99,8 @@ impl Options {
                 .into(),
             extra_boot_args: crate::emulate::emulator::guest_args(own_kvm.is_err())?.into(),
             initramfs,
+            cache: places::cache_folder("")?,
+            events: None,
             region,
             credentials: settings.auth.clone(),
             drain_timeout: settings
@@ -104,8 +108,18 @@ impl Options {
                 .map_or(longest + DRAIN_MARGIN, |it| it.0.0),
             functions,
         };
+        let events = claim_events(&settings, &plan).context(|| "every Event will be refused");
+        plan.events = (events.as_ref().inspect_err(|it| warn(it)).ok()).map(|it| it.path().into());
         match own_kvm {
-            Ok(()) => jumpjack_serve::serve(plan, listener, &state).map(|()| 0),
+            Ok(()) => jumpjack_serve::serve(
+                plan,
+                Listeners {
+                    main: listener,
+                    for_strangers: None,
+                },
+                state,
+            )
+            .map(|()| 0),
             Err(reason) => fallback::run(&plan, listener, &state, &reason),
         }
     }
@@ -131,6 +145,21 @@ impl Options {
         }
         Ok(settings)
     }
+}
+
+/// Neither a terminal that closes nor a log that nobody reads is a reason to end, or not to.
+fn behave_as_a_server() {
+    // SAFETY: ignoring a signal runs no code.
+    unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
+    terminal::become_impatient();
+}
+
+fn claim_events(settings: &Settings, plan: &Plan) -> Result<EventFolder> {
+    let images = settings.functions.values().flat_map(|it| &it.image);
+    let images: Vec<_> = images.map(std::path::absolute).collect::<Result<_, _>>()?;
+    let folder = EventFolder::claim(&places::lasting_state()?.join("events"), plan, &images)?;
+    folder.warnings.iter().for_each(warn);
+    Ok(folder)
 }
 
 fn about(function: &str) -> String {

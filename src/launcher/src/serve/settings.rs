@@ -9,6 +9,7 @@ use jumpjack_init::interface::Address;
 use jumpjack_rando::InputFile;
 use jumpjack_serve::{Credentials, Jailing};
 use serde::Deserialize;
+use toml::Spanned;
 
 use super::values::{self, Count, Listen, Time, Written, from_home};
 use crate::kernel::Randomization;
@@ -86,6 +87,12 @@ pub struct FunctionSettings {
     /// How long a sandbox beyond --warm stays without a call [default: 5m]
     #[arg(long, value_name = "TIME")]
     pub idle_timeout: Option<Written<Time>>,
+    /// How often an event that has failed runs again, before it is a dead letter [default: 2]
+    #[arg(long, value_name = "N")]
+    pub retries: Option<Written<Count<0, 2>>>,
+    /// The wait before the first of those times; the second waits twice as long [default: 1m]
+    #[arg(long, value_name = "TIME")]
+    pub retry_delay: Option<Written<Time>>,
     /// The handler's name, such as app.handler
     #[arg(long, value_name = "NAME")]
     pub handler: Option<String>,
@@ -95,7 +102,7 @@ pub struct FunctionSettings {
     pub variables: Vec<(String, String)>,
     #[arg(skip)]
     #[serde(alias = "env")]
-    pub environment: BTreeMap<String, Written<String>>,
+    pub environment: BTreeMap<String, Spanned<Written<String>>>,
     #[arg(skip)]
     pub image: Option<PathBuf>,
     #[arg(skip)]
@@ -128,16 +135,26 @@ impl Settings {
         let text = InputFile::open(path)?.text(MAX_FILE_MIB)?;
         let mut settings: Self = (toml::from_str(&text).map_err(|error| explain(&error, &text)))
             .context(|| format!("cannot use the config file {path:?}"))?;
-        let functions = settings
-            .functions
-            .values_mut()
-            .chain([&mut settings.defaults]);
+        let functions = (settings.functions.values_mut()).chain([&mut settings.defaults]);
+        let mut functions: Vec<_> = functions.collect();
+        // A variable is text, so 3.10 is not 3.1, and 0o22 is not 18.
+        for value in (functions.iter_mut()).flat_map(|it| it.environment.values_mut()) {
+            let typed = &text[value.span()];
+            if !typed.starts_with(['"', '\'']) {
+                value.get_mut().0 = typed.into();
+            }
+        }
         let own = [
             &mut settings.kernel,
             &mut settings.modules,
             &mut settings.state_dir,
         ];
-        for file in functions.map(|it| &mut it.image).chain(own).flatten() {
+        for file in functions
+            .into_iter()
+            .map(|it| &mut it.image)
+            .chain(own)
+            .flatten()
+        {
             *file = path.with_file_name("").join(from_home(file.clone()));
         }
         Ok(settings)
@@ -165,7 +182,7 @@ impl FunctionSettings {
         lower.environment.extend(
             self.variables
                 .into_iter()
-                .map(|(name, value)| (name, Written(value))),
+                .map(|(name, value)| (name, Spanned::new(0..0, Written(value)))),
         );
         lower.cgroup.extend(self.cgroup);
         Self {
@@ -179,6 +196,8 @@ impl FunctionSettings {
             max_age: self.max_age.or(lower.max_age),
             max_calls: self.max_calls.or(lower.max_calls),
             idle_timeout: self.idle_timeout.or(lower.idle_timeout),
+            retries: self.retries.or(lower.retries),
+            retry_delay: self.retry_delay.or(lower.retry_delay),
             handler: self.handler.or(lower.handler),
             image: self.image.or(lower.image),
             command: self.command.or(lower.command),

@@ -12,8 +12,8 @@ use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use super::events::{Event, Events};
 use super::forward::{self, Forward};
 use super::heartbeat::Heartbeat;
-use super::{Interruption, stdio};
-use crate::terminal::{self, RawMode, say};
+use super::{Interruption, MORE_MEMORY, stdio};
+use crate::terminal::{self, READER_PATIENCE, RawMode, say};
 
 /// How long a guest may take to show that it is alive, once the user wants the command stopped.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
@@ -30,6 +30,7 @@ pub struct Conversation {
     open_outputs: u32,
     cut_outputs: u32,
     stop_signals: u32,
+    has_run_out_of_memory: bool,
     /// When to give up, and the signal that this is then put down to.
     deadline: Option<(Instant, u8)>,
     heartbeat: Option<Heartbeat>,
@@ -57,6 +58,7 @@ impl Conversation {
             open_outputs: 2,
             cut_outputs: 0,
             stop_signals: 0,
+            has_run_out_of_memory: false,
             deadline: None,
             heartbeat,
         };
@@ -135,8 +137,20 @@ impl Conversation {
                     Status::Killed(signal) if self.stop_signals > 0 => {
                         Some((Instant::now() + OUTPUT_PATIENCE, signal))
                     }
+                    _ if terminal::is_impatient() => Some((Instant::now() + READER_PATIENCE, 0)),
                     _ => None,
                 };
+            }
+            (Message::OutOfMemory, None) => {
+                if !std::mem::replace(&mut self.has_run_out_of_memory, true) {
+                    let machine = match self.heartbeat {
+                        Some(_) => "emulated host",
+                        None => "guest",
+                    };
+                    say(format_args!(
+                        "jumpjack: the {machine} ran out of memory; {MORE_MEMORY}"
+                    ));
+                }
             }
             (Message::Failed(why), _) => return Err(Interruption::Lost(Error::new(why))),
             _ => return Err(Interruption::Lost(Error::new("its init spoke out of turn"))),

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use jumpjack_error::{Context, Result};
 use jumpjack_init::wire::{Link, Message, StreamId, relay_connection};
+use jumpjack_serve::Peer;
 
 /// Each costs two threads and a window on either side. More wait in the listener's backlog.
 const MAX_CONNECTIONS: u32 = 256;
@@ -45,6 +46,8 @@ impl FromStr for PortPair {
 pub struct Forward {
     listener: TcpListener,
     guest_port: u16,
+    /// Takes its place for the clients of other users.
+    strangers_port: Option<u16>,
     /// They also wait until this file exists.
     sign: Option<PathBuf>,
 }
@@ -57,15 +60,21 @@ impl Forward {
         Ok(Self {
             listener,
             guest_port: ports.guest,
+            strangers_port: None,
             sign: None,
         })
     }
 
-    /// For a command that makes the file `sign` once it listens.
-    pub fn awaiting(sign: PathBuf, listener: TcpListener, guest_port: u16) -> Self {
+    /// For a command that makes the file `sign` once it listens, on one port for our own user and one for others.
+    pub fn awaiting(
+        sign: PathBuf,
+        listener: TcpListener,
+        [guest_port, for_strangers]: [u16; 2],
+    ) -> Self {
         Self {
             listener,
             guest_port,
+            strangers_port: Some(for_strangers),
             sign: Some(sign),
         }
     }
@@ -102,7 +111,10 @@ impl Connections {
                 continue;
             };
             self.open.fetch_add(1, Relaxed);
-            let (connections, link, port) = (self.clone(), link.clone(), forward.guest_port);
+            let peer = Peer::of(socket.peer_addr(), socket.local_addr());
+            let port = (forward.strangers_port).filter(|_| !peer.is_some_and(Peer::is_owner));
+            let port = port.unwrap_or(forward.guest_port);
+            let (connections, link) = (self.clone(), link.clone());
             thread::spawn(move || {
                 connections.relay(&link, &socket, port);
                 connections.open.fetch_sub(1, Relaxed);

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use jumpjack_error::{Context, Error, Result, printable};
 
+use super::MORE_MEMORY;
 use super::events::{Event, Sender};
 use crate::child::tie_to_launcher;
 use crate::terminal::say;
@@ -19,6 +20,12 @@ const TAIL_LINES: usize = 50;
 const LINE_LIMIT: u64 = 4096;
 /// How long a machine that is going down gets to finish its last words.
 const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+
+/// The panics of a kernel that has nothing left to kill.
+const NO_MEMORY: [&str; 2] = [
+    "not syncing: System is deadlocked on memory",
+    "not syncing: Out of memory",
+];
 
 /// The program that runs the machine.
 #[derive(Clone, Copy, PartialEq)]
@@ -107,15 +114,18 @@ impl Machine {
         let status = self.await_exit();
         drop(self.process);
         let name = self.hypervisor.machine_name();
-        show(
-            &format!("the end of {name}'s kernel log"),
-            &self.console.join().unwrap_or_default(),
-        );
+        let console = self.console.join().unwrap_or_default();
+        show(&format!("the end of {name}'s kernel log"), &console);
         let complaints = self.complaints.join().unwrap_or_default();
         if let Some(error) = monitor_error(&complaints) {
             return error;
         }
         show("QEMU said", &complaints);
+        let is_for_memory = |line: &String| NO_MEMORY.iter().any(|words| line.contains(words));
+        let symptom = match console.iter().any(is_for_memory) {
+            true => Error::new("it ran out of memory").help(MORE_MEMORY),
+            false => symptom,
+        };
         let error = match status.filter(|status| !status.success()) {
             Some(status) => Error::new(format!("{symptom} ({status})")),
             None => symptom,

@@ -29,6 +29,7 @@ use machine::Machine;
 /// Far beyond any healthy boot, even an emulated one on a busy host.
 const BOOT_PATIENCE: Duration = Duration::from_secs(300);
 const BOOT_STEPS: u32 = 30;
+const MORE_MEMORY: &str = "give it more with --memory";
 
 /// All that a session needs.
 pub struct Session {

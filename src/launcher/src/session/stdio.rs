@@ -94,9 +94,14 @@ struct Output<F>(F);
 
 impl<F: AsFd> Write for Output<F> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        patiently(&self.0, PollFlags::OUT, || {
+        let written = patiently(&self.0, PollFlags::OUT, || {
             rustix::io::write(&self.0, bytes)
-        })
+        });
+        match written {
+            // A server outlives its terminal, and a log that is full.
+            Err(_) if terminal::is_impatient() => Ok(bytes.len()),
+            written => written,
+        }
     }
 
     fn flush(&mut self) -> io::Result<()> {

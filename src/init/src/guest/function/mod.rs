@@ -2,21 +2,18 @@
 
 mod api;
 mod host;
-mod memory;
 mod runtime;
 mod secrecy;
 
-use std::ffi::OsStr;
 use std::net::TcpListener;
-use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::thread;
 
-use jumpjack_error::{Context, Error, Result};
+use jumpjack_error::{Context, Result};
 use jumpjack_init::function::{Kind, RUNTIME_API};
 use jumpjack_init::job::{Job, Machine};
 
-use crate::{connection, disk_root, modules, mounts, network, system};
+use crate::{command, connection, disk_root, memory, modules, mounts, network, system};
 use host::Host;
 
 pub fn run() -> Result<()> {
@@ -37,25 +34,24 @@ pub fn run() -> Result<()> {
 }
 
 fn serve(host: &Arc<Host>) -> Result<()> {
-    let start = host.receive(Kind::Start)?;
-    let (folder, job) = cut(&start, 0).ok_or_else(|| Error::new("the job is damaged"))?;
-    let job = Job::decode(job)?;
+    let job = Job::decode(&host.receive(Kind::Start)?)?;
     // Before the image is there, whose links could lead their paths elsewhere.
     secrecy::keep_the_layout()?;
     system::configure()?;
-    let writes_to_etc = job.network.iter().any(|it| !it.name_servers.is_empty());
-    disk_root::enter_read_only(writes_to_etc, || {
-        job.network.iter().try_for_each(network::configure)
-    })?;
+    disk_root::enter_read_only(&job)?;
+    job.network.iter().try_for_each(network::configure)?;
 
     let listener = (TcpListener::bind(RUNTIME_API))
         .context(|| format!("cannot listen on {RUNTIME_API}"))
         .help("use a kernel with CONFIG_INET")?;
-    let pid = runtime::start(&job, OsStr::from_bytes(folder).as_ref(), host.output()?)?;
+    let pid = runtime::start(&job, host.output()?)?;
     let (for_api, for_output) = (host.clone(), host.clone());
     thread::spawn(move || api::serve(&listener, for_api));
     thread::spawn(move || for_output.pass_output());
-    thread::spawn(memory::kill_when_starved);
+    thread::spawn(|| {
+        memory::await_starvation();
+        command::kill_all();
+    });
     let (status, ran_out_of_memory) = runtime::wait(pid)?;
     Ok(host.send(
         Kind::Ended,

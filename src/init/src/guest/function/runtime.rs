@@ -12,12 +12,12 @@ use jumpjack_init::job::Job;
 use rustix::io::Errno;
 use rustix::process::{self, Pid, WaitOptions};
 
-use super::memory;
+use crate::memory;
 
 const BOOTSTRAPS: [&str; 2] = ["/var/runtime/bootstrap", "/var/task/bootstrap"];
 const TASK_FOLDER: &str = "/var/task";
 
-pub fn start(job: &Job, folder: &Path, output: PipeWriter) -> Result<Pid> {
+pub fn start(job: &Job, output: PipeWriter) -> Result<Pid> {
     let bootstrap = BOOTSTRAPS
         .iter()
         .find(|path| Path::new(path).exists())
@@ -30,9 +30,8 @@ pub fn start(job: &Job, folder: &Path, output: PipeWriter) -> Result<Pid> {
         .help("add one of them, or set the function's command")
     })?;
     // Docker would make a working folder that is missing, so an image may count on having none.
-    let folder = [folder, TASK_FOLDER.as_ref()]
-        .into_iter()
-        .find(|it| it.is_dir());
+    let folders = job.working_folder.as_deref().into_iter();
+    let folder = folders.chain([TASK_FOLDER.as_ref()]).find(|it| it.is_dir());
     let mut command = Command::new(program);
     (command.args(job.command.iter().skip(1)).env_clear())
         .envs(job.environment.iter().cloned())

@@ -1,16 +1,14 @@
-//! Telling that a function has run out of memory.
+//! Telling that a guest has run out of memory.
 //!
 //! Linux kills for memory only once it can free none, and it can always drop code that it has just
-//! read. So a function that has used up its memory may spend all its time reading itself again.
+//! read. So a program that has used up its memory may spend all its time reading itself again.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{fs, thread};
 
-use rustix::process::{Pid, Signal, kill_process_group};
-
 const PAGES_PER_MIB: u64 = 256;
-/// With more of its files in memory than this, a function that reads them again is merely busy.
+/// With more of its files in memory than this, a program that reads them again is merely busy.
 const SCANT_CACHE: u64 = 4 * PAGES_PER_MIB;
 const LEAST_REREAD: u64 = PAGES_PER_MIB;
 /// A shorter peak may pass.
@@ -18,13 +16,13 @@ const STARVED_SECONDS: u32 = 3;
 
 static HAS_STARVED: AtomicBool = AtomicBool::new(false);
 
-/// Whether the kernel or [`kill_when_starved`] has killed for memory.
+/// Whether the kernel has killed for memory, or [`await_starvation`] has returned.
 pub fn has_run_out() -> bool {
     HAS_STARVED.load(Ordering::SeqCst) || count(&statistics(), "oom_kill") > 0
 }
 
-/// Waits until the function thrashes, and kills all its processes.
-pub fn kill_when_starved() {
+/// Waits until the guest thrashes.
+pub fn await_starvation() {
     let (mut starved_seconds, mut reread_before) = (0, 0);
     while starved_seconds < STARVED_SECONDS {
         thread::sleep(Duration::from_secs(1));
@@ -39,8 +37,6 @@ pub fn kill_when_starved() {
         reread_before = reread;
     }
     HAS_STARVED.store(true, Ordering::SeqCst);
-    // This group stands for every process but init. It fails only if none is left.
-    let _ = kill_process_group(Pid::INIT, Signal::KILL);
 }
 
 fn statistics() -> String {
