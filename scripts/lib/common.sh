@@ -23,14 +23,16 @@ fail() {
 
 # Holds the lock of PATH until the calling (sub)shell ends, so that two builds can share the cache.
 lock() {
-    local descriptor
     mkdir -p "$(dirname "$1")"
-    exec {descriptor}>"$1.lock"
-    flock --nonblock "$descriptor" || {
+    exec {last_lock}>"$1.lock"
+    flock --nonblock "$last_lock" || {
         say "waiting for another process that is making $1"
-        flock "$descriptor"
+        flock "$last_lock"
     }
 }
+
+# Lets go of the last lock sooner.
+unlock() { exec {last_lock}>&-; }
 
 short_hash() { sha256sum | cut -c1-16; }
 

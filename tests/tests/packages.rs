@@ -170,6 +170,15 @@ fn each_way_of_installing_boots_randomized_guests() {
     for (prefix, zsh_folder) in unpacked {
         user.assert_documented(&prefix, zsh_folder);
         user.assert_randomizes(&prefix, &[]);
+        for (name, program) in [
+            ("firecracker", "jumpjack-vmm"),
+            ("jailer", "jumpjack-jailer"),
+        ] {
+            let file = prefix.join("lib/jumpjack").join(name);
+            assert!(file.symlink_metadata().unwrap().is_file());
+            let version = |program| output_of(user.command(program).arg("--version"));
+            assert_eq!(version(file), version(prefix.join("bin").join(program)));
+        }
         let mut doctor = user.command(prefix.join("bin/jumpjack"));
         let report = output_of(doctor.args(["doctor", "--self-test"]));
         assert!(report.ends_with("Every check passed.\n"), "{report}");
