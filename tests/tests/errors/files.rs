@@ -146,7 +146,7 @@ fn bad_drives_and_sockets() {
                 "drive \"missing\"",
             ),
             (
-                guest(stage).drive("/dev/null", json!({})),
+                guest(stage).drive("/dev/zero", json!({})),
                 "neither a file nor a block device",
             ),
             (
@@ -162,7 +162,7 @@ fn bad_drives_and_sockets() {
             ),
             (
                 (0..18).fold(guest(stage), |guest, id| {
-                    guest.drive("a", json!({"drive_id": id.to_string()}))
+                    guest.drive("a", json!({"drive_id": id.to_string(), "shared": true}))
                 }),
                 "limit is 17",
             ),
