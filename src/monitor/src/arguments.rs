@@ -15,13 +15,13 @@ A microVM monitor that gives every boot its own kernel layout.
 usage: jumpjack-vmm [--api-sock PATH] [--config-file FILE] [OPTIONS]
        jumpjack-vmm --no-api --config-file FILE [OPTIONS]
 
-  --api-sock PATH      the API's socket, which must not exist [default: /run/firecracker.socket]
-  --config-file FILE   boot this machine at once; it is in Firecracker's JSON
-  --no-api             serve no API
-  --id ID              the microVM's name [default: anonymous-instance]
-  --metadata FILE      JSON to put in the metadata service
-  --boot-timer         let the guest have its boot time logged
-  --randomization MODE start no guest with less than this: kaslr or fgkaslr
+  --api-sock PATH        the API's socket, which must not exist [default: /run/firecracker.socket]
+  --config-file FILE     boot this machine at once; it is in Firecracker's JSON
+  --no-api               serve no API
+  --id ID                the microVM's name [default: anonymous-instance]
+  --metadata FILE        JSON to put in the metadata service
+  --boot-timer           let the guest have its boot time logged
+  --randomization MODE   start no guest with less than this: kaslr or fgkaslr
 
   --allow-path DIR        open nothing but under DIR, with Landlock; may be repeated
   --seccomp-filter FILE   system call filters from seccompiler-bin, in place of the built-in ones

@@ -27,9 +27,10 @@ fn a_file_survives_a_reboot_and_a_read_only_drive_stays_as_it_is() {
         },
         |stage| {
             let guest = |script| {
-                let drives = Guest::new(stage, "kernel")
-                    .drive("data", json!({"cache_type": "Writeback"}))
-                    .drive("fixed", json!({"is_read_only": true}));
+                let drives = Guest::new(stage, "kernel").drive("data", json!({})).drive(
+                    "fixed",
+                    json!({"is_read_only": true, "cache_type": "Unsafe"}),
+                );
                 drives.script(script).finish()
             };
             let first = guest(

@@ -58,9 +58,9 @@ fn net_carries_the_payload_under_a_limiter_that_was_put_or_patched() {
         let vm = Stream::Tcp.send_to_guest(vm, identity);
         let mut vm = Stream::Tcp.receive_from_guest(vm, identity);
 
-        // An emulated host can be slower than those limits unaided. These 100 frames of 1000 bytes
-        // would take it a moment.
-        let ping = format!("ping -A -c 100 -s 958 {HOST_ADDRESS} | grep -c 'bytes from'");
+        // An emulated host can be slower than those limits unaided. These frames of 1000 bytes would
+        // take it a moment. There is one more than 100, since a received frame is paid for afterwards.
+        let ping = format!("ping -A -c 101 -s 958 {HOST_ADDRESS} | grep -c 'bytes from'");
         for way in ["rx", "tx"] {
             let limit = |vm: &Vm, bucket: Value| {
                 let limiter = json!({"bandwidth": bucket});
@@ -69,7 +69,7 @@ fn net_carries_the_payload_under_a_limiter_that_was_put_or_patched() {
             };
             limit(&vm, bucket_for(100 * 1000));
             vm = assert_limited(vm, &format!("/net/{way}_rate_limiter_throttled"), |vm| {
-                assert_eq!(vm.shell.run(&ping), "100");
+                assert_eq!(vm.shell.run(&ping), "101");
                 vm
             });
             limit(&vm, json!({"size": 0, "refill_time": 0}));

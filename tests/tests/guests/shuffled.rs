@@ -21,18 +21,18 @@ sed 's/.* /stack=/' /proc/$!/stack
 "#;
 
 /// Probing a function's first instruction goes through ftrace, which searches `__mcount_loc`.
-const KPROBES: &str = r#"
+const TRACING: &str = r#"
 mount -t tracefs tracefs /sys/kernel/tracing; cd /sys/kernel/tracing
 for function in do_sys_openat2 vfs_read vfs_mkdir ksys_write; do
     echo "p:probe_$function $function" >>kprobe_events
 done
 echo 1 >events/kprobes/enable; mkdir /made; head /init >/dev/null; echo 0 >events/kprobes/enable
 echo probed=$(grep -o 'probe_[a-z0-9_]*: ([a-z0-9_]*+0x[0-9a-f]*' trace | sort -u)
+echo >trace; echo __x64_sys_mkdir vfs_mkdir >set_ftrace_filter && echo function >current_tracer
+mkdir /traced; echo traced=$(grep -o '[a-z_]* <-[a-z0-9_]*' trace); echo nop >current_tracer
 "#;
 
 const THE_REST: &str = r#"
-echo >trace; echo __x64_sys_mkdir vfs_mkdir >set_ftrace_filter && echo function >current_tracer
-mkdir /traced; echo traced=$(grep -o '[a-z_]* <-[a-z0-9_]*' trace); echo nop >current_tracer
 echo traceable=$(grep -v invalid_address available_filter_functions | sort | md5sum)
 
 for on in 1 0; do
@@ -88,7 +88,7 @@ fn exercise(stage: &Stage, vcpus: u8, mode: &str, byte: u8) -> (Outcome, String)
         .boot("expose_symbols", true);
     let outcome = guest
         .script_with(
-            &[BAD_POINTER, STACK, KPROBES, THE_REST].concat(),
+            &[BAD_POINTER, STACK, TRACING, THE_REST].concat(),
             &["probe", "dummy.ko"],
         )
         .run();
@@ -283,7 +283,7 @@ fn each_table_left_stale_fails_its_check(series: &str) {
                 .script_with(script, &["probe"])
                 .run()
         };
-        let whole = run("fgkaslr", &[BAD_POINTER, STACK, KPROBES].concat()).finished();
+        let whole = run("fgkaslr", &[BAD_POINTER, STACK, TRACING].concat()).finished();
         assert_eq!(
             (
                 whole.values("fault").len(),
@@ -295,7 +295,8 @@ fn each_table_left_stale_fails_its_check(series: &str) {
         let checks = [
             ("exceptions", BAD_POINTER, "fault"),
             ("orc", STACK, "stack"),
-            ("mcount", KPROBES, "probed"),
+            // A kprobe would not show it, since that can do with a breakpoint.
+            ("mcount", TRACING, "traced"),
             ("kallsyms", STACK, "stack"),
         ];
         for (table, script, result) in checks {

@@ -45,7 +45,9 @@ impl Traces {
 }
 
 fn numbered(guest: Guest<'_>, number: usize) -> Guest<'_> {
-    equipped(guest)
+    let mut guest = equipped(guest);
+    guest.config["drives"][0]["is_read_only"] = true.into();
+    guest
         .with(
             "network-interfaces",
             json!([interface("eth0", &format!("tap{number}"))]),
