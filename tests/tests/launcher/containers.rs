@@ -33,7 +33,7 @@ with tarfile.open("layer.tar", "w") as layer:
     add("denied", b"secret\n", 0o644, pax_headers={"SCHILY.acl.access": "user::rw-,user:1000:---,group::r--,mask::r--,other::r--"})
 END
 umoci init --layout image; umoci new --image image:v1; umoci raw add-layer --image image:v1 layer.tar
-umoci config --image image:v1 --config.user ada --config.workingdir /work/here"#;
+umoci config --image image:v1 --config.user ada --config.workingdir /srv/here"#;
 
 fn image() -> TempDir {
     let folder = TempDir::new().unwrap();
@@ -70,7 +70,7 @@ fn the_images_user_folder_capabilities_and_access_lists_are_in_force() {
         .finish()
         .expect_code(0)
         .expect_stderr(&["Permission denied"]);
-    let expected = "1000 100 44 /home/ada /work/here\ninput\njumpjack\n192.0.2.7 own\nby the list\nand copied up\n";
+    let expected = "1000 100 44 /home/ada /srv/here\ninput\njumpjack\n192.0.2.7 own\nby the list\nand copied up\n";
     assert_eq!(outcome.stdout, expected);
 }
 
