@@ -8,7 +8,7 @@ use std::sync::Mutex;
 
 use goblin::elf::Elf;
 use goblin::elf::program_header::PT_LOAD;
-use jumpjack_rando::spawn_beside;
+use jumpjack_base::spawn_beside;
 use memmap2::{Advice, MmapMut};
 
 use crate::stopwatch::{MEMORY_MIB, print_mark, size};

@@ -38,7 +38,7 @@ pub fn print_mark() {
 pub fn marking_file(path: &Path) -> Vec<u8> {
     let file = InputFile::open(path).unwrap_or_else(|error| panic!("{error}"));
     let mut kernel = std::fs::read(path).expect("it has just opened");
-    if file.format().is_ok_and(|format| format == Format::Elf) {
+    if Format::read(&file).is_ok_and(|format| format == Format::Elf) {
         return marking(kernel);
     }
     let image = BzImage::read(&file).unwrap_or_else(|error| panic!("{error}"));

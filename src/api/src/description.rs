@@ -1,4 +1,4 @@
-//! A microVM's settings as they stand, in the shape of a config file. It holds no seed.
+//! A microVM's settings as they stand, in the shape of a config file.
 
 use jumpjack_error::{Error, Result};
 use serde::{Deserialize, Serialize};
@@ -6,10 +6,11 @@ use serde_json::{Value, json};
 
 use crate::bodies::*;
 
-/// Snapshots keep it, so a field that is added needs a default.
-#[derive(Default, Serialize, Deserialize)]
+/// As JSON, it is a config file. Snapshots keep it, so a field that is added needs a default.
+#[derive(Default, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub(crate) struct Description {
+#[allow(missing_docs, reason = "they are the keys of a config file")]
+pub struct Description {
     pub boot_source: BootSourceBody,
     pub machine_config: MachineSettings,
     pub drives: Vec<DriveBody>,
@@ -22,7 +23,7 @@ pub(crate) struct Description {
 
 impl Description {
     /// The answer to `GET /vm/config`.
-    pub fn as_config_file(&self) -> Value {
+    pub(crate) fn as_config_file(&self) -> Value {
         let mut file = json!(self);
         for key in ["cpu-config", "logger", "metrics", "memory-hotplug"] {
             file[key] = Value::Null;
@@ -31,12 +32,12 @@ impl Description {
         file
     }
 
-    pub fn drive(&mut self, id: &str) -> Result<&mut DriveBody> {
+    pub(crate) fn drive(&mut self, id: &str) -> Result<&mut DriveBody> {
         let found = self.drives.iter_mut().find(|drive| drive.drive_id == id);
         found.ok_or_else(|| absent(&format!("drive \"{id}\"")))
     }
 
-    pub fn interface(&mut self, id: &str) -> Result<&mut InterfaceBody> {
+    pub(crate) fn interface(&mut self, id: &str) -> Result<&mut InterfaceBody> {
         let found = self
             .network_interfaces
             .iter_mut()
@@ -44,7 +45,7 @@ impl Description {
         found.ok_or_else(|| absent(&format!("network interface \"{id}\"")))
     }
 
-    pub fn balloon(&mut self) -> Result<&mut BalloonBody> {
+    pub(crate) fn balloon(&mut self) -> Result<&mut BalloonBody> {
         self.balloon.as_mut().ok_or_else(|| absent("balloon"))
     }
 }

@@ -3,7 +3,7 @@
 //! A setting that this monitor cannot honour is refused by name, never ignored.
 #![forbid(unsafe_code)]
 
-mod bodies;
+pub mod bodies;
 mod config_file;
 mod description;
 #[cfg(feature = "fuzzing")]
@@ -18,8 +18,9 @@ mod setup;
 mod text_file;
 
 pub use config_file::ConfigFile;
+pub use description::Description;
 pub use http::Server;
-use jumpjack_error::{Error, Result};
+use jumpjack_error::{Error, ErrorKind, Result};
 pub use metrics::StartTimes;
 pub use monitor::{Monitor, MonitorOptions};
 
@@ -28,6 +29,7 @@ pub const INTERFACE_VERSION: &str = "1.16.1";
 
 fn unsupported(what: &str) -> Error {
     Error::new(format!("{what} is not supported"))
+        .with_kind(ErrorKind::Unsupported)
         .help("do without it; docs/differences.md lists what is left out")
 }
 

@@ -7,7 +7,7 @@ use jumpjack_machine::{Machine, Metrics};
 use jumpjack_mmds::Service;
 use serde_json::{Value, json};
 
-use crate::bodies::{DrivePatch, InterfacePatch, LimiterBody};
+use crate::bodies::{DrivePatch, InterfacePatch, LimiterBody, RandomizationBody};
 use crate::description::Description;
 use crate::request::Command;
 
@@ -111,14 +111,15 @@ impl Running {
 
     fn randomization(&self) -> Value {
         let report = self.machine.randomization();
-        json!({
-            "mode": report.mode.to_string(),
-            "applied_by": if report.entropy_bits.is_some() { "monitor" } else { "guest" },
-            "entropy_bits": report.entropy_bits,
-            "load_time_us": crate::metrics::microseconds(report.load_time),
-            "fingerprint": report.fingerprint.map(|bytes| format!("{:032x}", u128::from_be_bytes(bytes))),
-            "from_snapshot": self.is_clone,
-            "shared_with_clones": self.is_clone || self.has_snapshot,
+        let applied_by = report.entropy_bits.map_or("guest", |_| "monitor");
+        json!(RandomizationBody {
+            mode: report.mode.to_string(),
+            applied_by: applied_by.into(),
+            entropy_bits: report.entropy_bits,
+            load_time_us: crate::metrics::microseconds(report.load_time),
+            fingerprint: report.fingerprint.map(hex::encode),
+            from_snapshot: self.is_clone,
+            shared_with_clones: self.is_clone || self.has_snapshot,
         })
     }
 

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use jumpjack_error::{Context, Error, Result, suggestion_for};
-use jumpjack_rando::decode_text;
+use jumpjack_base::decode_text;
+use jumpjack_error::{Context, Error, ErrorKind, Result, suggestion_for};
 use serde::de::DeserializeOwned;
 
 /// Far more than any configuration needs.
@@ -31,12 +31,9 @@ pub(crate) fn read_json<T: DeserializeOwned>(what: &str, path: &Path, limit_kib:
     read().context(|| format!("cannot use the {what} \"{}\"", path.display()))
 }
 
-/// Takes UTF-8 or UTF-16, as editors save them.
+/// Takes UTF-8, or UTF-16 with a byte order mark.
 pub(crate) fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    let text = decode_text(bytes).ok_or_else(|| {
-        Error::new("it is neither UTF-8 nor UTF-16 text").help("save it as UTF-8")
-    })?;
-    serde_json::from_str(&text).map_err(explain)
+    (serde_json::from_str(&decode_text(bytes)?).map_err(explain)).with_kind(ErrorKind::Invalid)
 }
 
 pub(crate) fn explain(error: serde_json::Error) -> Error {

@@ -16,19 +16,24 @@
 #![forbid(unsafe_code)]
 
 pub mod flags;
+mod kind;
+pub mod report;
 mod spelling;
 
 use std::fmt::{self, Display};
 use std::io;
 
+pub use kind::ErrorKind;
+use serde::{Deserialize, Serialize};
 pub use spelling::{closest, suggestion_for};
 
-/// A result whose error is meant for a person.
+/// A result with an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong and, where one is known, the way out.
-#[derive(Debug, Clone, PartialEq, Eq)]
+/// What went wrong and, where one is known, the way out. Programs go by its kind, never its text.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Error {
+    kind: ErrorKind,
     message: String,
     help: Option<String>,
 }
@@ -37,9 +42,29 @@ impl Error {
     /// An error with no further cause.
     pub fn new(message: impl Display) -> Self {
         Self {
+            kind: ErrorKind::Other,
             message: message.to_string(),
             help: None,
         }
+    }
+
+    /// What sort of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// Sets the kind, unless a layer closer to the cause has given one.
+    #[must_use]
+    pub fn with_kind(mut self, kind: ErrorKind) -> Self {
+        if self.kind == ErrorKind::Other {
+            self.kind = kind;
+        }
+        self
+    }
+
+    /// The way out, if one is known.
+    pub fn way_out(&self) -> Option<&str> {
+        self.help.as_deref()
     }
 
     /// Adds the way out, unless a layer closer to the cause has given one.
@@ -84,16 +109,18 @@ impl std::error::Error for Error {}
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
-        Self::new(error)
+        Self::new(&error).with_kind(error.kind().into())
     }
 }
 
-/// [`Error::context`] and [`Error::help`] for results.
+/// [`Error::context`], [`Error::help`] and [`Error::with_kind`] for results.
 pub trait Context<T> {
     /// Says what was being done when this went wrong.
     fn context<D: Display>(self, doing: impl FnOnce() -> D) -> Result<T>;
     /// Adds the way out, unless a layer closer to the cause has given one.
     fn help(self, help: &str) -> Result<T>;
+    /// Sets the kind, unless a layer closer to the cause has given one.
+    fn with_kind(self, kind: ErrorKind) -> Result<T>;
 }
 
 impl<T, E: Into<Error>> Context<T> for Result<T, E> {
@@ -103,6 +130,10 @@ impl<T, E: Into<Error>> Context<T> for Result<T, E> {
 
     fn help(self, help: &str) -> Result<T> {
         self.map_err(|error| error.into().help(help))
+    }
+
+    fn with_kind(self, kind: ErrorKind) -> Result<T> {
+        self.map_err(|error| error.into().with_kind(kind))
     }
 }
 

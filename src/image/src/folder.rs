@@ -18,8 +18,8 @@ use walkdir::WalkDir;
 
 use crate::attributes::Attributes;
 use crate::draft::Draft;
-use crate::holes::data_ranges;
 use crate::tree::{Node, NodeId, ROOT};
+use jumpjack_base::sparse::data_ranges;
 
 /// Linux's limit for an attribute, and for the list of a file's.
 const MAX_ATTRIBUTE: usize = 64 << 10;

@@ -1,29 +1,11 @@
-//! Files of the host that may be sparse.
+//! Copying files without their holes and zeros.
 
 use std::fs::File;
 use std::io::{self, Seek};
-use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use rustix::fs::{SeekFrom, ioctl_ficlone, seek};
-use rustix::io::Errno;
-
-/// The parts of the first `length` bytes of `file` that are no holes. It moves the file's position.
-pub fn data_ranges(file: &File, length: u64) -> io::Result<Vec<Range<u64>>> {
-    let (mut ranges, mut end) = (Vec::new(), 0);
-    while end < length {
-        let start;
-        (start, end) = match seek(file, SeekFrom::Data(end)) {
-            Ok(start) if start < length => (start, seek(file, SeekFrom::Hole(start))?.min(length)),
-            Ok(_) | Err(Errno::NXIO) => break,
-            // A block device knows of no holes.
-            Err(Errno::INVAL) => (end, length),
-            Err(errno) => return Err(errno.into()),
-        };
-        ranges.push(start..end);
-    }
-    Ok(ranges)
-}
+use jumpjack_base::sparse::data_ranges;
+use rustix::fs::ioctl_ficlone;
 
 /// Fills the empty file `to` from a file or a block device. Zeros take no room in it.
 pub fn copy_sparsely(mut from: &File, to: &File) -> io::Result<()> {

@@ -24,7 +24,7 @@ use std::path::Path;
 use blobs::Blobs;
 use draft::{Draft, Limits};
 pub use folder::attributes_of;
-pub use holes::{copy_sparsely, data_ranges};
+pub use holes::copy_sparsely;
 use jumpjack_error::{Context, Error, Result};
 use layer::Role;
 pub use manifest::Settings;

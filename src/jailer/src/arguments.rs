@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::{Component, PathBuf};
 
 use jumpjack_error::flags::{check_id, unknown_flag};
-use jumpjack_error::{Error, Result};
+use jumpjack_error::{Error, Result, report};
 use lexopt::{Arg, Parser, ValueExt};
 use rustix::process::{Gid, Uid};
 
@@ -27,6 +27,7 @@ usage: jumpjack-jailer --id ID --exec-file FILE --uid N --gid N [OPTIONS] [-- MO
   --parent-cgroup PATH         the cgroup above the monitor's [default: the program's name]
   --resource-limit NAME=VALUE  fsize in bytes, or no-file [default: no-file=2048]; may be repeated
 
+  --log-format FORMAT          text, or json to report an error to a program [default: text]
   --version                    print the interface level and this program's version
   -h, --help                   print this
 
@@ -132,6 +133,7 @@ impl Settings {
             "exec-file" => self.exec_file = value()?.into(),
             "chroot-base-dir" => self.base = value()?.into(),
             "netns" => self.netns = Some(value()?.into()),
+            "log-format" => report::set_format(&text()?)?,
             "new-pid-ns" => self.new_pid_ns = true,
             "daemonize" => self.daemonize = true,
             "node" => {

@@ -5,18 +5,9 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use jumpjack_error::Result;
+pub use jumpjack_error::report::GuestExit as Exit;
 
 use crate::devices::wakeup::Wakeup;
-
-/// How the guest chose to end.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Exit {
-    /// It asked for a reset. A panic under `panic=1` ends this way too.
-    Reboot,
-    /// It turned the power off.
-    PowerOff,
-}
 
 /// Where any thread can end the machine. The first reason given stands.
 pub(crate) struct Ending {

@@ -1,6 +1,6 @@
 //! Entry points for the fuzz targets. None needs KVM. Any input may fail, and none may panic.
 
-use jumpjack_rando::InputFile;
+use jumpjack_base::InputFile;
 use jumpjack_rando::fuzzing::MemoryFile;
 use serde_json::Value;
 

@@ -1,7 +1,8 @@
 //! Where everything is in the guest's physical memory. docs/machine.md has the table.
 
+use jumpjack_base::{GIB, MIB, PhysAddr, PhysRange};
 use jumpjack_error::{Error, Result};
-use jumpjack_rando::{FreeRam, GIB, MIB, PhysAddr, PhysRange};
+use jumpjack_rando::FreeRam;
 
 pub(crate) const GDT: PhysAddr = PhysAddr(0x500);
 pub(crate) const RNG_SEED: PhysAddr = PhysAddr(0x6000);

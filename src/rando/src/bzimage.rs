@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 
+use crate::InputFile;
 use crate::bytes::{u16_at, u32_at};
 use crate::error::{ErrorKind, Result, damaged};
-use crate::file::{InputFile, Source};
+use crate::file::KernelFile;
+use crate::file::Source;
 
 const SETUP_SECTORS: usize = 0x1f1;
 const SYSTEM_PARAGRAPHS: usize = 0x1f4;

@@ -20,8 +20,9 @@ pub struct Error {
 pub enum ErrorKind {
     #[error("{0}")]
     Io(#[from] io::Error),
-    #[error("it is {0}, not a regular file")]
-    NotAFile(&'static str),
+    /// It names its file itself.
+    #[error("{0}")]
+    Input(#[from] jumpjack_error::Error),
     #[error("{what} is larger than the limit of {limit_mib} MiB")]
     TooLarge { what: &'static str, limit_mib: u64 },
     #[error("reading it takes {needs_mib} MiB of memory, which this process cannot get")]
@@ -64,8 +65,6 @@ pub enum ErrorKind {
     NoRoom { size_mib: u64, floor_mib: u64 },
     #[error("the layout was chosen for another kernel or other memory")]
     ForeignLayout,
-    #[error("it is neither UTF-8 nor UTF-16 text")]
-    NotText,
     #[error("it is stripped of its symbols")]
     NoSymbols,
     #[error("it is not this kernel's System.map: {0}")]
@@ -83,10 +82,11 @@ impl Error {
     }
 
     /// The way out.
-    pub fn help(&self) -> &'static str {
+    pub fn help(&self) -> &str {
         use ErrorKind as Kind;
-        match self.kind {
-            Kind::Io(_) | Kind::NotAFile(_) => "check the path and its permissions",
+        match &self.kind {
+            Kind::Input(error) => error.way_out().unwrap_or_default(),
+            Kind::Io(_) => "check the path and its permissions",
             Kind::TooLarge { .. } => "check that this is the right file",
             Kind::OutOfMemory { .. } => {
                 "check that this is the right file, or raise the limit on memory"
@@ -120,7 +120,6 @@ impl Error {
             Kind::NoSymbols | Kind::BadSystemMap(_) => {
                 "give the System.map of this kernel's build with --system-map; Debian's is in the -dbg package"
             }
-            Kind::NotText => "save it as UTF-8",
             Kind::BadSeed(_) => "make one with `openssl rand -hex 32`",
             Kind::BadMode(_) => "use auto, none, kaslr or fgkaslr",
         }
@@ -129,7 +128,9 @@ impl Error {
     /// Names the file, unless the error already names one.
     #[must_use]
     pub(crate) fn about(mut self, file: &Path) -> Self {
-        self.file.get_or_insert_with(|| file.to_owned());
+        if !matches!(self.kind, ErrorKind::Input(_)) {
+            self.file.get_or_insert_with(|| file.to_owned());
+        }
         self
     }
 }
@@ -156,7 +157,15 @@ impl<K: Into<ErrorKind>> From<K> for Error {
 
 impl From<Error> for jumpjack_error::Error {
     fn from(error: Error) -> Self {
-        Self::new(&error).help(error.help())
+        use jumpjack_error::ErrorKind as Kind;
+        let kind = match &error.kind {
+            ErrorKind::Input(error) => error.kind(),
+            ErrorKind::Io(error) => error.kind().into(),
+            ErrorKind::OutOfMemory { .. } | ErrorKind::NoRoom { .. } => Kind::Exhausted,
+            ErrorKind::NewerSection { .. } => Kind::Unsupported,
+            _ => Kind::Invalid,
+        };
+        Self::new(&error).help(error.help()).with_kind(kind)
     }
 }
 

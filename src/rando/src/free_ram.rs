@@ -1,8 +1,9 @@
 //! The guest RAM that a kernel may be put in.
 
-use crate::address::{GIB, PhysAddr, PhysRange, SLOT_SIZE};
+use crate::address::SLOT_SIZE;
 use crate::bytes::low_word;
 use crate::cmdline::{CommandLine, size};
+use crate::{GIB, PhysAddr, PhysRange};
 
 const PAGE: u64 = 4096;
 /// With four levels of page tables, Linux cannot run from higher up.

@@ -10,10 +10,11 @@ use goblin::elf::program_header::{PT_DYNAMIC, PT_INTERP, PT_LOAD, PT_NOTE};
 use goblin::elf::section_header::{SHF_ALLOC, SHF_EXECINSTR, SHT_NOBITS};
 use goblin::elf::{Elf, Header, ProgramHeader, SectionHeader};
 
-use crate::address::{KERNEL_MAP, KERNEL_WINDOW, MIB, PhysAddr};
+use crate::address::{KERNEL_MAP, KERNEL_WINDOW};
 use crate::bytes::{index, word};
 use crate::error::{ErrorKind, Result, damaged};
 use crate::file::Source;
+use crate::{MIB, PhysAddr};
 
 pub(crate) const ELF_HEADER_SIZE: u64 = 64;
 pub(crate) const PROGRAM_HEADER_SIZE: u64 = 56;

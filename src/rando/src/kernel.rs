@@ -4,9 +4,12 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use crate::address::{PhysAddr, SLOT_SIZE};
+use crate::InputFile;
+use crate::PhysAddr;
+use crate::address::SLOT_SIZE;
 use crate::error::{Error, ErrorKind, Result};
-use crate::file::{Format, InputFile};
+use crate::file::Format;
+use crate::file::KernelFile;
 use crate::image::{Extent, Image, without};
 use crate::section::{Part, Section};
 use crate::shuffle::Plan;
@@ -89,7 +92,7 @@ impl Kernel {
     }
 
     fn parse(file: InputFile, table_file: Option<&InputFile>, limit: Mode) -> Result<Self> {
-        if file.format()? == Format::BzImage {
+        if Format::read(&file)? == Format::BzImage {
             return Err(ErrorKind::StillPacked.into());
         }
         let image = Image::read(&file)?;

@@ -6,13 +6,15 @@ use std::ops::Range;
 use sha2::{Digest, Sha256};
 use zerocopy::IntoBytes;
 
-use crate::address::{KERNEL_WINDOW, MIB, PhysAddr, PhysRange, SLOT_SIZE, Slide};
+use crate::address::{KERNEL_WINDOW, SLOT_SIZE, Slide};
 use crate::bytes::low_word;
 use crate::error::{Error, ErrorKind, Result};
+use crate::file::KernelFile;
 use crate::free_ram::FreeRam;
 use crate::kernel::{Kernel, Mode};
 use crate::seed::{Seed, Stream};
 use crate::shuffle::{Order, Unit};
+use crate::{MIB, PhysAddr, PhysRange};
 
 /// One boot's slide, physical base and order of functions.
 #[derive(Clone, PartialEq, Eq)]

@@ -59,20 +59,20 @@ mod section;
 mod seed;
 mod shuffle;
 mod table;
-mod threads;
 mod watch;
 
-pub use address::{GIB, MIB, PhysAddr, PhysRange, SLOT_SIZE, Slide};
+pub use address::{SLOT_SIZE, Slide};
 pub use bzimage::BzImage;
 pub use cmdline::CommandLine;
 pub use error::{Error, ErrorKind, Result};
-pub use file::{Format, InputFile, decode_text};
+pub use file::Format;
 pub use free_ram::FreeRam;
+// The types that this crate's own functions take.
+pub use jumpjack_base::{GIB, InputFile, MIB, PhysAddr, PhysRange};
 pub use kernel::{Kernel, Mode};
 pub use layout::{Entropy, Layout, Move};
 pub use load::GuestRam;
 pub use seed::Seed;
-pub use threads::spawn_beside;
 pub use watch::{Step, Watcher};
 
 /// The bit of `boot_params.hdr.loadflags` that tells Linux it has been randomized.

@@ -8,17 +8,19 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::thread;
 
-use crate::address::{PhysAddr, PhysRange, SLOT_SIZE};
+use crate::address::SLOT_SIZE;
 use crate::buffer::fault_in;
 use crate::bytes::index;
 use crate::error::{Error, ErrorKind, Result};
+use crate::file::KernelFile;
 use crate::image::copy_extents;
 use crate::kernel::Kernel;
 use crate::layout::Layout;
 use crate::shuffle::{self, Part, Rebuilt, Shuffle};
 use crate::table::Misfits;
-use crate::threads::spawn_beside;
 use crate::watch::{Step, Watcher, timed};
+use crate::{PhysAddr, PhysRange};
+use jumpjack_base::spawn_beside;
 
 /// One thread fills a whole huge page, so that no two wait for the same fault.
 const PAGE: usize = index(SLOT_SIZE);

@@ -2,7 +2,8 @@
 
 use zerocopy::IntoBytes;
 
-use crate::address::{KERNEL_MAP, MIB};
+use crate::MIB;
+use crate::address::KERNEL_MAP;
 use crate::bytes::{index, low_word, word};
 use crate::prepare::{Vmlinux, assemble, table_from_bytes};
 

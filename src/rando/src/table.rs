@@ -2,11 +2,13 @@
 
 use std::ops::{AddAssign, Range};
 
+use crate::InputFile;
 use crate::address::{KERNEL_MAP, SLOT_SIZE, Slide};
 use crate::buffer::Buffer;
 use crate::bytes::{add_u32, add_u64, index, low_word, word};
 use crate::error::{ErrorKind, Result};
-use crate::file::{InputFile, Source};
+use crate::file::KernelFile;
+use crate::file::Source;
 use crate::image::{Image, copy_extents};
 
 pub(crate) const MAX_TABLE_MIB: u64 = 64;

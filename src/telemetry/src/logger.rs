@@ -1,10 +1,11 @@
-//! The log, in Firecracker's line format.
+//! The log, in Firecracker's line format or as JSON.
 
 use std::fmt::Write as _;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::SystemTime;
 
+use jumpjack_error::report::{self, Record as Line};
 use jumpjack_error::{Context, Error, Result, printable};
 use log::{LevelFilter, Log, Metadata, Record};
 
@@ -105,6 +106,31 @@ impl Logger {
         self.missed.take()
     }
 
+    fn format(&self, record: &Record, message: String, output: &Output) -> String {
+        let (time, thread) = (local_time(), std::thread::current());
+        let thread = thread.name().unwrap_or("-");
+        if report::is_json() {
+            let line = Line::Log {
+                time,
+                id: self.id.clone(),
+                thread: thread.into(),
+                level: record.level().to_string(),
+                message,
+            };
+            return line.to_line();
+        }
+        let mut line = format!("{time} [{}:{thread}", self.id);
+        if output.show_level {
+            let _ = write!(line, ":{}", record.level());
+        }
+        if output.show_origin {
+            let (file, number) = (record.file().unwrap_or("?"), record.line().unwrap_or(0));
+            let _ = write!(line, ":{file}:{number}");
+        }
+        let _ = writeln!(line, "] {message}");
+        line
+    }
+
     fn output(&self) -> MutexGuard<'_, Output> {
         self.output.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -141,22 +167,8 @@ impl Log for Logger {
             return;
         }
         let message = printable(&record.args().to_string());
-        let thread = std::thread::current();
         let mut output = self.output();
-        let mut line = format!(
-            "{} [{}:{}",
-            local_time(),
-            self.id,
-            thread.name().unwrap_or("-")
-        );
-        if output.show_level {
-            let _ = write!(line, ":{}", record.level());
-        }
-        if output.show_origin {
-            let (file, number) = (record.file().unwrap_or("?"), record.line().unwrap_or(0));
-            let _ = write!(line, ":{file}:{number}");
-        }
-        let _ = writeln!(line, "] {message}");
+        let line = self.format(record, message, &output);
         if !output.sink.write(line.as_bytes()) {
             self.missed.bump();
         }

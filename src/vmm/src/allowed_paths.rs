@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use jumpjack_error::{Context, Error, Result};
+use jumpjack_error::{Context, Error, ErrorKind, Result};
 use landlock::{
     ABI, Access, AccessFs, AccessNet, BitFlags, LandlockStatus, PathBeneath, PathFd, Ruleset,
     RulesetAttr, RulesetCreatedAttr, Scope, make_bitflags,
@@ -35,6 +35,7 @@ pub fn restrict_to(paths: &[PathBuf]) -> Result<()> {
         None => Err(Error::new(
             "--allow-path needs Landlock, which this host lacks or has turned off",
         )
+        .with_kind(ErrorKind::Unsupported)
         .help(GET_LANDLOCK)),
     }
 }
@@ -87,10 +88,10 @@ fn failed(error: landlock::RulesetError) -> Error {
 
 /// Landlock's refusal looks like any other lack of permission.
 pub fn explain(error: Error) -> Error {
-    let denied = std::io::Error::from_raw_os_error(libc::EACCES).to_string();
-    if !error.to_string().ends_with(&denied) {
+    if error.kind() != ErrorKind::PermissionDenied {
         return error;
     }
     Error::new(error)
+        .with_kind(ErrorKind::PermissionDenied)
         .help("check that it lies under an --allow-path, and that this user may use it")
 }

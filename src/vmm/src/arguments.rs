@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use jumpjack_api::{MonitorOptions, Server};
 use jumpjack_error::flags::{check_id, unknown_flag};
-use jumpjack_error::{Context, Error};
+use jumpjack_error::{Context, Error, ErrorKind, report};
 use jumpjack_telemetry::logger::{LoggerConfig, parse_level};
 use lexopt::{Arg, Parser, ValueExt};
 
@@ -29,6 +29,7 @@ usage: jumpjack-vmm [--api-sock PATH] [--config-file FILE] [OPTIONS]
   --show-seccomp          print the built-in filters, as JSON for seccompiler-bin
 
   --log-path FILE      a file or FIFO for the log [default: standard error]
+  --log-format FORMAT  text, or json for programs, whose last line says how it ended [default: text]
   --level LEVEL        Off, Error, Warn, Info, Debug or Trace [default: Info]
   --module PREFIX      log only from modules that begin with this
   --show-level         put the level in log lines
@@ -94,7 +95,7 @@ fn bad(what: impl std::fmt::Display, help: &str) -> BadArguments {
 
 impl From<Error> for BadArguments {
     fn from(error: Error) -> Self {
-        let status = BAD_ARGUMENTS;
+        let (error, status) = (error.with_kind(ErrorKind::Invalid), BAD_ARGUMENTS);
         Self { error, status }
     }
 }
@@ -191,11 +192,12 @@ fn take_flag(flag: &str, parser: &mut Parser, settings: &mut Settings) -> Result
         }
         "boot-timer" => options.boot_timer = true,
         "log-path" => logger.log_path = Some(value()?.into()),
+        "log-format" => report::set_format(&value()?.string()?)?,
         "level" => {
             let level = parse_level(&value()?.string()?);
             logger.level = Some(level.map_err(|error| BadArguments {
-                error,
                 status: BAD_LEVEL,
+                ..error.into()
             })?);
         }
         "module" => logger.module = Some(value()?.string()?),

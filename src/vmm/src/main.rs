@@ -16,8 +16,9 @@ use std::time::Duration;
 
 use arguments::{Action, Seccomp, Settings};
 use jumpjack_api::{ConfigFile, INTERFACE_VERSION, Monitor, Server};
+use jumpjack_error::report::{Ending, GuestExit};
 use jumpjack_error::{Error, Result};
-use jumpjack_machine::{Console, Exit, SNAPSHOT_VERSION, ThreadKind, snapshot_version, wait};
+use jumpjack_machine::{Console, SNAPSHOT_VERSION, ThreadKind, snapshot_version, wait};
 use jumpjack_telemetry::logger::{self, Logger};
 use jumpjack_telemetry::trace::Trace;
 use rustix::event::PollFlags;
@@ -39,10 +40,10 @@ fn main() -> ExitCode {
         Ok(Action::SnapshotVersion) => print_format(SNAPSHOT_VERSION),
         Ok(Action::DescribeSnapshot(path)) => snapshot_version(&path).and_then(print_format),
         Ok(Action::Run(settings)) => run(*settings),
-        Err(bad) => return fail(&bad.error, bad.status).into(),
+        Err(bad) => return fail(bad.error, bad.status).into(),
     };
     terminal::restore();
-    result.map_or_else(|error| fail(&error, 1), |()| 0).into()
+    result.map_or_else(|error| fail(error, 1), |()| 0).into()
 }
 
 fn print(text: impl Display) -> Result<()> {
@@ -158,7 +159,7 @@ fn run(mut settings: Settings) -> Result<()> {
 fn confine(filters: &Option<Filters>, thread: &str) -> Result<()> {
     load_time_zone();
     wipe::registers();
-    if !signals::is_main_thread() {
+    if !terminal::is_main_thread() {
         signals::leave_to_main_thread();
     }
     filters
@@ -175,25 +176,36 @@ fn load_time_zone() {
 fn serve(monitor: &mut Monitor, server: Option<&Server>, fatal_signal: BorrowedFd) -> Result<()> {
     let ending = monitor.run(server, fatal_signal);
     monitor.write_metrics();
-    match ending? {
-        Some(Exit::PowerOff) => log::info!("the guest powered off"),
-        Some(_) => log::info!("the guest rebooted"),
+    let guest = ending?;
+    match guest {
+        Some(GuestExit::PowerOff) => log::info!("the guest powered off"),
+        Some(GuestExit::Reboot) => log::info!("the guest rebooted"),
         None => {
             let (error, status) = signals::cause();
             terminal::restore();
             // A thread that has faulted cannot be joined, so nothing is dropped.
-            std::process::exit(fail(&error, status).into());
+            std::process::exit(fail(error, status).into());
         }
     }
+    report(Ending {
+        status: 0,
+        guest,
+        error: None,
+    });
     Ok(())
 }
 
-fn fail(error: &Error, status: u8) -> u8 {
-    logger::copy_to_file(error);
+fn fail(error: Error, status: u8) -> u8 {
+    logger::copy_to_file(&error);
+    report(Ending::failure(error, status));
+    status
+}
+
+fn report(ending: Ending) {
+    let lines = ending.to_lines();
     // A reader that has stalled must not keep the monitor from ending.
     let (mut stderr, patience) = (io::stderr(), Some(Duration::from_secs(2)));
-    if wait([(stderr.as_fd(), PollFlags::OUT)], patience) != Ok([false]) {
-        let _ = stderr.write_all(format!("{}\n", error.report()).as_bytes());
+    if !lines.is_empty() && wait([(stderr.as_fd(), PollFlags::OUT)], patience) != Ok([false]) {
+        let _ = stderr.write_all(lines.as_bytes());
     }
-    status
 }

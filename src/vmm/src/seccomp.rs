@@ -4,9 +4,9 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use jumpjack_base::InputFile;
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_machine::ThreadKind;
-use jumpjack_rando::InputFile;
 use seccompiler::sock_filter;
 
 include!(concat!(env!("OUT_DIR"), "/filters.rs"));
@@ -69,8 +69,8 @@ impl Filters {
     }
 
     fn parse(bytes: &[u8]) -> Result<Self> {
-        let programs = (from_bincode(bytes).or_else(|| bitcode::deserialize(bytes).ok()))
-            .ok_or_else(|| Error::new("it is not a compiled filter"))?;
+        let programs = bitcode::deserialize::<Programs>(bytes)
+            .map_err(|_| Error::new("it is not a compiled filter of Firecracker 1.15 or later"))?;
         let own =
             |(name, program): (String, Vec<u64>)| (name.to_lowercase().into(), program.into());
         let timer = Self::built_in().0.into_iter().filter(|it| it.0 == TIMER);
@@ -120,20 +120,4 @@ impl Filters {
                 "the host needs CONFIG_SECCOMP_FILTER, and a filter of your own must be valid BPF",
             )
     }
-}
-
-/// The form before Firecracker 1.15: every list and name comes after its length, in 8 bytes.
-fn from_bincode(mut bytes: &[u8]) -> Option<Programs> {
-    fn length(bytes: &mut &[u8]) -> Option<usize> {
-        Some(usize::from_le_bytes(bytes.split_off(..8)?.try_into().ok()?))
-    }
-    let mut programs = Programs::new();
-    for _ in 0..length(&mut bytes)? {
-        let size = length(&mut bytes)?;
-        let name = str::from_utf8(bytes.split_off(..size)?).ok()?;
-        let size = length(&mut bytes)?.checked_mul(8)?;
-        let words = bytes.split_off(..size)?.as_chunks().0.iter().copied();
-        programs.insert(name.into(), words.map(u64::from_le_bytes).collect());
-    }
-    bytes.is_empty().then_some(programs)
 }

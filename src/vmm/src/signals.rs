@@ -6,7 +6,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
 use std::time::Duration;
 
-use jumpjack_error::{Context, Error, Result};
+use jumpjack_error::report::write_fatal;
+use jumpjack_error::{Context, Error, ErrorKind, Result};
 use jumpjack_machine::{Metrics, Wakeup};
 use jumpjack_telemetry::Counter;
 use libc::{
@@ -14,7 +15,7 @@ use libc::{
     SIGXFSZ, c_int, c_void, siginfo_t,
 };
 
-use crate::terminal;
+use crate::terminal::{self, is_main_thread};
 
 struct Signal {
     number: c_int,
@@ -35,6 +36,8 @@ const fn signal(number: c_int, name: &'static str, status: u8, help: &'static st
 
 const A_BUG: &str = "unless the signal was sent to it, this is a bug in jumpjack";
 const A_PANIC: &str = "this is a bug in jumpjack";
+/// As a shell shows it.
+const ABORTED: u8 = 134;
 const FATAL: [Signal; 7] = [
     signal(
         SIGSYS,
@@ -96,7 +99,7 @@ pub fn handle() -> Result<BorrowedFd<'static>> {
     }
     // The usual hook may make a backtrace, with calls that the filters forbid.
     std::panic::set_hook(Box::new(move |panic| {
-        last_words(panic, A_PANIC);
+        last_words(panic, A_PANIC, ABORTED);
         PANICS.bump();
         wakeup.wake();
         let_main_thread_report();
@@ -130,10 +133,6 @@ pub fn leave_to_main_thread() {
         }
         libc::pthread_sigmask(libc::SIG_BLOCK, &raw const set, std::ptr::null_mut());
     }
-}
-
-pub fn is_main_thread() -> bool {
-    rustix::thread::gettid() == rustix::process::getpid()
 }
 
 extern "C" fn on_plain_signal(number: c_int, _: *mut siginfo_t, _: *mut c_void) {
@@ -176,16 +175,22 @@ extern "C" fn on_signal(number: c_int, info: *mut siginfo_t, _: *mut c_void) {
     }
     terminal::restore();
     let signal = &FATAL[index];
-    last_words(signal, signal.help);
+    last_words(signal, signal.help, signal.status);
     // SAFETY: a handler may call this.
     unsafe { libc::_exit(signal.status.into()) };
 }
 
 /// To standard error and any log file. The heap may be locked, or damaged.
-fn last_words(cause: &dyn std::fmt::Display, help: &str) {
-    let mut text = io::Cursor::new([0; 1024]);
-    let _ = writeln!(text, "error: {cause}\nhelp: {help}");
-    let text = &text.get_ref()[..usize::try_from(text.position()).unwrap_or_default()];
+fn last_words(cause: &dyn std::fmt::Display, help: &str, status: u8) {
+    fn written<const N: usize>(buffer: &io::Cursor<[u8; N]>) -> &[u8] {
+        &buffer.get_ref()[..usize::try_from(buffer.position()).unwrap_or_default()]
+    }
+    // The second has room for the first with every byte escaped.
+    let (mut message, mut text) = (io::Cursor::new([0; 300]), io::Cursor::new([0; 2048]));
+    let _ = write!(message, "{cause}");
+    let message = written(&message).utf8_chunks().next();
+    let _ = write_fatal(&mut text, status, message.map_or("", |it| it.valid()), help);
+    let text = written(&text);
     let _ = rustix::io::write(rustix::stdio::stderr(), text);
     jumpjack_telemetry::logger::copy_last_words(text);
 }
@@ -205,7 +210,8 @@ pub fn cause() -> (Error, u8) {
     let Some(signal) = FATAL.get(CAUSE.load(Ordering::SeqCst)) else {
         std::process::abort();
     };
-    (Error::new(signal).help(signal.help), signal.status)
+    let error = Error::new(signal).with_kind(ErrorKind::Signal);
+    (error.help(signal.help), signal.status)
 }
 
 pub fn report(metrics: &mut Metrics) {

@@ -7,9 +7,12 @@ use jumpjack_error::{Context, Result};
 use rustix::stdio::stdin;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr};
 
-use crate::signals::is_main_thread;
-
 static ORIGINAL: OnceLock<Termios> = OnceLock::new();
+
+/// Only that thread may touch the terminal.
+pub fn is_main_thread() -> bool {
+    rustix::thread::gettid() == rustix::process::getpid()
+}
 
 /// A background job would be stopped for touching its terminal.
 pub fn belongs_to_another_job() -> bool {

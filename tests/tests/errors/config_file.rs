@@ -53,7 +53,6 @@ fn a_file_reads_the_same_however_it_was_saved() {
             windows.clone().into_bytes(),
             utf16(&windows, u16::to_le_bytes),
             utf16(&windows, u16::to_be_bytes),
-            utf16(&text, u16::to_le_bytes),
         ] {
             assert_refused(
                 &run_with(stage, saved),

@@ -165,43 +165,21 @@ fn forbidding(call: &str) -> Programs {
     compile(&json!({"vmm": filter, "api": filter, "vcpu": filter}))
 }
 
-/// As seccompiler-bin wrote them before Firecracker 1.15.
-fn in_bincode(programs: &Programs) -> Vec<u8> {
-    let mut bytes = programs.len().to_le_bytes().to_vec();
-    for (name, program) in programs {
-        bytes.extend(
-            [
-                &name.len().to_le_bytes(),
-                name.as_bytes(),
-                &program.len().to_le_bytes(),
-            ]
-            .concat(),
-        );
-        bytes.extend(program.iter().flat_map(|word| word.to_le_bytes()));
-    }
-    bytes
-}
-
-fn filtered(stage: &Stage, file: Vec<u8>) -> Guest<'_> {
-    stage.write("filter", file);
+fn filtered<'a>(stage: &'a Stage, programs: &Programs) -> Guest<'a> {
+    stage.write("filter", bitcode::serialize(programs).unwrap());
     tiny(stage).flags("--seccomp-filter filter")
 }
 
 #[test]
-fn a_filter_of_ones_own_replaces_the_built_in_ones_in_either_format() {
+fn a_filter_of_ones_own_replaces_the_built_in_ones() {
     on_stage(|stage| {
         // The built-in filters allow this call.
         let (programs, call) = (forbidding("fdatasync"), libc::SYS_fdatasync);
-        for file in [
-            in_bincode(&programs),
-            bitcode::serialize(&programs).unwrap(),
-        ] {
-            let mut monitor = filtered(stage, file).drive("disk", json!({})).launch();
-            assert_eq!(tiny_guest::count(&mut monitor), "a1");
-            // A device has the filter for "vmm".
-            Tracee::thread(&monitor, "block").hijack(call, [0; 4]);
-            assert_eq!(monitor.wait().status, Some(148));
-        }
+        let mut monitor = filtered(stage, &programs).drive("disk", json!({})).launch();
+        assert_eq!(tiny_guest::count(&mut monitor), "a1");
+        // A device has the filter for "vmm".
+        Tracee::thread(&monitor, "block").hijack(call, [0; 4]);
+        assert_eq!(monitor.wait().status, Some(148));
     });
 }
 
@@ -211,7 +189,7 @@ fn the_shown_filters_compile_and_run_a_guest() {
     on_stage(|stage| {
         let shown = Running::start(stage, &["--show-seccomp"]).wait().console;
         let programs = compile(&serde_json::from_str(&shown).unwrap());
-        let mut monitor = filtered(stage, in_bincode(&programs)).launch();
+        let mut monitor = filtered(stage, &programs).launch();
         monitor.api.pause();
         monitor.api.resume();
         tiny_guest::press(&mut monitor, tiny_guest::REBOOT);
@@ -228,11 +206,7 @@ fn the_guest_never_runs_unless_every_thread_has_its_filter() {
             "tiny",
             jumpjack_rando::sample::Sample::with_code(code).prepared(),
         );
-        let run = |programs: &Programs| {
-            filtered(stage, in_bincode(programs))
-                .drive("disk", json!({}))
-                .run()
-        };
+        let run = |programs: &Programs| filtered(stage, programs).drive("disk", json!({})).run();
         assert_eq!(run(&forbidding("getppid")).console, "x");
 
         let invalid = vec![u64::MAX];

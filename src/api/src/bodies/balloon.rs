@@ -9,21 +9,21 @@ use crate::refuse_if;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a balloon object")]
-pub(crate) struct BalloonBody {
+pub struct BalloonBody {
     pub amount_mib: u32,
-    deflate_on_oom: bool,
+    pub deflate_on_oom: bool,
     #[serde(default)]
     pub stats_polling_interval_s: u16,
     #[serde(default)]
-    free_page_hinting: bool,
+    pub free_page_hinting: bool,
     #[serde(default)]
-    free_page_reporting: bool,
+    pub free_page_reporting: bool,
 }
 
 impl Body for BalloonBody {}
 
 impl BalloonBody {
-    pub fn device(&self) -> Result<Balloon> {
+    pub(crate) fn device(&self) -> Result<Balloon> {
         refuse_if(self.free_page_hinting, "the balloon's free_page_hinting")?;
         let mut device = Balloon::default();
         (device.target_mib, device.deflate_on_oom) = (self.amount_mib, self.deflate_on_oom);

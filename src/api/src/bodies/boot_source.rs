@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
+use jumpjack_base::InputFile;
 use jumpjack_error::{Context, Result};
 use jumpjack_machine::BootSource;
-use jumpjack_rando::InputFile;
 use serde::{Deserialize, Serialize};
 
 use super::Body;
@@ -12,31 +12,32 @@ use super::Body;
 // No Debug: it holds the seed.
 #[derive(Default, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a boot-source object")]
-pub(crate) struct BootSourceBody {
-    kernel_image_path: PathBuf,
-    initrd_path: Option<PathBuf>,
-    boot_args: Option<String>,
+pub struct BootSourceBody {
+    pub kernel_image_path: PathBuf,
+    pub initrd_path: Option<PathBuf>,
+    pub boot_args: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    relocs_path: Option<PathBuf>,
+    pub relocs_path: Option<PathBuf>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    randomization: Option<String>,
-    /// Of any type here, because the parser's own complaint would quote the value.
-    #[serde(skip_serializing)]
-    randomization_seed: Option<serde_json::Value>,
+    pub randomization: Option<String>,
+    /// Of any type here, because the parser's own complaint would quote the value. The monitor
+    /// takes it out before it keeps the body.
     #[serde(skip_serializing_if = "Option::is_none")]
-    expose_symbols: Option<bool>,
+    pub randomization_seed: Option<serde_json::Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expose_symbols: Option<bool>,
 }
 
 impl Body for BootSourceBody {}
 
 impl BootSourceBody {
     /// Whether the monitor was left to choose the mode.
-    pub fn is_auto(&self) -> bool {
+    pub(crate) fn is_auto(&self) -> bool {
         self.randomization.as_ref().is_none_or(|it| it == "auto")
     }
 
     /// Takes the seed out.
-    pub fn open(&mut self) -> Result<BootSource> {
+    pub(crate) fn open(&mut self) -> Result<BootSource> {
         let open = |path: &Option<PathBuf>, field: &str| {
             path.as_ref()
                 .map(InputFile::open)

@@ -9,30 +9,30 @@ use serde::{Deserialize, Serialize};
 use super::{Body, LimiterBody};
 use crate::refuse_if;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Default, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a drive object")]
-pub(crate) struct DriveBody {
+pub struct DriveBody {
     pub drive_id: String,
-    partuuid: Option<String>,
+    pub partuuid: Option<String>,
     pub is_root_device: bool,
-    cache_type: Option<CacheType>,
-    is_read_only: Option<bool>,
+    pub cache_type: Option<CacheType>,
+    pub is_read_only: Option<bool>,
     pub path_on_host: Option<PathBuf>,
     pub rate_limiter: Option<LimiterBody>,
-    io_engine: Option<IoEngine>,
-    socket: Option<String>,
+    pub io_engine: Option<IoEngine>,
+    pub socket: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    shared: Option<bool>,
+    pub shared: Option<bool>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-enum CacheType {
+pub enum CacheType {
     Unsafe,
     Writeback,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-enum IoEngine {
+pub enum IoEngine {
     Sync,
     Async,
 }
@@ -41,7 +41,7 @@ impl Body for DriveBody {}
 
 impl DriveBody {
     /// Fills in the defaults, too.
-    pub fn open(&mut self) -> Result<Drive> {
+    pub(crate) fn open(&mut self) -> Result<Drive> {
         refuse_if(self.socket.is_some(), "a vhost-user socket")?;
         let engine = self.io_engine.get_or_insert(IoEngine::Sync);
         refuse_if(
@@ -75,7 +75,7 @@ impl DriveBody {
         Ok(drive)
     }
 
-    pub fn open_file(&self, path: &Path) -> Result<FileBackend> {
+    pub(crate) fn open_file(&self, path: &Path) -> Result<FileBackend> {
         FileBackend::open(path, self.is_read_only == Some(true))
     }
 }

@@ -11,13 +11,13 @@ use super::{Body, LimiterBody};
 /// The least that IPv4 allows.
 const MIN_MTU: u16 = 68;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Default, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a network interface object")]
-pub(crate) struct InterfaceBody {
+pub struct InterfaceBody {
     pub iface_id: String,
     pub host_dev_name: String,
-    guest_mac: Option<String>,
-    mtu: Option<u16>,
+    pub guest_mac: Option<String>,
+    pub mtu: Option<u16>,
     pub rx_rate_limiter: Option<LimiterBody>,
     pub tx_rate_limiter: Option<LimiterBody>,
     #[serde(skip_serializing)]
@@ -31,7 +31,7 @@ impl Body for InterfaceBody {
 }
 
 impl InterfaceBody {
-    pub fn mac(&self) -> Result<Option<MacAddress>> {
+    pub(crate) fn mac(&self) -> Result<Option<MacAddress>> {
         self.guest_mac
             .as_deref()
             .map(str::parse)
@@ -40,7 +40,7 @@ impl InterfaceBody {
     }
 
     /// `tap` is its TAP, if that is open already.
-    pub fn open(&self, tap: Option<Arc<Tap>>) -> Result<Interface> {
+    pub(crate) fn open(&self, tap: Option<Arc<Tap>>) -> Result<Interface> {
         if let Some(mtu @ ..MIN_MTU) = self.mtu {
             return Err(Error::new(format!("an mtu of {mtu} bytes is too small"))
                 .help(format!("use from {MIN_MTU} to 65535")));

@@ -8,10 +8,10 @@ use super::Body;
 // Firecracker lets unknown fields through here, so clients may send some.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(expecting = "a token bucket object")]
-pub(crate) struct BucketBody {
-    size: u64,
-    one_time_burst: Option<u64>,
-    refill_time: u64,
+pub struct BucketBody {
+    pub size: u64,
+    pub one_time_burst: Option<u64>,
+    pub refill_time: u64,
 }
 
 impl From<BucketBody> for TokenBucket {
@@ -26,13 +26,13 @@ impl From<BucketBody> for TokenBucket {
 
 #[derive(Default, Clone, Copy, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a rate limiter object")]
-pub(crate) struct LimiterBody {
-    bandwidth: Option<BucketBody>,
-    ops: Option<BucketBody>,
+pub struct LimiterBody {
+    pub bandwidth: Option<BucketBody>,
+    pub ops: Option<BucketBody>,
 }
 
 impl LimiterBody {
-    pub fn limit(body: Option<Self>) -> RateLimit {
+    pub(crate) fn limit(body: Option<Self>) -> RateLimit {
         let Self { bandwidth, ops } = body.unwrap_or_default();
         RateLimit {
             bandwidth: bandwidth.map(Into::into),
@@ -41,7 +41,7 @@ impl LimiterBody {
     }
 
     /// What `current` is after a PATCH with `change`.
-    pub fn patched(current: Option<Self>, change: Option<Self>) -> Option<Self> {
+    pub(crate) fn patched(current: Option<Self>, change: Option<Self>) -> Option<Self> {
         let (current, change) = (current.unwrap_or_default(), change.unwrap_or_default());
         let is_on = |bucket: &BucketBody| bucket.size > 0 && bucket.refill_time > 0;
         let bandwidth = change.bandwidth.or(current.bandwidth).filter(is_on);
@@ -52,14 +52,14 @@ impl LimiterBody {
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an entropy object")]
-pub(crate) struct EntropyBody {
-    rate_limiter: Option<LimiterBody>,
+pub struct EntropyBody {
+    pub rate_limiter: Option<LimiterBody>,
 }
 
 impl Body for EntropyBody {}
 
 impl EntropyBody {
-    pub fn device(&self) -> Entropy {
+    pub(crate) fn device(&self) -> Entropy {
         let mut device = Entropy::default();
         device.limit = LimiterBody::limit(self.rate_limiter);
         device

@@ -8,7 +8,7 @@ use super::Body;
 use crate::{either_name, unsupported};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) enum HugePagesName {
+pub enum HugePagesName {
     None,
     Transparent,
     #[serde(rename = "2M")]
@@ -17,10 +17,10 @@ pub(crate) enum HugePagesName {
 
 /// The settings in force.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct MachineSettings {
-    vcpu_count: u64,
-    mem_size_mib: u64,
-    smt: bool,
+pub struct MachineSettings {
+    pub vcpu_count: u64,
+    pub mem_size_mib: u64,
+    pub smt: bool,
     pub track_dirty_pages: bool,
     pub huge_pages: HugePagesName,
 }
@@ -39,7 +39,7 @@ impl Default for MachineSettings {
 
 impl MachineSettings {
     /// Changes `config` only if all of them are good.
-    pub fn apply(self, config: &mut MachineConfig) -> Result<()> {
+    pub(crate) fn apply(self, config: &mut MachineConfig) -> Result<()> {
         let topology = Topology::new(self.vcpu_count, self.smt).context(|| "vcpu_count")?;
         let memory = MemoryMap::new(self.mem_size_mib).context(|| "mem_size_mib")?;
         let huge_pages = match self.huge_pages {
@@ -80,7 +80,7 @@ impl Body for MachineConfigBody {
 
 impl MachineConfigBody {
     /// What a PUT sets.
-    pub fn whole(self) -> Result<MachineSettings> {
+    pub(crate) fn whole(self) -> Result<MachineSettings> {
         for (field, value) in [
             ("vcpu_count", self.vcpu_count),
             ("mem_size_mib", self.mem_size_mib),
@@ -96,7 +96,7 @@ impl MachineConfigBody {
     }
 
     /// What a PATCH makes of `current`.
-    pub fn over(self, current: MachineSettings) -> Result<MachineSettings> {
+    pub(crate) fn over(self, current: MachineSettings) -> Result<MachineSettings> {
         if self == Self::default() {
             return Err(
                 Error::new("the machine-config object is empty").help("give the fields to change")

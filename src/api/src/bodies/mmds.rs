@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Body;
 
 #[derive(Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
-enum VersionName {
+pub enum VersionName {
     #[default]
     V1,
     V2,
@@ -17,12 +17,12 @@ enum VersionName {
 
 #[derive(Default, Clone, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "an mmds-config object")]
-pub(crate) struct MmdsConfigBody {
-    version: VersionName,
+pub struct MmdsConfigBody {
+    pub version: VersionName,
     /// Old clients leave it out, having marked the interfaces themselves.
     pub network_interfaces: Option<Vec<String>>,
-    ipv4_address: Option<Ipv4Addr>,
-    imds_compat: bool,
+    pub ipv4_address: Option<Ipv4Addr>,
+    pub imds_compat: bool,
 }
 
 impl Body for MmdsConfigBody {
@@ -33,7 +33,7 @@ impl Body for MmdsConfigBody {
 
 impl MmdsConfigBody {
     /// Fills in the address, too.
-    pub fn settings(&mut self) -> Result<Settings> {
+    pub(crate) fn settings(&mut self) -> Result<Settings> {
         let version = match self.version {
             VersionName::V1 => Version::V1,
             VersionName::V2 => Version::V2,
@@ -44,7 +44,7 @@ impl MmdsConfigBody {
         Ok(settings)
     }
 
-    pub fn interfaces(&self) -> &[String] {
+    pub(crate) fn interfaces(&self) -> &[String] {
         self.network_interfaces.as_deref().unwrap_or_default()
     }
 }

@@ -1,6 +1,10 @@
 //! The JSON objects of the API and the config file, and what each becomes in a machine.
 //!
 //! Those that can be written too are in `GET /vm/config` and in snapshots.
+#![allow(
+    missing_docs,
+    reason = "docs/openapi.json describes each object and field"
+)]
 
 mod balloon;
 mod boot_source;
@@ -11,20 +15,26 @@ mod limiter;
 mod machine_config;
 mod mmds;
 mod output;
+mod randomization;
 mod snapshot;
 mod vsock;
 
-pub(crate) use balloon::{BalloonBody, BalloonPatch, StatisticsPatch};
-pub(crate) use boot_source::BootSourceBody;
+pub use balloon::BalloonBody;
+pub(crate) use balloon::{BalloonPatch, StatisticsPatch};
+pub use boot_source::BootSourceBody;
 pub(crate) use cpu_config::CpuConfigBody;
-pub(crate) use drive::{DriveBody, DrivePatch};
-pub(crate) use interface::{InterfaceBody, InterfacePatch};
-pub(crate) use limiter::{EntropyBody, LimiterBody};
-pub(crate) use machine_config::{MachineConfigBody, MachineSettings};
-pub(crate) use mmds::MmdsConfigBody;
+pub(crate) use drive::DrivePatch;
+pub use drive::{CacheType, DriveBody, IoEngine};
+pub use interface::InterfaceBody;
+pub(crate) use interface::InterfacePatch;
+pub use limiter::{BucketBody, EntropyBody, LimiterBody};
+pub(crate) use machine_config::MachineConfigBody;
+pub use machine_config::{HugePagesName, MachineSettings};
+pub use mmds::{MmdsConfigBody, VersionName};
 pub(crate) use output::{LoggerBody, MetricsBody, SerialBody};
+pub use randomization::RandomizationBody;
 pub(crate) use snapshot::{CreateSnapshotBody, LoadSnapshotBody};
-pub(crate) use vsock::VsockBody;
+pub use vsock::VsockBody;
 
 /// A request's body.
 pub(crate) trait Body: serde::de::DeserializeOwned {

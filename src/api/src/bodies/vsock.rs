@@ -6,14 +6,14 @@ use serde::{Deserialize, Serialize};
 
 use super::Body;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Default, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a vsock object")]
-pub(crate) struct VsockBody {
+pub struct VsockBody {
     pub guest_cid: u32,
     pub uds_path: PathBuf,
     /// Older clients send it; it has never meant anything.
     #[serde(skip_serializing)]
-    vsock_id: Option<String>,
+    pub vsock_id: Option<String>,
 }
 
 impl Body for VsockBody {

@@ -6,9 +6,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use jumpjack_base::InputFile;
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_rando::prepare::unpack;
-use jumpjack_rando::{BzImage, CommandLine, InputFile};
+use jumpjack_rando::{BzImage, CommandLine};
 use sha2::{Digest, Sha256};
 
 use super::apt::{self, Lists};

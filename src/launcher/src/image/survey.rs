@@ -5,8 +5,9 @@ use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
+use jumpjack_base::sparse::data_ranges;
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_image::{attributes_of, data_ranges};
+use jumpjack_image::attributes_of;
 use sha2::{Digest, Sha256};
 use walkdir::{DirEntry, WalkDir};
 

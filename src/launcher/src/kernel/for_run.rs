@@ -4,9 +4,10 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use jumpjack_base::InputFile;
 use jumpjack_error::Result;
 use jumpjack_rando::prepare::{Facts, OPTIONS, Options, prepare};
-use jumpjack_rando::{ErrorKind, Format, InputFile, Kernel, Mode};
+use jumpjack_rando::{ErrorKind, Format, Kernel, Mode};
 
 use super::output::{PUBLIC, write_whole};
 use crate::cache;
@@ -48,7 +49,7 @@ pub fn for_run(path: &Path, cache: &Path) -> Result<RunKernel> {
     let entry = |extension: &str| folder.join(&name).with_added_extension(extension);
 
     let is_prepared = !path.is_dir()
-        && file.format()? == Format::Elf
+        && Format::read(&file)? == Format::Elf
         && Kernel::read(file, None, Mode::None)?.is_prepared();
     let ready = if is_prepared {
         path.to_owned()

@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
+use jumpjack_base::{InputFile, MIB};
 use jumpjack_error::Result;
 use jumpjack_machine::MemoryMap;
 use jumpjack_rando::prepare::{Census, Facts, OPTIONS, Options, prepare};
-use jumpjack_rando::{BzImage, Entropy, Format, InputFile, Kernel, MIB, Mode};
+use jumpjack_rando::{BzImage, Entropy, Format, Kernel, Mode};
 
 use super::output::print;
 use crate::memory_size::MemorySize;
@@ -52,7 +53,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 /// Says what the file is and allows, and returns the kernel that the monitor would randomize.
 fn open(arguments: &Arguments, report: &mut Report) -> Result<Option<Kernel>> {
     let file = InputFile::open(&arguments.kernel)?;
-    if file.format()? == Format::BzImage {
+    if Format::read(&file)? == Format::BzImage {
         report.line("format", "bzImage");
         if !BzImage::read(&file)?.randomizes_itself() {
             report.line("allows", "none: it was built without CONFIG_RANDOMIZE_BASE");

@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
+use jumpjack_base::{GIB, InputFile, PhysAddr};
 use jumpjack_error::{Error, Result, printable};
 use jumpjack_rando::prepare::Symbols;
-use jumpjack_rando::{FreeRam, GIB, InputFile, Kernel, Layout, Mode, PhysAddr, Seed};
+use jumpjack_rando::{FreeRam, Kernel, Layout, Mode, Seed};
 
 use super::output::{PRIVATE, print, refuse_to_replace, write_whole};
 use crate::run::SeedOptions;

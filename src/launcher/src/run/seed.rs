@@ -5,8 +5,8 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use jumpjack_base::decode_text;
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_rando::decode_text;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 /// Far more than a seed takes in any encoding.

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
+use jumpjack_base::InputFile;
 use jumpjack_error::{Context, Error, Result, suggestion_for};
 use jumpjack_init::interface::Address;
-use jumpjack_rando::InputFile;
 use jumpjack_serve::{Credentials, Jailing};
 use serde::Deserialize;
 use toml::Spanned;

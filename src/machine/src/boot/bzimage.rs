@@ -1,7 +1,8 @@
 //! Loading a bzImage, which unpacks and randomizes itself.
 
+use jumpjack_base::{InputFile, MIB, PhysAddr};
 use jumpjack_error::{Error, Result};
-use jumpjack_rando::{BzImage, CommandLine, InputFile, MIB, Mode, PhysAddr};
+use jumpjack_rando::{BzImage, CommandLine, Mode};
 use jumpjack_telemetry::trace::Trace;
 use linux_loader::bootparam::setup_header;
 use vm_memory::ByteValued;

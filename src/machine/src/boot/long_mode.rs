@@ -1,6 +1,7 @@
 //! The descriptor table and page tables that the kernel is entered with.
 
-use jumpjack_rando::{GIB, PhysAddr, PhysRange, SLOT_SIZE};
+use jumpjack_base::{GIB, PhysAddr, PhysRange};
+use jumpjack_rando::SLOT_SIZE;
 use kvm_bindings::kvm_segment;
 use zerocopy::IntoBytes;
 
@@ -100,7 +101,8 @@ fn map_one_to_one(kernel: &PhysRange, memory: &mut FreshMemory) {
 
 #[cfg(test)]
 mod tests {
-    use jumpjack_rando::{GuestRam, MIB};
+    use jumpjack_base::MIB;
+    use jumpjack_rando::GuestRam;
 
     use super::*;
     use crate::MachineConfig;

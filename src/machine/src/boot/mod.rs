@@ -14,11 +14,9 @@ mod report;
 mod vmlinux;
 
 pub(crate) use diagnosis::BootNeeds;
+use jumpjack_base::{InputFile, MIB, PhysAddr, PhysRange};
 use jumpjack_error::{Error, Result};
-use jumpjack_rando::{
-    Entropy, Format, FreeRam, GuestRam, InputFile, Kernel, Layout, MIB, Mode, PhysAddr, PhysRange,
-    SLOT_SIZE,
-};
+use jumpjack_rando::{Entropy, Format, FreeRam, GuestRam, Kernel, Layout, Mode, SLOT_SIZE};
 use jumpjack_telemetry::trace::Trace;
 use linux_loader::bootparam::setup_header;
 pub(crate) use long_mode::{CODE_SEGMENT, DATA_SEGMENT, GDT_LIMIT, TASK_SEGMENT};
@@ -72,7 +70,7 @@ pub(crate) fn load(
     let words = OwnWords::of(&line)?;
     source.least_randomization = source.least_randomization.max(words.least_randomization);
     source.expose_symbols |= words.expose_symbols;
-    let loaded = match source.kernel.format()? {
+    let loaded = match Format::read(&source.kernel)? {
         Format::Elf => match PvhKernel::find(&source.kernel) {
             Some(kernel) => kernel.load(&source, &line, platform.memory, memory)?,
             None => vmlinux::load(source, &mut line, platform.memory, memory, trace)?,

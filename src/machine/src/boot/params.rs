@@ -1,7 +1,8 @@
 //! `boot_params`, the page that tells the kernel where everything is.
 
+use jumpjack_base::{PhysAddr, PhysRange};
 use jumpjack_error::Result;
-use jumpjack_rando::{PhysAddr, PhysRange, Seed};
+use jumpjack_rando::Seed;
 use linux_loader::bootparam::{boot_e820_entry, boot_params};
 use vm_memory::ByteValued;
 use zerocopy::IntoBytes;

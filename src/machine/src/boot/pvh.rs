@@ -2,8 +2,9 @@
 //!
 //! Such a kernel runs where it was linked. It is entered in 32-bit mode, and EBX leads to all else.
 
+use jumpjack_base::{InputFile, MIB, PhysAddr, PhysRange};
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_rando::{CommandLine, InputFile, MIB, Mode, PhysAddr, PhysRange};
+use jumpjack_rando::{CommandLine, Mode};
 use linux_loader::elf::{ELFCLASS64, EM_X86_64, Elf64_Ehdr, Elf64_Phdr, PT_LOAD, PT_NOTE};
 use linux_loader::start_info::{
     XEN_HVM_START_MAGIC_VALUE, hvm_memmap_table_entry, hvm_modlist_entry, hvm_start_info,

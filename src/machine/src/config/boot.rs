@@ -1,7 +1,8 @@
 //! What a machine boots.
 
+use jumpjack_base::InputFile;
 use jumpjack_error::Result;
-use jumpjack_rando::{InputFile, Mode, Seed};
+use jumpjack_rando::{Mode, Seed};
 
 /// The kernel, and how it is randomized.
 #[derive(Debug)]

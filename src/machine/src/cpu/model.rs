@@ -1,7 +1,7 @@
 //! The CPU that a guest sees: what KVM can offer, less what a tenant has no business with.
 
+use jumpjack_base::MIB;
 use jumpjack_error::{Error, Result};
-use jumpjack_rando::MIB;
 use kvm_bindings::{CpuId, kvm_cpuid_entry2};
 
 use super::offer::L1_CACHES;

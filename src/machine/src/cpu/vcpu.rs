@@ -3,8 +3,8 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
+use jumpjack_base::PhysAddr;
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_rando::PhysAddr;
 use kvm_bindings::{CpuId, Msrs, kvm_dtable, kvm_msr_entry, kvm_regs};
 use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use jumpjack_rando::PhysAddr;
+use jumpjack_base::PhysAddr;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::LogBudget;

@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
+use jumpjack_base::PhysAddr;
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_rando::PhysAddr;
 use jumpjack_telemetry::trace::{MARKER_PORT, Trace};
 use kvm_ioctls::VmFd;
 use serde::{Deserialize, Serialize};

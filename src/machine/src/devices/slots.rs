@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use jumpjack_base::PhysAddr;
 use jumpjack_error::{Error, Result};
-use jumpjack_rando::PhysAddr;
 use virtio_bindings::virtio_mmio::{VIRTIO_MMIO_INTERRUPT_ACK, VIRTIO_MMIO_QUEUE_NOTIFY};
 
 use super::virtio::Device;

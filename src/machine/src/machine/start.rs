@@ -4,8 +4,9 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use jumpjack_base::spawn_beside;
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_rando::{Mode, spawn_beside};
+use jumpjack_rando::Mode;
 use jumpjack_telemetry::trace::Trace;
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{Kvm, VmFd};

@@ -6,8 +6,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use jumpjack_base::{PhysAddr, PhysRange, spawn_beside};
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_rando::{GuestRam, PhysAddr, PhysRange, SLOT_SIZE, Step, spawn_beside};
+use jumpjack_rando::{GuestRam, SLOT_SIZE, Step};
 use jumpjack_telemetry::trace::Trace;
 use kvm_bindings::kvm_userspace_memory_region;
 use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw};

@@ -11,7 +11,7 @@ use std::io;
 use std::ops::Range;
 
 pub(crate) use fresh::FreshMemory;
-use jumpjack_rando::{PhysAddr, PhysRange};
+use jumpjack_base::{PhysAddr, PhysRange};
 use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
 use memmap2::{MmapRaw, UncheckedAdvice};
 pub(crate) use pages::PageSet;

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use jumpjack_base::InputFile;
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_rando::InputFile;
 
 use super::chain::Scrutiny;
 use super::load::{cannot_use, open_memory_file};

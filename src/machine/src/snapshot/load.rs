@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use jumpjack_base::InputFile;
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_rando::InputFile;
 
 use super::chain::{self, Scrutiny};
 use super::marks::{Marks, Ram};

@@ -7,8 +7,8 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use jumpjack_base::PhysAddr;
 use jumpjack_error::{Error, Result};
-use jumpjack_rando::PhysAddr;
 use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};

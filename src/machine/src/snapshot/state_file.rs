@@ -8,8 +8,8 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use jumpjack_base::{InputFile, MIB};
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_rando::{InputFile, MIB};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 

@@ -6,8 +6,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use jumpjack_base::InputFile;
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_rando::InputFile;
 
 use crate::file_lock::{FileId, has_only_readers};
 use crate::{Access, FileLock};

@@ -32,11 +32,12 @@ pub use symbols::{Symbol, Symbols};
 pub use unpack::unpack;
 pub(crate) use vmlinux::Vmlinux;
 
+use crate::InputFile;
 use crate::address::Slide;
 use crate::buffer::Buffer;
 use crate::bytes::word;
 use crate::error::{ErrorKind, Result};
-use crate::file::InputFile;
+use crate::file::KernelFile;
 use crate::kernel::MAX_ZERO_RUNS;
 use crate::section::{self, Part, Section};
 use crate::shuffle::{PLAN_ARRAYS, Places, SymbolEncoding};

@@ -14,6 +14,7 @@ use super::elf_writer::Writer;
 use crate::address::KERNEL_MAP;
 use crate::bytes::{index, word};
 use crate::error::{ErrorKind, Result, damaged};
+use crate::file::KernelFile;
 use crate::{GuestRam, Kernel, Layout, Move, PhysRange};
 
 /// A line of a System.map.

@@ -3,10 +3,12 @@
 use std::path::Path;
 
 use super::unpack::{MAX_UNPACKED_MIB, unpack};
+use crate::InputFile;
 use crate::bytes::{index, zeroed};
 use crate::bzimage::BzImage;
 use crate::error::{Result, damaged};
-use crate::file::{Format, InputFile, Source};
+use crate::file::KernelFile;
+use crate::file::{Format, Source};
 use crate::image::{Image, SECTION_HEADER_SIZE, copy_extents};
 
 /// A vmlinux with debug information is many times the size of the kernel in it.
@@ -24,7 +26,7 @@ pub(crate) struct Vmlinux {
 impl Vmlinux {
     pub fn open(path: &Path) -> Result<Self> {
         let file = InputFile::open(path)?;
-        let kernel = match file.format()? {
+        let kernel = match Format::read(&file)? {
             Format::Elf => {
                 file.check_size(MAX_VMLINUX_MIB)?;
                 // The headers first: the wrong file is refused before it is read.

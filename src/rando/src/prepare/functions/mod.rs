@@ -17,9 +17,11 @@ use goblin::elf::Elf;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Vmlinux;
+use crate::InputFile;
 use crate::bytes::index;
 use crate::error::{Error, ErrorKind, Result, damaged};
-use crate::file::{InputFile, Source};
+use crate::file::KernelFile;
+use crate::file::Source;
 use crate::shuffle::{Order, PLAN_ARRAYS, Plan, Site};
 use crate::{Seed, section};
 
