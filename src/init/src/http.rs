@@ -1,12 +1,13 @@
-//! As much of HTTP/1.1 as runtimes use. Init is in every guest's memory, so it has no larger stack.
+//! Blocking HTTP for the Runtime API, with the chunked bodies and trailers that runtimes stream.
 
 use std::io::{self, BufRead, Read, Write};
+
+use jumpjack_http::{BodyLength, CONTINUE, MAX_HEADERS, RequestHead, ResponseHead};
 
 use crate::function::MAX_RESPONSE;
 
 /// Runtimes put up to 1 MiB of an error's cause in a header.
-const MAX_HEAD: u64 = 2 << 20;
-const MAX_HEADERS: usize = 64;
+const MAX_HEAD: usize = 2 << 20;
 const ERROR_TRAILER: &str = "lambda-runtime-function-error-type";
 
 /// What a function's runtime has sent.
@@ -15,7 +16,7 @@ pub struct Request {
     pub method: String,
     /// With any query.
     pub path: String,
-    /// Nothing, if it is too large.
+    /// `None` if it is larger than [`MAX_RESPONSE`].
     pub body: Option<Vec<u8>>,
     /// The type of an error that came after the body had begun.
     pub late_error: Option<String>,
@@ -27,9 +28,9 @@ fn malformed<E>(_: E) -> io::Error {
     io::ErrorKind::InvalidData.into()
 }
 
-/// Up to and with an empty line.
+/// Reads up to and including the empty line that ends a head or its trailers.
 fn lines(from: &mut impl BufRead) -> io::Result<Vec<u8>> {
-    let (mut from, mut bytes) = (from.take(MAX_HEAD), Vec::new());
+    let (mut from, mut bytes) = (from.take(MAX_HEAD as u64), Vec::new());
     loop {
         let start = bytes.len();
         from.read_until(b'\n', &mut bytes)?;
@@ -41,41 +42,31 @@ fn lines(from: &mut impl BufRead) -> io::Result<Vec<u8>> {
     }
 }
 
-fn value<'a>(headers: &[httparse::Header<'a>], name: &str) -> Option<&'a str> {
-    let header = headers
-        .iter()
-        .find(|header| header.name.eq_ignore_ascii_case(name))?;
-    str::from_utf8(header.value).ok()
-}
-
 impl Request {
-    /// Reads one, and tells the runtime on `to` to go on if it asks.
+    /// Reads a request. Sends `100 Continue` to `to` if the runtime expects it.
     pub fn read(from: &mut impl BufRead, mut to: impl Write) -> io::Result<Self> {
-        let (bytes, mut headers) = (lines(from)?, [httparse::EMPTY_HEADER; MAX_HEADERS]);
-        let mut head = httparse::Request::new(&mut headers);
-        head.parse(&bytes).map_err(malformed)?;
-        let has = |name, word: &str| {
-            value(head.headers, name).is_some_and(|it| it.eq_ignore_ascii_case(word))
-        };
+        let bytes = lines(from)?;
+        let head = RequestHead::parse(&bytes, MAX_HEAD).map_err(malformed)?;
+        let head = head.ok_or(io::ErrorKind::InvalidData)?;
         let mut request = Self {
-            method: head.method.unwrap_or_default().into(),
-            path: head.path.unwrap_or_default().into(),
+            method: head.method.into(),
+            path: head.path.into(),
             body: Some(Vec::new()),
             late_error: None,
-            closes: head.version == Some(0) || has("connection", "close"),
+            // HTTP/1.0 keeps a connection only if the response says so, and ours does not.
+            closes: head.minor_version == 0 || !head.keep_alive(),
         };
-        if has("expect", "100-continue") {
-            to.write_all(b"HTTP/1.1 100 Continue\r\n\r\n")?;
+        if head.expects_continue() {
+            to.write_all(CONTINUE)?;
         }
-        if has("transfer-encoding", "chunked") {
-            request.read_chunks(from)?;
-        } else if let Some(length) = value(head.headers, "content-length") {
-            request.read_body(from, length.parse().map_err(malformed)?)?;
+        match head.body_length().map_err(malformed)? {
+            BodyLength::Fixed(length) => request.read_body(from, length as u64)?,
+            BodyLength::Chunked => request.read_chunks(from)?,
         }
         Ok(request)
     }
 
-    /// What is too large is still read, since a client hears no answer until it has sent it all.
+    /// A body that is too large is still read: a client reads no response until it has sent it all.
     fn read_body(&mut self, from: &mut impl Read, length: u64) -> io::Result<()> {
         self.body
             .take_if(|body| length > (MAX_RESPONSE - body.len()) as u64);
@@ -100,23 +91,20 @@ impl Request {
         }
         let (bytes, mut trailers) = (lines(from)?, [httparse::EMPTY_HEADER; MAX_HEADERS]);
         httparse::parse_headers(&bytes, &mut trailers).map_err(malformed)?;
-        self.late_error = value(&trailers, ERROR_TRAILER)
+        self.late_error = (trailers.iter())
+            .find(|trailer| trailer.name.eq_ignore_ascii_case(ERROR_TRAILER))
+            .and_then(|trailer| str::from_utf8(trailer.value).ok())
             .filter(|it| !it.is_empty())
             .map(str::to_owned);
         Ok(())
     }
 }
 
-/// Each of `headers` ends in CRLF.
+/// Sends a JSON response. Each of `headers` ends in CRLF.
 pub fn respond(to: impl Write, status: &str, headers: &[u8], body: &[u8]) -> io::Result<()> {
+    let head = ResponseHead::new(status).content("application/json", body.len());
     let mut to = io::BufWriter::new(to);
-    write!(
-        to,
-        "HTTP/1.1 {status}\r\nContent-Type: application/json\r\nContent-Length: {}\r\n",
-        body.len()
-    )?;
-    [headers, b"\r\n", body]
-        .iter()
-        .try_for_each(|part| to.write_all(part))?;
+    to.write_all(&head.header_lines(headers).encode(1))?;
+    to.write_all(body)?;
     to.flush()
 }

@@ -1,123 +1,56 @@
-//! Requests out of a connection's bytes, and responses into them.
+//! Takes a request from a connection's bytes, and encodes its response.
 
+use std::error::Error;
 use std::fmt::Display;
+
+use jumpjack_http::{RequestHead, ResponseHead};
 
 /// The most that one request may take, with its headers and body.
 pub const MAX_REQUEST_BYTES: usize = 4096;
-const MAX_HEADERS: usize = 64;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Status {
-    Ok = 200,
-    BadRequest = 400,
-    Unauthorized = 401,
-    NotFound = 404,
-    MethodNotAllowed = 405,
-    NotImplemented = 501,
-}
-
-impl Status {
-    fn reason(self) -> &'static str {
-        match self {
-            Self::Ok => "OK",
-            Self::BadRequest => "Bad Request",
-            Self::Unauthorized => "Unauthorized",
-            Self::NotFound => "Not Found",
-            Self::MethodNotAllowed => "Method Not Allowed",
-            Self::NotImplemented => "Not Implemented",
-        }
-    }
-}
-
-pub struct Request<'a> {
-    pub method: &'a str,
-    target: &'a str,
-    headers: &'a [httparse::Header<'a>],
-}
-
-impl Request<'_> {
-    pub fn header(&self, name: &str) -> Option<&[u8]> {
-        let found = self
-            .headers
-            .iter()
-            .find(|header| header.name.eq_ignore_ascii_case(name));
-        found.map(|header| header.value)
-    }
-
-    pub fn header_is(&self, name: &str, value: &str) -> bool {
-        self.header(name)
-            .is_some_and(|found| found.eq_ignore_ascii_case(value.as_bytes()))
-    }
-
-    /// The path, with no repeated or trailing slash. The root is the empty string.
-    pub fn path(&self) -> String {
-        let path = match self.target.strip_prefix("http://") {
-            Some(rest) => rest.trim_start_matches(|character| character != '/'),
-            None => self.target,
-        };
-        let names = path.split('/').filter(|name| !name.is_empty());
-        names.flat_map(|name| ["/", name]).collect()
-    }
-
-    fn body_length(&self) -> Result<usize, &'static str> {
-        if self.header("Transfer-Encoding").is_some() {
-            return Err("a body needs Content-Length");
-        }
-        let length = self.header("Content-Length").map_or(Some(0), number);
-        length
-            .map(|length| length as usize)
-            .ok_or("Content-Length is not a number")
-    }
-}
-
-pub fn number(digits: &[u8]) -> Option<u32> {
-    str::from_utf8(digits).ok()?.parse().ok()
-}
 
 pub struct Response {
-    status: Status,
-    content_type: &'static str,
-    more_headers: String,
+    status: &'static str,
+    media_type: &'static str,
+    extra_header: Option<(&'static str, String)>,
     body: String,
 }
 
 impl Response {
-    pub fn text(status: Status, body: impl Display) -> Self {
+    pub fn text(status: &'static str, body: impl Display) -> Self {
         Self {
             status,
-            content_type: "text/plain",
-            more_headers: String::new(),
+            media_type: "text/plain",
+            extra_header: None,
             body: body.to_string(),
         }
     }
 
     pub fn json(value: &serde_json::Value) -> Self {
         Self {
-            content_type: "application/json",
-            ..Self::text(Status::Ok, value)
+            media_type: "application/json",
+            ..Self::text("200 OK", value)
         }
     }
 
-    pub fn with_header(mut self, name: &str, value: impl Display) -> Self {
-        self.more_headers += &format!("{name}: {value}\r\n");
+    pub fn with_header(mut self, name: &'static str, value: impl Display) -> Self {
+        self.extra_header = Some((name, value.to_string()));
         self
     }
 
-    fn head(&self, closes: bool) -> String {
-        format!(
-            "HTTP/1.1 {} {}\r\nServer: Firecracker API\r\nConnection: {}\r\n\
-             Content-Type: {}\r\nContent-Length: {}\r\n{}\r\n",
-            self.status as u16,
-            self.status.reason(),
-            if closes { "close" } else { "keep-alive" },
-            self.content_type,
-            self.body.len(),
-            self.more_headers,
-        )
+    fn encode(&self, keep_alive: bool, with_body: bool) -> Vec<u8> {
+        let mut head = ResponseHead::new(self.status)
+            .header("Server", "Firecracker API")
+            .connection(keep_alive)
+            .content(self.media_type, self.body.len());
+        if let Some((name, value)) = &self.extra_header {
+            head = head.header(name, value);
+        }
+        let body = if with_body { &*self.body } else { "" };
+        [&head.encode(1), body.as_bytes()].concat()
     }
 }
 
-/// One request, dealt with.
+/// A request that has been answered.
 pub struct Exchange {
     pub request_bytes: usize,
     pub response: Vec<u8>,
@@ -126,57 +59,29 @@ pub struct Exchange {
 }
 
 /// Answers the first request in `input`, or returns `None` while it is not all there.
-pub fn exchange(input: &[u8], answer: impl FnOnce(&Request) -> Response) -> Option<Exchange> {
-    let problem = match try_exchange(input, answer) {
-        Ok(None) if input.len() >= MAX_REQUEST_BYTES => {
-            format!("the request is longer than {MAX_REQUEST_BYTES} bytes")
-        }
-        Ok(exchange) => return exchange,
-        Err(problem) => problem,
-    };
-    // Nobody can tell where the next request would start.
-    let response = Response::text(Status::BadRequest, problem);
-    Some(Exchange {
-        request_bytes: input.len(),
-        response: (response.head(true) + &response.body).into_bytes(),
-        closes: true,
+pub fn exchange(input: &[u8], answer: impl FnOnce(&RequestHead) -> Response) -> Option<Exchange> {
+    Some(match first_request(input).transpose()? {
+        Ok((request, request_bytes)) => Exchange {
+            request_bytes,
+            response: answer(&request).encode(request.keep_alive(), request.method != "HEAD"),
+            closes: !request.keep_alive(),
+        },
+        Err(why) => Exchange {
+            request_bytes: input.len(),
+            response: Response::text("400 Bad Request", why).encode(false, true),
+            closes: true,
+        },
     })
 }
 
-fn try_exchange(
-    input: &[u8],
-    answer: impl FnOnce(&Request) -> Response,
-) -> Result<Option<Exchange>, String> {
-    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
-    let mut parsed = httparse::Request::new(&mut headers);
-    let progress = parsed
-        .parse(input)
-        .map_err(|error| format!("malformed HTTP: {error}"))?;
-    let httparse::Status::Complete(head_bytes) = progress else {
+/// The head of the first request and the size of all of it, once its body has arrived.
+fn first_request(input: &[u8]) -> Result<Option<(RequestHead<'_>, usize)>, Box<dyn Error>> {
+    let Some(head) = RequestHead::parse(input, MAX_REQUEST_BYTES)? else {
         return Ok(None);
     };
-    let request = Request {
-        method: parsed.method.unwrap_or_default(),
-        target: parsed.path.unwrap_or_default(),
-        headers: parsed.headers,
-    };
-    let request_bytes = head_bytes + request.body_length()?;
-    if request_bytes > input.len() {
-        return Ok(None);
+    let size = head.size.saturating_add(head.content_length()?);
+    if size > MAX_REQUEST_BYTES {
+        return Err(format!("the request is longer than {MAX_REQUEST_BYTES} bytes").into());
     }
-    let closes = match parsed.version {
-        Some(0) => !request.header_is("Connection", "keep-alive"),
-        _ => request.header_is("Connection", "close"),
-    };
-    let response = answer(&request);
-    let body = if request.method == "HEAD" {
-        ""
-    } else {
-        &response.body
-    };
-    Ok(Some(Exchange {
-        request_bytes,
-        response: [response.head(closes).as_bytes(), body.as_bytes()].concat(),
-        closes,
-    }))
+    Ok((size <= input.len()).then_some((head, size)))
 }

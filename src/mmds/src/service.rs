@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use jumpjack_error::{Context, Result};
+use jumpjack_http::RequestHead;
 use jumpjack_telemetry::Counts;
 use serde_json::Value;
 
-use crate::http::{self, Request, Response, Status};
+use crate::http::Response;
 use crate::token::TokenKey;
 use crate::{Settings, Store, Version};
 
@@ -68,19 +69,19 @@ impl Service {
         self.counters.take()
     }
 
-    pub(crate) fn answer(&self, request: &Request, now: Duration) -> Response {
+    pub(crate) fn answer(&self, request: &RequestHead, now: Duration) -> Response {
         match request.method {
             "GET" => match (self.check_token(request, now), self.settings.version) {
-                (Err(problem), Version::V2) => Response::text(Status::Unauthorized, problem),
+                (Err(problem), Version::V2) => Response::text("401 Unauthorized", problem),
                 _ => self.read(request),
             },
             "PUT" => self.issue_token(request, now),
-            _ => Response::text(Status::MethodNotAllowed, "the methods are GET and PUT")
+            _ => Response::text("405 Method Not Allowed", "the methods are GET and PUT")
                 .with_header("Allow", "GET, PUT"),
         }
     }
 
-    fn check_token(&self, request: &Request, now: Duration) -> Result<(), String> {
+    fn check_token(&self, request: &RequestHead, now: Duration) -> Result<(), String> {
         let problem = match TOKEN_HEADERS.iter().find_map(|name| request.header(name)) {
             Some(token) if self.key.accepts(token, now) => return Ok(()),
             Some(_) => {
@@ -95,53 +96,63 @@ impl Service {
         Err(format!("{problem}: get a token with PUT {TOKEN_PATH}"))
     }
 
-    fn read(&self, request: &Request) -> Response {
-        let path = request.path();
+    fn read(&self, request: &RequestHead) -> Response {
+        let path = normalized(request.path);
         // The store is only ever replaced whole, so a panic elsewhere cannot have spoiled it.
         let store = self.store.lock().unwrap_or_else(PoisonError::into_inner);
-        let as_json = request.header_is("Accept", "application/json") && !self.settings.imds_compat;
+        let accept = request.header("Accept").unwrap_or_default();
+        let as_json =
+            accept.eq_ignore_ascii_case(b"application/json") && !self.settings.imds_compat;
         match store.find(&path) {
-            None => Response::text(Status::NotFound, format!("there is nothing at {path}")),
+            None => Response::text("404 Not Found", format!("there is nothing at {path}")),
             Some(value) if as_json => Response::json(value),
-            Some(Value::String(text)) => Response::text(Status::Ok, text),
+            Some(Value::String(text)) => Response::text("200 OK", text),
             Some(Value::Object(members)) => {
                 let lines = members.iter().map(|(key, value)| match value {
                     Value::Object(_) => format!("{key}/"),
                     _ => key.clone(),
                 });
-                Response::text(Status::Ok, lines.collect::<Vec<_>>().join("\n"))
+                Response::text("200 OK", lines.collect::<Vec<_>>().join("\n"))
             }
             Some(_) => Response::text(
-                Status::NotImplemented,
+                "501 Not Implemented",
                 "only strings and objects can be read as text",
             ),
         }
     }
 
-    fn issue_token(&self, request: &Request, now: Duration) -> Response {
+    fn issue_token(&self, request: &RequestHead, now: Duration) -> Response {
         // A proxy in the guest must not hand tokens to the outside.
         if request.header("X-Forwarded-For").is_some() {
             return Response::text(
-                Status::BadRequest,
+                "400 Bad Request",
                 "a request with X-Forwarded-For gets no token",
             );
         }
-        if request.path() != TOKEN_PATH {
-            return Response::text(Status::NotFound, format!("only {TOKEN_PATH} takes a PUT"));
+        if normalized(request.path) != TOKEN_PATH {
+            return Response::text("404 Not Found", format!("only {TOKEN_PATH} takes a PUT"));
         }
         let lifetime = LIFETIME_HEADERS
             .iter()
             .find_map(|name| Some((name, request.header(name)?)))
-            .and_then(|(name, digits)| Some((name, http::number(digits)?)))
+            .and_then(|(name, digits)| {
+                Some((name, str::from_utf8(digits).ok()?.parse::<u32>().ok()?))
+            })
             .filter(|(_, seconds)| LIFETIMES.contains(seconds));
         let Some((name, seconds)) = lifetime else {
             let (name, (least, most)) = (LIFETIME_HEADERS[0], LIFETIMES.into_inner());
             return Response::text(
-                Status::BadRequest,
+                "400 Bad Request",
                 format!("set {name} to a number from {least} to {most}"),
             );
         };
         let token = self.key.issue(now + Duration::from_secs(seconds.into()));
-        Response::text(Status::Ok, token).with_header(name, seconds)
+        Response::text("200 OK", token).with_header(name, seconds)
     }
+}
+
+/// The path with no repeated or trailing slash. The root is the empty string.
+fn normalized(path: &str) -> String {
+    let names = path.split('/').filter(|name| !name.is_empty());
+    names.flat_map(|name| ["/", name]).collect()
 }

@@ -1,19 +1,23 @@
-//! One client. Nothing here waits, so a client that stalls holds up only itself.
+//! One client's connection. Nothing here blocks, so a client that stalls holds up only itself.
 
+use std::error::Error;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
+use jumpjack_http::{CONTINUE, RequestHead};
 use rustix::event::{PollFd, PollFlags};
 
-use super::message::{Head, Manner, Response};
+use super::message::Response;
+
+const MAX_HEAD_SIZE: usize = 16 << 10;
 
 pub(crate) struct Connection {
     stream: UnixStream,
     payload_limit: usize,
     input: Vec<u8>,
-    /// No request is read while this waits, which bounds both.
+    /// No request is read until this has been sent, which bounds both buffers.
     output: Vec<u8>,
     has_sent_continue: bool,
     /// Input is then read and dropped, so that a client that is still sending gets its answer.
@@ -37,7 +41,7 @@ impl Connection {
 
     pub fn turn_away(mut self, response: &Response) {
         // A new socket has room for it.
-        let _ = self.stream.write_all(&response.encode(Manner::LAST));
+        let _ = self.stream.write_all(&response.encode(1, false));
     }
 
     pub fn interest(&self) -> PollFd<'_> {
@@ -52,7 +56,7 @@ impl Connection {
     }
 
     /// Does what can be done now, with `ask` answering each request. Returns false once it is over.
-    // Its frame is its own, so that the caller can wipe it.
+    // It has a stack frame of its own, so that the caller can wipe it.
     #[inline(never)]
     pub fn advance(&mut self, ask: impl Fn(&str, &str, &[u8]) -> Response) -> bool {
         let result = self.exchange(ask);
@@ -84,42 +88,38 @@ impl Connection {
                 return self.stream.shutdown(Shutdown::Write);
             }
             match self.next_output(&ask) {
-                Some(output) => self.output = output,
-                None => return Ok(()),
+                Ok(Some(output)) => self.output = output,
+                Ok(None) => return Ok(()),
+                Err(why) => {
+                    (self.is_closing, self.input) = (true, Vec::new());
+                    self.output = Response::malformed(&why.to_string()).encode(1, false);
+                }
             }
         }
     }
 
-    /// Nothing, until more input comes.
-    fn next_output(&mut self, ask: impl Fn(&str, &str, &[u8]) -> Response) -> Option<Vec<u8>> {
-        let head = match Head::parse(&self.input)
-            .transpose()?
-            .and_then(|head| self.check_size(head))
-        {
-            Ok(head) => head,
-            Err(why) => {
-                (self.is_closing, self.input) = (true, Vec::new());
-                return Some(Response::malformed(&why).encode(Manner::LAST));
-            }
+    /// Answers the first request in the input. Returns `None` until more of it arrives.
+    fn next_output(
+        &mut self,
+        ask: impl Fn(&str, &str, &[u8]) -> Response,
+    ) -> Result<Option<Vec<u8>>, Box<dyn Error>> {
+        let Some(head) = RequestHead::parse(&self.input, MAX_HEAD_SIZE)? else {
+            return Ok(None);
         };
-        let Some(body) = self.input[head.size..].get(..head.body_size) else {
-            let is_owed =
-                head.expects_continue && !std::mem::replace(&mut self.has_sent_continue, true);
-            return is_owed.then(|| b"HTTP/1.1 100 Continue\r\n\r\n".to_vec());
-        };
-        let response = ask(&head.method, &head.path, body);
-        self.input = self.input.split_off(head.size + head.body_size);
-        (self.has_sent_continue, self.is_closing) = (false, head.manner.is_last);
-        Some(response.encode(head.manner))
-    }
-
-    fn check_size(&self, head: Head) -> Result<Head, String> {
-        let (size, limit) = (head.body_size, self.payload_limit);
+        let (size, limit) = (head.content_length()?, self.payload_limit);
         if size > limit {
             return Err(format!(
                 "the body has {size} bytes, and the limit is {limit} bytes; raise --http-api-max-payload-size"
-            ));
+            ).into());
         }
-        Ok(head)
+        let Some(body) = self.input[head.size..].get(..size) else {
+            let is_due = head.expects_continue() && !self.has_sent_continue;
+            self.has_sent_continue |= is_due;
+            return Ok(is_due.then(|| CONTINUE.to_vec()));
+        };
+        (self.has_sent_continue, self.is_closing) = (false, !head.keep_alive());
+        let output = ask(head.method, head.path, body).encode(head.minor_version, !self.is_closing);
+        self.input = self.input.split_off(head.size + size);
+        Ok(Some(output))
     }
 }

@@ -1,101 +1,9 @@
-//! HTTP/1 requests and responses.
+//! The API's responses.
 
-use std::fmt::Write;
-
+use jumpjack_http::ResponseHead;
 use serde_json::{Value, json};
 
 use crate::request::Fault;
-
-const MAX_HEAD_SIZE: usize = 16 << 10;
-const MAX_HEADERS: usize = 64;
-
-/// A request's line and headers.
-pub(super) struct Head {
-    pub method: String,
-    pub path: String,
-    /// Its own size in bytes.
-    pub size: usize,
-    pub body_size: usize,
-    pub expects_continue: bool,
-    pub manner: Manner,
-}
-
-/// How the client wants to be answered.
-#[derive(Clone, Copy)]
-pub(crate) struct Manner {
-    minor_version: u8,
-    pub is_last: bool,
-}
-
-impl Manner {
-    pub const LAST: Self = Self {
-        minor_version: 1,
-        is_last: true,
-    };
-}
-
-impl Head {
-    /// Gives nothing until all of it has come. The error is for the client.
-    pub fn parse(bytes: &[u8]) -> Result<Option<Self>, String> {
-        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
-        let mut request = httparse::Request::new(&mut headers);
-        let status = request.parse(&bytes[..bytes.len().min(MAX_HEAD_SIZE)]);
-        let httparse::Status::Complete(size) =
-            status.map_err(|error| format!("the request is not HTTP/1: {error}"))?
-        else {
-            return match bytes.len() {
-                ..MAX_HEAD_SIZE => Ok(None),
-                _ => Err(format!(
-                    "the request's headers are larger than the limit of {MAX_HEAD_SIZE} bytes"
-                )),
-            };
-        };
-        let values = |name: &'static str| {
-            let named = request
-                .headers
-                .iter()
-                .filter(move |header| header.name.eq_ignore_ascii_case(name));
-            named.map(|header| {
-                String::from_utf8_lossy(header.value)
-                    .trim()
-                    .to_ascii_lowercase()
-            })
-        };
-        let has =
-            |name, word| values(name).any(|list| list.split(',').any(|item| item.trim() == word));
-        if values("transfer-encoding").any(|encoding| encoding != "identity") {
-            return Err(
-                "Transfer-Encoding is not supported; send the body with a Content-Length".into(),
-            );
-        }
-        let length = values("content-length")
-            .next()
-            .unwrap_or_else(|| "0".into());
-        let body_size = length
-            .parse()
-            .ok()
-            .filter(|_| values("content-length").all(|other| other == length));
-        let minor_version = request.version.unwrap_or(1);
-        Ok(Some(Self {
-            method: request.method.unwrap_or_default().into(),
-            path: without_host(request.path.unwrap_or_default()).into(),
-            size,
-            body_size: body_size.ok_or("the request's Content-Length is not one number")?,
-            expects_continue: has("expect", "100-continue"),
-            manner: Manner {
-                minor_version,
-                is_last: has("connection", "close")
-                    || minor_version == 0 && !has("connection", "keep-alive"),
-            },
-        }))
-    }
-}
-
-fn without_host(target: &str) -> &str {
-    target.strip_prefix("http://").map_or(target, |rest| {
-        rest.find('/').map_or("/", |start| &rest[start..])
-    })
-}
 
 pub(crate) struct Response {
     status: &'static str,
@@ -121,7 +29,7 @@ impl Response {
         }
     }
 
-    /// For what is wrong below the level of the API.
+    /// For a request that is not valid HTTP, or is too large.
     pub fn malformed(why: &str) -> Self {
         Self {
             status: "400 Bad Request",
@@ -138,28 +46,17 @@ impl Response {
         }
     }
 
-    pub fn encode(
-        &self,
-        Manner {
-            minor_version,
-            is_last,
-        }: Manner,
-    ) -> Vec<u8> {
-        let connection = if is_last { "close" } else { "keep-alive" };
-        let mut text = format!(
-            "HTTP/1.{minor_version} {}\r\nServer: Firecracker API\r\nConnection: {connection}\r\n",
-            self.status
-        );
+    pub fn encode(&self, minor_version: u8, keep_alive: bool) -> Vec<u8> {
+        let mut head = ResponseHead::new(self.status)
+            .header("Server", "Firecracker API")
+            .connection(keep_alive);
         if self.is_deprecated {
-            text += "Deprecation: true\r\n";
+            head = head.header("Deprecation", true);
         }
         if let Some(body) = &self.body {
-            let _ = write!(
-                text,
-                "Content-Type: application/json\r\nContent-Length: {}\r\n",
-                body.len()
-            );
+            head = head.content("application/json", body.len());
         }
-        (text + "\r\n" + self.body.as_deref().unwrap_or_default()).into_bytes()
+        let body = self.body.as_deref().unwrap_or_default();
+        [&head.encode(minor_version), body.as_bytes()].concat()
     }
 }
