@@ -1,11 +1,6 @@
 //! POSIX access control lists: from the forms that tars and Linux give, to that of ext4.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::Read;
-
-use jumpjack_error::Result;
-
-use crate::draft::Draft;
 
 // The tags, in the order that a list must have.
 const OWNER: u16 = 0x01;
@@ -14,7 +9,6 @@ const OWNING_GROUP: u16 = 0x04;
 const GROUP: u16 = 0x08;
 const MASK: u16 = 0x10;
 const OTHERS: u16 = 0x20;
-const MAX_ACCOUNTS_BYTES: u64 = 16 << 20;
 
 /// The rights of each tag, and for a named user or group of each number.
 pub struct Acl(BTreeMap<(u16, Option<u32>), u16>);
@@ -24,15 +18,11 @@ pub struct Acl(BTreeMap<(u16, Option<u32>), u16>);
 pub struct Accounts(HashMap<(u16, String), u32>);
 
 impl Accounts {
-    pub fn of(draft: &Draft) -> Result<Self> {
+    /// From the contents of `/etc/passwd` and `/etc/group`. A name's first line counts.
+    pub fn parse(passwd: &[u8], group: &[u8]) -> Self {
         let mut numbers = HashMap::new();
-        for (tag, path) in [(USER, &b"etc/passwd"[..]), (GROUP, b"etc/group")] {
-            let mut bytes = Vec::new();
-            if let Ok(Some(node)) = draft.tree.find(path) {
-                let file = draft.reader(&draft.tree.nodes[node].data);
-                file.take(MAX_ACCOUNTS_BYTES).read_to_end(&mut bytes)?;
-            }
-            for line in String::from_utf8_lossy(&bytes).lines().rev() {
+        for (tag, bytes) in [(USER, passwd), (GROUP, group)] {
+            for line in String::from_utf8_lossy(bytes).lines().rev() {
                 let mut fields = line.split(':');
                 let account = fields.next().zip(fields.nth(1).map(str::parse));
                 if let Some((name, Ok(number))) = account {
@@ -40,7 +30,7 @@ impl Accounts {
                 }
             }
         }
-        Ok(Self(numbers))
+        Self(numbers)
     }
 }
 

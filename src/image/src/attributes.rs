@@ -6,13 +6,9 @@ use jumpjack_error::Result;
 use libc::{S_IFDIR, S_IFLNK, S_IFREG};
 
 use crate::acl::{Accounts, Acl};
-use crate::draft::BLOCK;
-use crate::ext4::put;
+use crate::blocks::{BLOCK, put};
 use crate::tree::Node;
 use crate::{damaged, quoted, too_large};
-
-/// Names and values as Linux gives them, and any of [`ACL_TEXTS`].
-pub type Attributes = BTreeMap<Vec<u8>, Vec<u8>>;
 
 pub const CAPABILITIES: &[u8] = b"security.capability";
 const ACLS: [&[u8]; 2] = [b"system.posix_acl_access", b"system.posix_acl_default"];

@@ -132,8 +132,7 @@ fn hash<H: sha2::Digest>(
     let mut hashing = Hashing(source, H::new());
     work(&mut hashing)?;
     io::copy(&mut hashing, &mut io::sink())?;
-    let bytes = hashing.1.finalize();
-    Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(hex::encode(hashing.1.finalize()))
 }
 
 struct Hashing<'a, H>(&'a mut dyn Read, H);

@@ -9,15 +9,16 @@ use std::path::Path;
 use jumpjack_error::{Context, Result};
 
 use crate::acl::Accounts;
+use crate::blocks::{BLOCK, position};
 use crate::holes::is_zero;
 use crate::tree::{Data, Extent, Node, NodeId, Tree};
 use crate::{attributes, too_large};
 
-pub const BLOCK: usize = 4096;
 /// For the superblock, and a table of enough groups for 1 TiB.
 pub const RESERVED_BLOCKS: u32 = 65;
 /// Of a file with its holes. ext4 numbers no more blocks.
 const MAX_LENGTH: u64 = u32::MAX as u64 * BLOCK as u64;
+const MAX_ACCOUNTS_BYTES: u64 = 16 << 20;
 const CHUNK: usize = 64 * BLOCK;
 
 /// Files that a later layer removes count too.
@@ -52,10 +53,6 @@ pub struct Draft {
     limits: Limits,
     memory: usize,
     buffer: Vec<u8>,
-}
-
-pub fn position(block: u32) -> u64 {
-    u64::from(block) * BLOCK as u64
 }
 
 impl Draft {
@@ -152,6 +149,19 @@ impl Draft {
         (self.file.write_all_at(bytes, position))
             .context(|| "cannot write the ext4 image")
             .help("make room in the cache, or point XDG_CACHE_HOME at a larger disk")
+    }
+
+    /// The users and groups in the image's own `/etc/passwd` and `/etc/group`.
+    pub fn accounts(&self) -> Result<Accounts> {
+        let read = |path: &[u8]| -> Result<Vec<u8>> {
+            let mut bytes = Vec::new();
+            if let Ok(Some(node)) = self.tree.find(path) {
+                let file = self.reader(&self.tree.nodes[node].data);
+                file.take(MAX_ACCOUNTS_BYTES).read_to_end(&mut bytes)?;
+            }
+            Ok(bytes)
+        };
+        Ok(Accounts::parse(&read(b"etc/passwd")?, &read(b"etc/group")?))
     }
 
     /// It gives no more than an image may hold, so that endless holes take no endless time.

@@ -16,9 +16,8 @@ use rustix::fs::{lgetxattr, llistxattr, major, minor};
 use rustix::io::Errno;
 use walkdir::WalkDir;
 
-use crate::attributes::Attributes;
 use crate::draft::Draft;
-use crate::tree::{Node, NodeId, ROOT};
+use crate::tree::{Attributes, Node, NodeId, ROOT};
 use jumpjack_base::sparse::data_ranges;
 
 /// Linux's limit for an attribute, and for the list of a file's.

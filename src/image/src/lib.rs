@@ -8,6 +8,7 @@
 mod acl;
 mod attributes;
 mod blobs;
+mod blocks;
 mod compression;
 mod draft;
 mod ext4;

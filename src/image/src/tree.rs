@@ -7,7 +7,6 @@ use std::time::Duration;
 use jumpjack_error::Result;
 use libc::{S_IFDIR, S_IFLNK, S_IFMT};
 
-use crate::attributes::Attributes;
 use crate::{damaged, quoted, too_large};
 
 const MAX_NAME: usize = 255;
@@ -17,6 +16,8 @@ const MAX_LINKS_FOLLOWED: usize = 40;
 const MAX_STEPS: u64 = 200_000_000;
 
 type Name = Box<[u8]>;
+/// Extended attributes as Linux gives them, and the pax records that hold ACLs as text.
+pub type Attributes = BTreeMap<Vec<u8>, Vec<u8>>;
 pub type NodeId = usize;
 pub const ROOT: NodeId = 0;
 

@@ -7,6 +7,8 @@ use zerocopy::FromBytes;
 
 use crate::Result;
 
+/// How much to read at a time. It stays in a core's own cache until it is patched or checksummed.
+pub(crate) const PIECE: usize = 128 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 /// Above this, clearing one huge page costs less than faulting in the small ones.
 const WORTH_A_HUGE_PAGE: usize = 512 << 10;

@@ -8,8 +8,10 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::thread;
 
+use jumpjack_base::spawn_beside;
+
 use crate::address::SLOT_SIZE;
-use crate::buffer::fault_in;
+use crate::buffer::{PIECE, fault_in};
 use crate::bytes::index;
 use crate::error::{Error, ErrorKind, Result};
 use crate::file::KernelFile;
@@ -20,12 +22,9 @@ use crate::shuffle::{self, Part, Rebuilt, Shuffle};
 use crate::table::Misfits;
 use crate::watch::{Step, Watcher, timed};
 use crate::{PhysAddr, PhysRange};
-use jumpjack_base::spawn_beside;
 
 /// One thread fills a whole huge page, so that no two wait for the same fault.
 const PAGE: usize = index(SLOT_SIZE);
-/// Small enough to stay in a core's own cache between the copy and the patching.
-pub(crate) const PIECE: usize = 128 << 10;
 /// More threads than this only queue for memory bandwidth.
 const MAX_THREADS: usize = 4;
 
@@ -73,7 +72,7 @@ enum Job {
     Rebuild(Rebuilt),
 }
 
-pub(crate) struct Loader<'a> {
+struct Loader<'a> {
     kernel: &'a Kernel,
     layout: &'a Layout,
     shuffle: Option<Shuffle<'a>>,
@@ -83,7 +82,7 @@ pub(crate) struct Loader<'a> {
 impl Kernel {
     /// Writes the kernel into `memory` as `layout` says, and returns its entry point.
     ///
-    /// This is also where a table from another build shows, by what its sites hold.
+    /// A relocation table from another build is detected here: its sites do not hold addresses.
     pub fn load(&self, layout: &Layout, memory: &mut (impl GuestRam + ?Sized)) -> Result<PhysAddr> {
         self.load_with(layout, memory, useful_threads(), None)
     }
@@ -181,7 +180,7 @@ fn useful_threads() -> usize {
 }
 
 impl Loader<'_> {
-    pub fn time<T>(&self, step: Step, work: impl FnOnce() -> T) -> T {
+    fn time<T>(&self, step: Step, work: impl FnOnce() -> T) -> T {
         timed(self.watcher, step, work)
     }
 
@@ -244,6 +243,7 @@ impl Loader<'_> {
             Job::Copy => Reverse(0),
         });
         let queue = Mutex::new(queue.into_iter());
+        let read_patched = |window: &mut [u8], start| self.fill(window, start, false).map(drop);
         let work = || {
             let mut misfits = Misfits::default();
             let mut scratch = shuffle::Scratch::default();
@@ -252,16 +252,14 @@ impl Loader<'_> {
                 match (next, &self.shuffle) {
                     (None, _) => return Ok::<_, Error>(misfits),
                     (Some((window, start, Job::Rebuild(what))), Some(shuffle)) => {
-                        let (loader, scratch) = (self, &mut scratch);
-                        shuffle.rebuild(
-                            what,
-                            Part {
-                                window,
-                                start,
-                                loader,
-                                scratch,
-                            },
-                        )?
+                        let part = Part {
+                            window,
+                            start,
+                            read_patched: &read_patched,
+                            watcher: self.watcher,
+                            scratch: &mut scratch,
+                        };
+                        shuffle.rebuild(what, part)?
                     }
                     (Some((window, start, _)), _) => misfits += self.copy(window, start)?,
                 }
@@ -317,11 +315,6 @@ impl Loader<'_> {
             }
         }
         Ok(misfits)
-    }
-
-    /// As the bytes from offset `start` would be if they stayed in place, in memory that is reused.
-    pub fn read_patched(&self, window: &mut [u8], start: usize) -> Result<()> {
-        self.fill(window, start, false).map(drop)
     }
 
     fn patch(

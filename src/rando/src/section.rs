@@ -5,12 +5,11 @@ use std::ops::Range;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::MIB;
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, PIECE};
 use crate::bytes::u32_at;
 use crate::error::{ErrorKind, Result};
 use crate::file::Source;
 use crate::image::Image;
-use crate::load::PIECE;
 
 pub(crate) const NAME: &str = ".jumpjack";
 /// Format 2 added self-relative symbols.

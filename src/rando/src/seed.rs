@@ -54,18 +54,17 @@ impl FromStr for Seed {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let digits: Option<Vec<u32>> = text
-            .trim()
-            .chars()
-            .map(|digit| digit.to_digit(16))
-            .collect();
-        let digits = digits.ok_or_else(|| ErrorKind::BadSeed("holds other characters".into()))?;
-        if digits.len() != 64 {
-            return Err(ErrorKind::BadSeed(format!("has {}", digits.len())).into());
+        let (digits, mut seed) = (text.trim(), Self([0; 32]));
+        // Decoding in place leaves no copy on the heap. The errors of `hex` would quote a digit.
+        if hex::decode_to_slice(digits, &mut seed.0).is_ok() {
+            return Ok(seed);
         }
-        Ok(Self(std::array::from_fn(|at| {
-            (digits[2 * at] << 4 | digits[2 * at + 1]).to_le_bytes()[0]
-        })))
+        let problem = if digits.bytes().all(|digit| digit.is_ascii_hexdigit()) {
+            format!("has {}", digits.len())
+        } else {
+            "holds other characters".into()
+        };
+        Err(ErrorKind::BadSeed(problem).into())
     }
 }
 

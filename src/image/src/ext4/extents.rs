@@ -2,8 +2,8 @@
 
 use jumpjack_error::Result;
 
-use super::{INLINE, put};
-use crate::draft::BLOCK;
+use super::INLINE;
+use crate::blocks::{BLOCK, put};
 use crate::tree::Extent;
 
 const LONGEST: u32 = 32_768;

@@ -5,8 +5,9 @@ use std::ops::Range;
 use jumpjack_error::Result;
 use rustix::fs::{FallocateFlags, fallocate};
 
-use super::{FIRST_INODE, inode, put};
-use crate::draft::{BLOCK, Draft, RESERVED_BLOCKS, position};
+use super::{FIRST_INODE, inode};
+use crate::blocks::{BLOCK, position, put};
+use crate::draft::{Draft, RESERVED_BLOCKS};
 
 /// As many as a bitmap has bits.
 const GROUP: u32 = 32_768;

@@ -2,7 +2,8 @@
 
 use libc::{S_IFBLK, S_IFCHR, S_IFDIR, S_IFIFO, S_IFLNK, S_IFMT, S_IFREG, S_IFSOCK};
 
-use super::{INLINE, put};
+use super::INLINE;
+use crate::blocks::put;
 use crate::tree::Node;
 
 pub const SIZE: usize = 256;

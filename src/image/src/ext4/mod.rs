@@ -14,7 +14,8 @@ use libc::{S_IFDIR, S_IFREG};
 use sha2::{Digest, Sha256};
 
 use crate::acl::Accounts;
-use crate::draft::{BLOCK, Draft, position};
+use crate::blocks::{BLOCK, position, put};
+use crate::draft::Draft;
 use crate::tree::{Data, Node, NodeId, ROOT, Tree};
 use crate::{attributes, too_large};
 use groups::Usage;
@@ -80,7 +81,7 @@ pub fn finish(mut draft: Draft) -> Result<()> {
         let folder = draft.tree.add(Node::new(S_IFDIR | 0o700))?;
         draft.tree.name(ROOT, b"lost+found", folder)?;
     }
-    let accounts = Accounts::of(&draft)?;
+    let accounts = draft.accounts()?;
     let tree = std::mem::replace(&mut draft.tree, Tree::new(0));
     let (order, places) = number(&tree)?;
     let mut writer = Writer {
@@ -198,9 +199,4 @@ fn listing<'a>(entries: impl Iterator<Item = (&'a [u8], u32, u32)>) -> Vec<u8> {
     }
     fill_block(&mut bytes, last);
     bytes
-}
-
-/// Stores the low `WIDTH` bytes of `value`.
-pub fn put<const WIDTH: usize>(bytes: &mut [u8], at: usize, value: impl Into<u64>) {
-    bytes[at..at + WIDTH].copy_from_slice(&value.into().to_le_bytes()[..WIDTH]);
 }

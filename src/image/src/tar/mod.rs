@@ -17,9 +17,9 @@ use jumpjack_error::{Context, Error, Result};
 use libc::{S_IFBLK, S_IFCHR, S_IFDIR, S_IFIFO, S_IFLNK, S_IFREG};
 use pax::Records;
 
-use crate::attributes::{self, Attributes};
+use crate::attributes;
 use crate::holes::is_zero;
-use crate::tree::Node;
+use crate::tree::{Attributes, Node};
 use crate::{damaged, quoted, too_large};
 
 /// For an entry's long names and records, which are held in memory.

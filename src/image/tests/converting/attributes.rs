@@ -25,8 +25,7 @@ fn value(image: &Converted, path: &str, name: &str) -> String {
     let out = image.folder.path().join("value");
     let _ = fs::remove_file(&out);
     image.debug(&format!("ea_get -f {} {path} {name}", out.display()));
-    let bytes = fs::read(out).unwrap_or_default();
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(fs::read(out).unwrap_or_default())
 }
 
 #[test]

@@ -146,9 +146,7 @@ impl Converted {
 struct Layout(tempfile::TempDir);
 
 fn digest(bytes: &[u8]) -> String {
-    Sha256::digest(bytes)
-        .iter()
-        .fold("sha256:".into(), |text, byte| format!("{text}{byte:02x}"))
+    format!("sha256:{}", hex::encode(Sha256::digest(bytes)))
 }
 
 impl Layout {

@@ -1,8 +1,8 @@
 //! A part of the image that is being rebuilt, and the memory to do that in.
 
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, PIECE};
 use crate::error::Result;
-use crate::load::{Loader, PIECE};
+use crate::watch::Watcher;
 
 /// One thread's working memory, reused so that it is faulted in once.
 #[derive(Default)]
@@ -22,6 +22,8 @@ pub(crate) struct Part<'a> {
     pub window: &'a mut [u8],
     /// The window's offset in the image.
     pub start: usize,
-    pub loader: &'a Loader<'a>,
+    /// Reads the image from an offset into a buffer: relocated, but still in link order.
+    pub read_patched: &'a dyn Fn(&mut [u8], usize) -> Result<()>,
+    pub watcher: Option<Watcher<'a>>,
     pub scratch: &'a mut Scratch,
 }

@@ -6,7 +6,7 @@
 use super::{Order, Part, Places, Plan, Rows, SymbolEncoding};
 use crate::bytes::word;
 use crate::error::Result;
-use crate::watch::Step;
+use crate::watch::{Step, timed};
 
 /// A table that the kernel searches by address.
 #[derive(Clone, Copy)]
@@ -64,14 +64,14 @@ impl Sorted {
 pub(super) fn gather(plan: &Plan, order: &Order, table: Sorted, part: Part) -> Result<()> {
     let (length, new) = (part.window.len(), part.window);
     let old = &mut part.scratch.of_at_least(length)?[..length];
-    part.loader.read_patched(old, part.start)?;
+    (part.read_patched)(old, part.start)?;
     let runs = Runs {
         order,
         bounds: plan.bounds(table.rows()),
         row_size: word(table.row_size()),
     };
     // A self-relative field also loses the distance that its own row moves.
-    part.loader.time(Step::Tables, || match table {
+    timed(part.watcher, Step::Tables, || match table {
         // The fix-up code may be in any unit, so its move came in as a site.
         Sorted::Exceptions => runs.write::<0, _>(old, new, |code, row| {
             [code.wrapping_sub(row), row.wrapping_neg(), 0]

@@ -3,16 +3,16 @@
 use super::{Order, Part, Places, Plan, Rows, SYMBOL_ORDER_ROW, SYMBOLS_PER_MARKER};
 use crate::bytes::word;
 use crate::error::{ErrorKind, Result};
-use crate::watch::Step;
+use crate::watch::{Step, timed};
 
 /// Rewrites `kallsyms_seqs_of_names`. The rows keep their order: equal names must stay in link order,
 /// which livepatch counts on.
 pub(super) fn renumber(plan: &Plan, order: &Order, table: Part) -> Result<()> {
-    table.loader.read_patched(table.window, table.start)?;
+    (table.read_patched)(table.window, table.start)?;
     let (bounds, first) = (plan.bounds(Rows::Symbols), plan.places.first_symbol);
     let count = bounds[order.sequence.len()] as usize;
     let renumbered = &mut table.scratch.of_at_least(4 * count)?.words_mut()[..count];
-    table.loader.time(Step::Tables, || {
+    timed(table.watcher, Step::Tables, || {
         let mut next = first;
         for unit in order.sequence.iter().map(|&unit| unit as usize) {
             for number in &mut renumbered[bounds[unit] as usize..bounds[unit + 1] as usize] {

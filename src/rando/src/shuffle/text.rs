@@ -5,11 +5,10 @@
 
 use super::{Order, Part, Plan, Unit};
 use crate::address::SLOT_SIZE;
-use crate::buffer::fault_in;
+use crate::buffer::{PIECE, fault_in};
 use crate::bytes::index;
 use crate::error::{ErrorKind, Result};
-use crate::load::PIECE;
-use crate::watch::Step;
+use crate::watch::{Step, timed};
 
 /// What the linker fills the text with: a jump into padding traps.
 pub(crate) const TRAP: u8 = 0xcc;
@@ -23,14 +22,15 @@ pub(super) fn scatter(plan: &Plan, order: &Order, text: Part) -> Result<()> {
     let Part {
         window,
         start,
-        loader,
+        read_patched,
+        watcher,
         scratch,
     } = text;
     // Not in `Shuffle::new`, where the other threads would wait for it.
     if !fits(plan, order) {
         return Err(ErrorKind::ForeignLayout.into());
     }
-    loader.time(Step::Copy, || {
+    timed(watcher, Step::Copy, || {
         window.chunks_mut(index(SLOT_SIZE)).for_each(fault_in);
         window[order.end as usize - start..].fill(TRAP);
     });
@@ -46,11 +46,11 @@ pub(super) fn scatter(plan: &Plan, order: &Order, text: Part) -> Result<()> {
         // A site cut by the end of a piece is in a unit that the next piece holds whole.
         let end = first.end.max(first.start + PIECE).min(start + window.len());
         let piece = &mut scratch.of_at_least(end - first.start)?[..end - first.start];
-        loader.read_patched(piece, first.start)?;
+        read_patched(piece, first.start)?;
         let held = next..next + units[next..].partition_point(|unit| unit.offsets().end <= end);
         next = held.end;
         let window = &mut *window;
-        loader.time(Step::Copy, move || {
+        timed(watcher, Step::Copy, move || {
             for number in held {
                 if number + LOOKAHEAD < units.len() {
                     let coming = number + LOOKAHEAD;

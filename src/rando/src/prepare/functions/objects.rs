@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::path::Path;
 
+use goblin::elf::reloc::{R_X86_64_PC32, R_X86_64_PLT32};
 use goblin::elf::section_header::{SHF_ALLOC, SHF_EXECINSTR};
 use goblin::elf::sym::{STT_FUNC, STT_SECTION};
 use goblin::elf::{Elf, SectionHeader};
 
-use super::sites::end_of_instruction;
 use super::{read_file, refuse};
 use crate::error::Result;
 
@@ -114,6 +114,16 @@ pub(super) fn text_sections(
         section.functions = section.functions.max(found.functions);
     }
     Ok(sections)
+}
+
+/// In code, a PC-relative word counts from the end of its instruction, and the addend allows for that.
+pub(super) fn end_of_instruction(kind: u32, patched: &SectionHeader) -> i64 {
+    let is_code = patched.sh_flags & u64::from(SHF_EXECINSTR) != 0;
+    if is_code && matches!(kind, R_X86_64_PC32 | R_X86_64_PLT32) {
+        4
+    } else {
+        0
+    }
 }
 
 fn is_never_moved(section: &str) -> bool {

@@ -10,6 +10,7 @@ use goblin::elf::section_header::{SHF_EXECINSTR, SHN_ABS, SHN_UNDEF, SHT_NOTE};
 use goblin::elf::sym::STT_SECTION;
 use goblin::elf::{Reloc, SectionHeader, header::EM_X86_64};
 
+use super::objects::end_of_instruction;
 use super::units::Text;
 use super::{Linked, refuse};
 use crate::address::{KERNEL_MAP, KERNEL_WINDOW};
@@ -52,16 +53,6 @@ const ORDER_FREE: &[&str] = &[
     ".tracedata",
 ];
 const ORDER_FREE_PREFIXES: &[&str] = &["runtime_mask_", "runtime_ptr_", "runtime_shift_"];
-
-/// In code, a PC-relative word counts from the end of its instruction, and the addend allows for that.
-pub(super) fn end_of_instruction(kind: u32, patched: &SectionHeader) -> i64 {
-    let is_code = patched.sh_flags & u64::from(SHF_EXECINSTR) != 0;
-    if is_code && matches!(kind, R_X86_64_PC32 | R_X86_64_PLT32) {
-        4
-    } else {
-        0
-    }
-}
 
 /// Checks every relocation outside the `rewritten` tables, and keeps those that a shuffle changes.
 pub(super) fn find(linked: &Linked, text: &Text, rewritten: &[Range<usize>]) -> Result<Vec<Site>> {
