@@ -3,9 +3,9 @@
 
 # COMMAND:PACKAGE, or HEADER:PACKAGE for a library.
 tools_for_guests=(
-    bc:bc bison:bison curl:curl flex:flex gcc:build-essential make:build-essential mke2fs:e2fsprogs
-    gelf.h:libelf-dev openssl/evp.h:libssl-dev lz4:lz4 openssl:openssl qemu-system-x86_64:qemu-system-x86
-    xz:xz-utils lzma:xz-utils zstd:zstd
+    bc:bc bison:bison curl:curl dos2unix:dos2unix flex:flex gcc:build-essential make:build-essential
+    mke2fs:e2fsprogs gelf.h:libelf-dev openssl/evp.h:libssl-dev lz4:lz4 openssl:openssl
+    qemu-system-x86_64:qemu-system-x86 xz:xz-utils lzma:xz-utils zstd:zstd
 )
 tools_for_tests=(
     bzip2:bzip2 gdb:gdb ip:iproute2 lzop:lzop nft:nftables patch:patch perf:linux-perf shellcheck:shellcheck
@@ -39,4 +39,4 @@ need() {
 }
 
 # What every build of a kernel runs.
-need_kernel_tools() { need make gcc flex bison bc flock xz gelf.h openssl/evp.h "$@"; }
+need_kernel_tools() { need make gcc flex bison bc dos2unix flock xz gelf.h openssl/evp.h "$@"; }
