@@ -108,3 +108,22 @@ pub fn respond(to: impl Write, status: &str, headers: &[u8], body: &[u8]) -> io:
     to.write_all(body)?;
     to.flush()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn chunks_and_trailers_are_read_and_conflicting_lengths_are_refused() {
+        let mut input =
+            &b"POST /a HTTP/1.1\r\nExpect: 100-continue\r\nTransfer-Encoding: chunked\r\n\r\n\
+            1\r\n{\r\n1\r\n}\r\n0\r\nLambda-Runtime-Function-Error-Type: Late\r\n\r\n\
+            POST /b HTTP/1.1\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\n{}"[..];
+        let mut sent = Vec::new();
+        let request = Request::read(&mut input, &mut sent).unwrap();
+        assert_eq!((request.body.unwrap(), &*sent), (b"{}".into(), CONTINUE));
+        assert_eq!(request.late_error.unwrap(), "Late");
+        let error = Request::read(&mut input, sent).err().unwrap();
+        assert_eq!(error.kind(), io::ErrorKind::InvalidData);
+    }
+}
