@@ -1,11 +1,15 @@
 //! What callers say to the function server, and what guests and their init say to each other.
 
+use std::fmt::Debug;
 use std::io;
+use std::sync::{Arc, Mutex};
 
-use jumpjack_init::function::{HEAD, Kind};
-use jumpjack_init::http::Request;
-use jumpjack_init::job::Job;
-use jumpjack_init::wire::{Link, StreamId};
+use jumpjack_error::Error;
+use jumpjack_init::http;
+use jumpjack_init::protocol::{
+    Drive, Frame, Invocation, Link, Message, Network, Process, Report, Request, Setup, Status,
+    StreamId, User, WINDOW,
+};
 use jumpjack_serve::{SIGNED_REQUEST, is_admitted};
 
 /// A request, up to where the server knows who has sent it.
@@ -19,7 +23,7 @@ pub fn signatures() -> Vec<Vec<u8>> {
 
 /// A connection from a function's runtime to init.
 pub fn runtime(mut bytes: &[u8]) -> bool {
-    let requests = std::iter::from_fn(|| Request::read(&mut bytes, io::sink()).ok());
+    let requests = std::iter::from_fn(|| http::Request::read(&mut bytes, io::sink()).ok());
     requests.count() > 0
 }
 
@@ -32,36 +36,100 @@ pub fn runtime_requests() -> Vec<Vec<u8>> {
     ]
 }
 
-/// A connection from a guest to the launcher. The same bytes are also read as a job, and as the head
-/// of a frame for the function server.
-pub fn link(mut bytes: &[u8]) -> bool {
-    if let Ok(job) = Job::decode(bytes) {
-        assert_eq!(
-            Job::decode(&job.encode()).map(|it| it.command),
-            Ok(job.command)
-        );
-    }
-    if let Some(&head) = bytes.first_chunk::<HEAD>()
-        && let Some((kind, length)) = Kind::parse(head)
-    {
-        assert_eq!(kind.head(length), head);
-    }
-    let link = Link::new(io::sink());
-    let _streams = (
-        link.incoming(StreamId::STDOUT),
-        link.outgoing(StreamId::STDIN),
-    );
-    std::iter::from_fn(|| link.receive(&mut bytes).ok()).count() > 0
+/// The connection between the host and init, as each of them reads it.
+pub fn link(bytes: &[u8]) -> bool {
+    receive_all::<Report>(bytes) | receive_all::<Request>(bytes)
 }
 
-pub fn links() -> Vec<Vec<u8>> {
-    let frames: &[&[u8]] = &[
-        b"\x05\0\0\0\0\0\0",           // Ready
-        b"\x01\x01\0\0\0\x02\0hi",     // Output
-        b"\x03\0\0\0\0\x04\0\0\0\0\0", // Credit for input
-        b"\x02\x01\0\0\0\0\0",         // The end of the output
-        b"\x07\0\0\0\0\x01\0\x03",     // The status
+/// Each message must come back from its own encoding, and no stream may hold more than its window.
+fn receive_all<M: Message + PartialEq + Debug>(mut bytes: &[u8]) -> bool {
+    let link = Link::new(Arc::new(Mutex::new(io::sink())));
+    let ids = [
+        StreamId::Stdin(1),
+        StreamId::Stdout(1),
+        StreamId::Connection(0),
     ];
-    let job = b"word\0sh\0variable\0A\0b\0drive\0/dev/vdb\0/a\0mtu\x009\0address\x001.2.3.4/8\0";
-    vec![frames.concat(), job.into(), Kind::Response.head(6).into()]
+    let mut streams = ids.map(|id| (link.incoming(id), link.outgoing(id)));
+    let mut has_any = false;
+    while let Ok((message, payload)) = link.receive::<M>(&mut bytes) {
+        let again = frame(Frame::Message(&message), &payload);
+        assert_eq!(link.receive(&mut &again[..]).ok(), Some((message, payload)));
+        has_any = true;
+    }
+    assert!(
+        streams
+            .iter_mut()
+            .all(|it| it.0.take_buffered().len() <= WINDOW)
+    );
+    has_any
+}
+
+fn frame<M: Message>(head: Frame<&M>, payload: &[u8]) -> Vec<u8> {
+    [&head.encode(payload.len()), payload].concat()
+}
+
+/// One session of each side, with streams before its messages.
+pub fn links() -> Vec<Vec<u8>> {
+    let (is_error, microseconds) = (false, 900);
+    let reports = [
+        (Report::Ready, ""),
+        (Report::Waiting, ""),
+        (
+            Report::Answered {
+                is_error,
+                microseconds,
+            },
+            "{}",
+        ),
+        (Report::NotStarted(2, Error::new("why").help("how")), ""),
+        (Report::Ended(1, Status::Killed(9)), ""),
+    ];
+    let setup = Setup {
+        drives: vec![Drive {
+            device: "/dev/vdb".into(),
+            is_read_only: true,
+            mount_point: Some("/a".into()),
+        }],
+        network: Some(Network {
+            address: "192.0.2.2/24".parse().ok(),
+            ..Network::default()
+        }),
+        ..Setup::default()
+    };
+    let process = Process {
+        command: vec!["sh".into()],
+        environment: vec![("A".into(), "b".into())],
+        user: User::Named("ada".into()),
+        ..Process::default()
+    };
+    let invocation = Invocation {
+        id: "id".into(),
+        headers: "A: b\r\n".into(),
+        timeout: std::time::Duration::from_secs(3),
+    };
+    let requests = [
+        (Request::SetUp(setup), ""),
+        (Request::Spawn(1, process), ""),
+        (Request::Invoke(invocation), "{}"),
+        (Request::Connect(0, 80), ""),
+        (Request::Signal(1, 15), ""),
+    ];
+    vec![
+        session(StreamId::Stdout(1), &reports),
+        session(StreamId::Stdin(1), &requests),
+    ]
+}
+
+fn session<M: Message>(stream: StreamId, messages: &[(M, &str)]) -> Vec<u8> {
+    let streams = [
+        (Frame::Data(stream), "hi"),
+        (Frame::Credit(stream, 0), ""),
+        (Frame::End(stream), ""),
+        (Frame::Reset(StreamId::Connection(0)), ""),
+    ];
+    let messages = (messages.iter()).map(|(message, payload)| (Frame::Message(message), *payload));
+    let frames = streams.into_iter().chain(messages);
+    frames
+        .flat_map(|(head, payload)| frame(head, payload.as_bytes()))
+        .collect()
 }

@@ -1,18 +1,17 @@
-//! A small blocking client for the monitor's API.
+//! The monitor's API, with assertions. Bodies are raw JSON, so that tests can get them wrong.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
+use jumpjack_sandbox::api::{ApiClient, Response};
 use serde_json::{Value, json};
 
 use crate::PATIENCE;
 
 /// The API on one socket. Each request has a connection of its own.
 #[derive(Clone)]
-pub struct Api {
-    socket: PathBuf,
-}
+pub struct Api(ApiClient);
 
 /// An HTTP response.
 #[derive(Debug)]
@@ -28,21 +27,17 @@ pub struct Answer {
 impl Api {
     /// The API of whatever listens on `socket`.
     pub fn at(socket: impl Into<PathBuf>) -> Self {
-        Self {
-            socket: socket.into(),
-        }
+        Self(ApiClient::new(socket.into(), PATIENCE))
     }
 
     /// The socket's path.
     pub fn socket(&self) -> &Path {
-        &self.socket
+        self.0.socket()
     }
 
     /// A connection, for bytes of the caller's own. [`Answer::read`] reads what comes back.
     pub fn connect(&self) -> BufReader<UnixStream> {
-        let stream = UnixStream::connect(&self.socket).expect("the monitor listens");
-        stream.set_read_timeout(Some(PATIENCE)).expect("not zero");
-        BufReader::new(stream)
+        BufReader::new(self.0.connect().expect("the monitor listens"))
     }
 
     /// Sends `bytes` as they are.
@@ -55,13 +50,7 @@ impl Api {
 
     /// Sends a well-formed request, whose body need not be JSON.
     pub fn request(&self, method: &str, path: &str, body: Option<&str>) -> Answer {
-        let rest = body.map_or("\r\n".to_owned(), |body| {
-            let length = body.len();
-            format!("Content-Type: application/json\r\nContent-Length: {length}\r\n\r\n{body}")
-        });
-        self.raw(format!(
-            "{method} {path} HTTP/1.1\r\nHost: localhost\r\n{rest}"
-        ))
+        Answer::of(self.0.request(method, path, body).expect("an answer comes"))
     }
 
     /// `GET`.
@@ -120,31 +109,21 @@ impl Api {
 impl Answer {
     /// Reads one response, and nothing after it.
     pub fn read(connection: &mut impl BufRead) -> Self {
-        let mut head = String::new();
-        while !head.ends_with("\r\n\r\n") {
-            let count = connection.read_line(&mut head).expect("an answer comes");
-            assert!(count > 0, "the connection ended after {head:?}");
+        Self::of(Response::read(connection).expect("an answer comes"))
+    }
+
+    fn of(
+        Response {
+            status,
+            headers,
+            text,
+        }: Response,
+    ) -> Self {
+        Self {
+            status,
+            headers,
+            text,
         }
-        let mut headers = [httparse::EMPTY_HEADER; 32];
-        let mut response = httparse::Response::new(&mut headers);
-        response.parse(head.as_bytes()).expect("it is HTTP");
-        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-        let mut answer = Self {
-            status: response.code.expect("the head is whole"),
-            headers: (response.headers.iter())
-                .map(|header| (header.name.to_owned(), text(header.value)))
-                .collect(),
-            text: String::new(),
-        };
-        let length = answer.header("Content-Length").unwrap_or("0");
-        let length = length.parse().expect("the length is a number");
-        let count = connection.take(length).read_to_string(&mut answer.text);
-        assert_eq!(
-            count.expect("the body is text") as u64,
-            length,
-            "{answer:?}"
-        );
-        answer
     }
 
     /// The value of a header, whose name may be in any case.

@@ -1,15 +1,13 @@
 //! A network of a test's own, with no route out.
 
 use std::ffi::CStr;
-use std::fs::File;
 use std::io;
 use std::net::Ipv4Addr;
-use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use jumpjack_init::interface::{Interface, create_tap};
 use rustix::fs::{Mode, OFlags};
-use socket2::{Domain, Socket, Type};
 
 use crate::stage::repeat_test;
 
@@ -35,7 +33,7 @@ pub fn with_network(body: impl FnOnce()) {
         );
         return repeat_in_user_namespace();
     }
-    bring_up("lo");
+    (Interface::find("lo").and_then(|it| it.bring_up())).expect("the namespace is ours");
     body();
 }
 
@@ -47,57 +45,9 @@ pub fn make_tap(name: &str, address: Ipv4Addr) {
         namespace("thread-self") != namespace("self"),
         "make_tap is for the body of with_network"
     );
-    let tun = File::options().read(true).write(true).open("/dev/net/tun");
-    let tun = tun.expect("this user may open /dev/net/tun");
-    let mut request = request_for(name);
-    request.ifr_ifru.ifru_flags = flags(libc::IFF_TAP | libc::IFF_NO_PI);
-    control(&tun, libc::TUNSETIFF, request);
-    // SAFETY: this request takes a number, and no pointer.
-    let status = unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETPERSIST, 1) };
-    assert_eq!(status, 0, "{}", io::Error::last_os_error());
-
-    let mask = Ipv4Addr::new(255, 255, 255, 0);
-    for (code, address) in [(libc::SIOCSIFADDR, address), (libc::SIOCSIFNETMASK, mask)] {
-        let mut data = [0; 14];
-        // After the port.
-        data[2..6].copy_from_slice(&address.octets().map(u8::cast_signed));
-        request.ifr_ifru.ifru_addr = libc::sockaddr {
-            sa_family: libc::AF_INET.try_into().expect("it is small"),
-            sa_data: data,
-        };
-        control(&any_socket(), code, request);
-    }
-    bring_up(name);
-}
-
-fn bring_up(name: &str) {
-    let mut request = request_for(name);
-    request.ifr_ifru.ifru_flags = flags(libc::IFF_UP);
-    control(&any_socket(), libc::SIOCSIFFLAGS, request);
-}
-
-fn any_socket() -> Socket {
-    Socket::new(Domain::IPV4, Type::DGRAM, None).expect("a socket")
-}
-
-fn flags(bits: libc::c_int) -> libc::c_short {
-    bits.try_into().expect("interface flags have 16 bits")
-}
-
-fn request_for(name: &str) -> libc::ifreq {
-    assert!(name.len() < libc::IFNAMSIZ, "{name} is too long");
-    // SAFETY: it holds numbers and raw pointers only, for which zero is a value.
-    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    for (place, byte) in request.ifr_name.iter_mut().zip(name.bytes()) {
-        *place = byte.cast_signed();
-    }
-    request
-}
-
-fn control(file: &impl AsRawFd, code: libc::Ioctl, mut request: libc::ifreq) {
-    // SAFETY: every code used here takes one `ifreq`, and follows no pointer in it.
-    let status = unsafe { libc::ioctl(file.as_raw_fd(), code, &raw mut request) };
-    assert_eq!(status, 0, "{code:#x}: {}", io::Error::last_os_error());
+    let tap = create_tap(name).expect("this user may open /dev/net/tun");
+    let address = format!("{address}/24").parse().expect("it is a network");
+    (tap.set_address(address).and_then(|()| tap.bring_up())).expect("the namespace is ours");
 }
 
 fn unshare(kind: libc::c_int) -> io::Result<()> {

@@ -130,10 +130,7 @@ fn prepare(stage: &Stage, set_up: impl FnOnce(&Stage)) {
 pub fn is_native() -> bool {
     static IS_NATIVE: OnceLock<bool> = OnceLock::new();
     *IS_NATIVE.get_or_init(|| {
-        let doctor = Command::new(&programs().launcher)
-            .args(["doctor", "--native"])
-            .status();
-        let is_native = doctor.expect("jumpjack starts").success();
+        let is_native = jumpjack_sandbox::kvm::check().is_ok();
         if !is_native {
             // Not eprintln, which the test runner would swallow.
             let _ = writeln!(

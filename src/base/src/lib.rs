@@ -2,10 +2,17 @@
 #![forbid(unsafe_code)]
 
 mod address;
+mod environment;
 mod input;
+mod memory_size;
+pub mod output;
 pub mod sparse;
+mod temp_folder;
 mod threads;
 
 pub use address::{GIB, MIB, PhysAddr, PhysRange};
+pub use environment::{path_from_env, xdg_folder};
 pub use input::{InputFile, decode_text};
+pub use memory_size::MemorySize;
+pub use temp_folder::TempFolder;
 pub use threads::spawn_beside;

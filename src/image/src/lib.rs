@@ -9,6 +9,8 @@ mod acl;
 mod attributes;
 mod blobs;
 mod blocks;
+pub mod cache;
+mod cached;
 mod compression;
 mod draft;
 mod ext4;
@@ -23,6 +25,7 @@ use std::io::Read;
 use std::path::Path;
 
 use blobs::Blobs;
+pub use cached::Image;
 use draft::{Draft, Limits};
 pub use folder::attributes_of;
 pub use holes::copy_sparsely;

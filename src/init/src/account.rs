@@ -5,13 +5,13 @@ use jumpjack_error::{Error, Result};
 /// A user of the guest.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Account {
-    /// Its number.
+    /// The user id.
     pub user: u32,
-    /// That of its first group.
+    /// The id of its primary group.
     pub group: u32,
     /// All of its groups.
     pub groups: Vec<u32>,
-    /// Its folder.
+    /// Its home folder.
     pub home: String,
 }
 

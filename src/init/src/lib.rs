@@ -1,8 +1,7 @@
-//! What the launcher and the guest's init agree on.
+//! The guest's first process, and its [`protocol`] with the host.
 //!
-//! The launcher writes a [`job::Job`] into the initramfs. Init sets the guest up as it says, and
-//! from then on the two talk over one byte stream, in the frames of [`wire`]. In a sandbox of the
-//! function server, they talk as [`function`] says instead.
+//! The initramfs holds init, the modules that it needs to reach the host, and the
+//! [`BootOptions`](protocol::BootOptions). The host sends all else over the connection.
 #![deny(unsafe_code)]
 
 pub mod account;
@@ -10,10 +9,14 @@ pub mod function;
 pub mod http;
 #[expect(unsafe_code, reason = "it wraps ioctls")]
 pub mod interface;
-pub mod job;
 #[expect(unsafe_code, reason = "it writes to a port")]
 pub mod marker;
+pub mod protocol;
 pub mod self_test;
 #[expect(unsafe_code, reason = "rustix has no vsock address")]
 pub mod vsock;
-pub mod wire;
+
+/// Locks a mutex whose value no panic can leave half-changed.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(|poison| poison.into_inner())
+}

@@ -1,4 +1,4 @@
-//! The guest's way to the host.
+//! The guest's vsock connection to the host.
 
 use std::fs::File;
 use std::io;
@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
-use crate::job::VSOCK_PORT;
+use crate::protocol::VSOCK_PORT;
 
 /// Connects to the host's [`VSOCK_PORT`].
 #[expect(clippy::cast_possible_truncation, reason = "both constants are small")]

@@ -1,28 +1,24 @@
 //! `jumpjack`, the program for people.
 
 mod cache;
-mod child;
 mod doctor;
 mod emulate;
-mod image;
-mod initramfs;
 mod kernel;
-mod kvm;
 mod manuals;
-mod memory_size;
-mod modules;
-mod places;
+mod output;
 mod run;
-mod scratch;
+mod seed;
 mod serve;
-mod session;
 mod snapshot;
-mod terminal;
 mod trace;
 
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use jumpjack_error::Result;
+use jumpjack_sandbox::emulated::{Task, received};
+use jumpjack_sandbox::terminal;
 
 /// The status of our own failures where the others belong to a command, as with `env` or `docker`.
 const LAUNCHER_FAILED: u8 = 125;
@@ -58,12 +54,9 @@ enum Action {
     Doctor(doctor::Options),
     /// Write the man pages and the shell completions
     Manuals(manuals::Options),
-    /// The second half of `run`, which it starts on the emulated host
+    /// The second half of a command, which it starts on the emulated host
     #[command(hide = true)]
-    Boot(run::Boot),
-    /// The second half of `serve`, likewise
-    #[command(hide = true)]
-    ServeEmulated(serve::SecondHalf),
+    Continue { task: Task, folder: PathBuf },
 }
 
 fn main() -> ExitCode {
@@ -71,9 +64,8 @@ fn main() -> ExitCode {
         Action::Run(options) => (options.run(), LAUNCHER_FAILED),
         Action::Emulate(options) => (options.run(), LAUNCHER_FAILED),
         Action::Trace(options) => (options.run(), LAUNCHER_FAILED),
-        Action::Boot(boot) => (boot.run(None, false), LAUNCHER_FAILED),
+        Action::Continue { task, folder } => second_half(task, &folder),
         Action::Serve(options) => (options.run(), 1),
-        Action::ServeEmulated(half) => (half.run(), 1),
         Action::Kernel(command) => (command.run().map(|()| 0), 1),
         Action::Snapshot(command) => (command.run().map(|()| 0), 1),
         Action::Cache(command) => (command.run().map(|()| 0), 1),
@@ -86,6 +78,21 @@ fn main() -> ExitCode {
     }))
 }
 
+/// Also gives the status of a failure, which is that of the command's first half.
+fn second_half(task: Task, folder: &Path) -> (Result<u8>, u8) {
+    match task {
+        Task::Run => {
+            let boot = received::<run::Boot>(folder);
+            (boot.and_then(|it| it.run(folder, None)), LAUNCHER_FAILED)
+        }
+        Task::Serve => (jumpjack_serve::second_half(folder), 1),
+        Task::SelfTest => (
+            received(folder).and_then(|it| doctor::self_test(it, folder)),
+            1,
+        ),
+    }
+}
+
 /// clap's status for a usage error, 2, could be mistaken for the command's.
 fn parse_arguments() -> Arguments {
     Arguments::try_parse().unwrap_or_else(|error| {
@@ -96,8 +103,4 @@ fn parse_arguments() -> Arguments {
         }
         error.exit()
     })
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -7,9 +7,8 @@ use std::process;
 use clap::{Arg, ArgAction, Command, ValueHint};
 use clap_complete::Shell;
 use jumpjack_error::{Context, Result};
-
-use crate::child::output_of;
-use crate::places;
+use jumpjack_sandbox::child::output_of;
+use jumpjack_sandbox::places;
 
 #[derive(clap::Args)]
 pub struct Options {

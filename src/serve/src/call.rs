@@ -7,7 +7,7 @@ use serde_json::json;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use crate::room::{self, Share};
+use crate::budget::Reservation;
 
 /// What a client has asked for.
 pub struct Request {
@@ -16,17 +16,17 @@ pub struct Request {
     /// For the runtime. Each ends in CRLF.
     pub headers: String,
     /// Its event's share of the server's memory.
-    pub _share: Share,
+    pub _reservation: Reservation,
 }
 
 pub struct Call {
     pub request: Request,
     pub arrived: Instant,
     /// Of an asynchronous call, counting from 1.
-    attempt: Option<u32>,
-    reply: oneshot::Sender<Answer>,
+    pub attempt: Option<u32>,
+    pub reply: oneshot::Sender<Answer>,
     /// Set once a sandbox has ended before it took this call.
-    pub was_let_down: bool,
+    pub was_requeued: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,7 +71,7 @@ pub enum Fault {
     /// How, in Lambda's words.
     Exited(String),
     OutOfMemory,
-    /// The machine has gone, or has broken the protocol.
+    /// The microVM has gone, or has broken the protocol.
     Lost(String),
     /// It came before any of the function's code ran.
     Setup(jumpjack_error::Error),
@@ -135,36 +135,11 @@ impl Call {
             arrived: Instant::now(),
             attempt,
             reply,
-            was_let_down: false,
+            was_requeued: false,
         }
     }
 
     pub fn is_abandoned(&self) -> bool {
         self.reply.is_closed()
-    }
-
-    /// Taking the call by value is what keeps it from being answered twice. `details` go to the log.
-    pub fn finish(
-        self,
-        mut answer: Answer,
-        function: &crate::pool::Served,
-        mut details: serde_json::Value,
-    ) {
-        let (outcome, took) = (answer.outcome, self.arrived.elapsed());
-        function.metrics.count_call(outcome.name());
-        function.metrics.call_seconds.observe(took.as_secs_f64());
-        details["request"] = self.request.id.into();
-        details["outcome"] = outcome.name().into();
-        details["total_ms"] = crate::log::millis(took);
-        if let Some(attempt) = self.attempt {
-            details["attempt"] = attempt.into();
-            // No client will hear of it.
-            if outcome != Outcome::Success {
-                details["error"] = Fault::Reported(answer.payload.clone()).cause().into();
-            }
-        }
-        answer.payload = room::counted(answer.payload, function.rooms());
-        let _ = self.reply.send(answer);
-        function.log(crate::log::Level::Info, "call", details);
     }
 }

@@ -93,9 +93,9 @@ impl Log {
         let _ = self.lines.send(line);
     }
 
-    pub fn flush(&self, patience: Duration) {
+    pub fn flush(&self, timeout: Duration) {
         let start = Instant::now();
-        while self.waiting.load(Relaxed) > 0 && start.elapsed() < patience {
+        while self.waiting.load(Relaxed) > 0 && start.elapsed() < timeout {
             std::thread::sleep(Duration::from_millis(1));
         }
     }

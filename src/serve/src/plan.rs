@@ -1,10 +1,12 @@
 //! What to serve, with every default filled in and every file made.
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use jumpjack_sandbox::kernel::Randomization;
+use jumpjack_sandbox::network::Uplink;
 use serde::{Deserialize, Serialize};
 
 /// The whole server. Paths are absolute.
@@ -22,15 +24,11 @@ pub struct Plan {
     pub first_jail_user: u32,
     /// The guests' kernel.
     pub kernel: PathBuf,
-    /// As the monitor takes it.
-    pub randomization: String,
-    /// For the kernel, after the server's own. It begins with a blank, if it is not empty.
-    pub extra_boot_args: String,
-    /// Init, marked to serve a function.
+    /// How their layouts are randomized.
+    pub randomization: Randomization,
+    /// With init and the kernel's modules.
     pub initramfs: PathBuf,
-    /// A lost file that lay in this folder is put back there.
-    pub cache: PathBuf,
-    /// That of an [`EventFolder`](crate::EventFolder). Without one, asynchronous calls are refused.
+    /// That of an [`EventFolder`](crate::events::EventFolder). Without one, asynchronous calls are refused.
     pub events: Option<PathBuf>,
     /// What functions are told that they run in.
     pub region: String,
@@ -122,25 +120,8 @@ pub struct Rules {
     pub idle_timeout: Duration,
 }
 
-/// A TAP, and the settings of the guest on it.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Uplink {
-    /// Its name.
-    pub tap: String,
-    /// The guest's hardware address.
-    pub mac: Option<String>,
-    /// The TAP's.
-    pub mtu: i32,
-    /// The guest's, with its prefix length.
-    pub address: Option<String>,
-    /// The default route.
-    pub gateway: Option<Ipv4Addr>,
-    /// For `/etc/resolv.conf`.
-    pub name_servers: Vec<Ipv4Addr>,
-}
-
 impl Rules {
-    /// Beside those that are busy: their successors, and those that are on their way out.
+    /// The busy ones, their successors, and those that are being destroyed.
     pub fn max_sandboxes(&self) -> usize {
         3 * self.concurrency
     }

@@ -9,6 +9,7 @@ mod endings;
 mod kernels;
 mod launch;
 mod network;
+mod processes;
 mod refusals;
 mod roots;
 mod streams;

@@ -125,11 +125,12 @@ fn each_monitor_has_a_jail_and_a_user_of_its_own_and_a_cgroup_only_if_it_has_lim
                 fs::read_link(format!("/proc/{pid}/ns/net")).ok(),
                 fs::read_link("/proc/self/ns/net").ok()
             );
-            assert!(
-                fs::File::options()
-                    .write(true)
-                    .open(format!("/proc/{pid}/root/disk"))
-                    .is_err()
+            let disk = fs::File::options()
+                .write(true)
+                .open(format!("/proc/{pid}/root/root"));
+            assert_eq!(
+                disk.unwrap_err().kind(),
+                std::io::ErrorKind::ReadOnlyFilesystem
             );
             assert_eq!(status_field(pid, "Seccomp"), "2");
             status_field(pid, "Uid")

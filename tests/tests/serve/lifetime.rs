@@ -82,18 +82,16 @@ fn kill_and_restart(stage: &Stage) {
     eventually("no machine is left", || {
         processes_in(&state).is_empty().then_some(())
     });
-    let left = names_in(&state);
-    assert_eq!(left.len(), 2);
+    eventually("its folder is gone", || {
+        (names_in(&state).len() == 1).then_some(())
+    });
 
-    // The third must leave the second alone.
+    // This is what stays if the janitor is killed too. The third server must leave the second alone.
+    let left = state.join("jumpjack-serve-left");
+    fs::create_dir(&left).unwrap();
+    fs::write(left.join(".jumpjack-state"), "").unwrap();
     let mut servers = [Server::start(stage, flags), Server::start(stage, flags)];
-    assert_eq!(
-        names_in(&state)
-            .iter()
-            .filter(|name| left.contains(name))
-            .count(),
-        1
-    );
+    assert!(!left.exists());
     assert_eq!(names_in(&state).len(), 3);
     for server in &mut servers {
         success(server.client().invoke("go", &json!({})));
@@ -106,7 +104,7 @@ fn kill_and_restart(stage: &Stage) {
 }
 
 #[test]
-fn after_a_kill_no_jailed_monitor_is_left_and_a_restart_cleans_up() {
+fn after_a_kill_no_jailed_monitor_or_folder_is_left_and_a_restart_cleans_up() {
     jumpjack_tests::with_emulated_host(go_function, kill_and_restart);
 }
 

@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use jumpjack_error::{Context, Result};
-use jumpjack_init::job::Job;
+use jumpjack_init::protocol::Setup;
 use rustix::mount::{MountFlags, UnmountFlags, mount_remount, unmount};
 
 use crate::etc;
@@ -16,37 +16,37 @@ use crate::system::await_device;
 const DEVICE: &str = "/dev/vda";
 const DISK: &str = "/disk";
 const MOUNT_POINTS: [&str; 4] = ["dev", "proc", "sys", "tmp"];
-const INERT: MountFlags = MountFlags::NODEV.union(MountFlags::NOSUID);
+const NO_DEVICES_OR_SETUID: MountFlags = MountFlags::NODEV.union(MountFlags::NOSUID);
 /// A place for mounts that are needed only for a moment, once the new root is entered.
-const WORKPLACE: &str = "/dev/.jumpjack";
+const STAGING: &str = "/dev/.jumpjack";
 
-/// Calls `furnish` in the new root, while at least its top folder is writable.
-pub fn enter<T>(job: &Job, furnish: impl FnOnce() -> Result<T>) -> Result<T> {
+/// Calls `prepare` in the new root, while at least its top folder is writable.
+pub fn enter<T>(setup: &Setup, prepare: impl FnOnce() -> Result<T>) -> Result<T> {
     let has_overlay = has_overlayfs()?;
     switch_to_disk(MountFlags::empty(), has_overlay)?;
     if !Path::new("/tmp").exists() {
         mounts::mount_memory("/tmp".as_ref(), "1777")?;
     }
-    // Before `furnish` mounts the drives, so that nothing is written to one of them.
-    supply_etc(job, has_overlay)?;
-    let furnished = furnish()?;
+    // Before `prepare` mounts the drives, so that nothing is written to one of them.
+    supply_etc(setup, has_overlay)?;
+    let prepared = prepare()?;
     if !has_overlay {
         mount_remount("/", MountFlags::RDONLY, "").map_err(io::Error::from)?;
     }
-    Ok(furnished)
+    Ok(prepared)
 }
 
-/// For an untrusted image: afterwards only a fresh `/tmp` is writable, and its devices are inert.
+/// For an untrusted image: afterwards only a fresh `/tmp` is writable, and its devices do not open.
 /// It gets no overlay, which would slow every file down.
-pub fn enter_read_only(job: &Job) -> Result<()> {
-    switch_to_disk(INERT, false)?;
+pub fn enter_read_only(setup: &Setup) -> Result<()> {
+    switch_to_disk(NO_DEVICES_OR_SETUID, false)?;
     mounts::mount_memory("/tmp".as_ref(), "1777")?;
-    supply_etc(job, false)?;
+    supply_etc(setup, false)?;
     seal("/".as_ref())
 }
 
 fn seal(mount_point: &Path) -> Result<()> {
-    let flags = MountFlags::BIND | MountFlags::RDONLY | INERT;
+    let flags = MountFlags::BIND | MountFlags::RDONLY | NO_DEVICES_OR_SETUID;
     Ok(mount_remount(mount_point, flags, "").map_err(io::Error::from)?)
 }
 
@@ -69,20 +69,20 @@ fn switch_to_disk(flags: MountFlags, has_overlay: bool) -> Result<()> {
     mounts::mount_system_folders("/".as_ref())
 }
 
-fn supply_etc(job: &Job, is_writable: bool) -> Result<()> {
-    let files = etc::Files::lacking(job.network.as_ref().map_or(&[], |it| &it.name_servers));
-    let (folder, workplace) = (Path::new(etc::FOLDER), Path::new(WORKPLACE));
+fn supply_etc(setup: &Setup, is_writable: bool) -> Result<()> {
+    let files = etc::Files::lacking(setup.network.as_ref().map_or(&[], |it| &it.name_servers));
+    let (folder, staging) = (Path::new(etc::FOLDER), Path::new(STAGING));
     if is_writable || files.is_empty() || !folder.exists() {
         return files.write();
     }
     if has_overlayfs()? {
-        mounts::mount_overlay(folder, folder, workplace)?;
+        mounts::mount_overlay(folder, folder, staging)?;
     } else {
-        mounts::bind(folder, workplace)?;
-        mirror(workplace, folder, &[])?;
+        mounts::bind(folder, staging)?;
+        mirror(staging, folder, &[])?;
     }
-    unmount(workplace, UnmountFlags::DETACH).map_err(io::Error::from)?;
-    fs::remove_dir(workplace)?;
+    unmount(staging, UnmountFlags::DETACH).map_err(io::Error::from)?;
+    fs::remove_dir(staging)?;
     files.write().and_then(|()| seal(folder))
 }
 

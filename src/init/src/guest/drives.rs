@@ -1,4 +1,4 @@
-//! The user's drives: mounted before the command, and written out after it.
+//! The user's drives: mounted before the first process, and flushed after the main one.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -7,15 +7,14 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_init::job::Drive;
+use jumpjack_init::protocol::Drive;
 use rustix::io::Errno;
 use rustix::mount::{self, MountFlags};
-use rustix::process::{self, WaitOptions};
 
 use crate::system::await_device;
 
 /// The writable ones. They are open from the start, so that no failed write goes unreported.
-pub struct Drives(Vec<(PathBuf, File)>);
+pub struct Drives(Vec<(String, File)>);
 
 impl Drives {
     pub fn set_up(drives: &[Drive]) -> Result<Self> {
@@ -23,11 +22,11 @@ impl Drives {
         outer_first.sort_by_key(|drive| &drive.mount_point);
         let mut writable = Vec::new();
         for drive in outer_first {
-            let device = drive.device.display();
+            let device = &drive.device;
             let file = await_device(|| File::open(&drive.device))
                 .context(|| format!("{device} did not appear"))?;
             if let Some(folder) = &drive.mount_point {
-                mount_any(drive, folder)
+                mount_any(drive, folder.as_ref())
                     .context(|| format!("cannot mount {device} on {folder:?}"))?;
             }
             if !drive.is_read_only {
@@ -37,24 +36,20 @@ impl Drives {
         Ok(Self(writable))
     }
 
+    pub fn has_writable(&self) -> bool {
+        !self.0.is_empty()
+    }
+
     /// Leaves every write in the user's files, and their file systems clean. All other processes
-    /// must have been killed.
-    pub fn write_out(self) -> Result<()> {
-        if self.0.is_empty() {
-            return Ok(());
-        }
-        // A file system stays busy until its last writer is gone.
-        while matches!(
-            process::wait(WaitOptions::empty()),
-            Ok(_) | Err(Errno::INTR)
-        ) {}
+    /// must have ended.
+    pub fn flush(&self) -> Result<()> {
         let mounts = fs::read("/proc/mounts").unwrap_or_default();
         rustix::fs::sync();
         for (device, file) in &self.0 {
             mount_points(&mounts, device)
                 .try_for_each(|folder| close_file_system(&folder))
                 .and_then(|()| file.sync_all())
-                .context(|| format!("some writes to {} were lost", device.display()))?;
+                .context(|| format!("some writes to {device} were lost"))?;
         }
         Ok(())
     }
@@ -92,10 +87,10 @@ fn close_file_system(folder: &Path) -> io::Result<()> {
 }
 
 /// Where `device` and its partitions are mounted, by us or by the command.
-fn mount_points(mounts: &[u8], device: &Path) -> impl Iterator<Item = PathBuf> {
+fn mount_points(mounts: &[u8], device: &str) -> impl Iterator<Item = PathBuf> {
     mounts.split(|byte| *byte == b'\n').filter_map(|line| {
         let mut fields = line.split(|byte| *byte == b' ');
-        (fields.next()?).strip_prefix(device.as_os_str().as_encoded_bytes())?;
+        (fields.next()?).strip_prefix(device.as_bytes())?;
         fields.next().map(unescape)
     })
 }

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use jumpjack_error::{Context, Result};
-use jumpjack_init::job::{Job, ROOT_SHARE, WRITABLE_SHARE};
+use jumpjack_init::protocol::{HostRoot, ROOT_SHARE, WRITABLE_SHARE};
 use rustix::mount::MountFlags;
 
 use crate::modules;
@@ -14,21 +14,21 @@ use crate::mounts::{self, NEW_ROOT};
 /// The real root with nothing mounted over it.
 const REAL_ROOT: &str = "/real-root";
 
-pub fn enter(job: &Job) -> Result<()> {
+pub fn enter(root: &HostRoot) -> Result<()> {
     mount_share(ROOT_SHARE, REAL_ROOT.as_ref(), MountFlags::RDONLY, "loose")?;
     mounts::bind(REAL_ROOT.as_ref(), NEW_ROOT.as_ref())?;
     mounts::mount_system_folders(NEW_ROOT.as_ref())?;
-    mounts::mount_memory(&under(NEW_ROOT, "/run".as_ref()), "755")?;
-    if let Some(folder) = &job.module_folder {
-        let target = under(NEW_ROOT, modules::ON_DEMAND_FOLDER.as_ref());
+    mounts::mount_memory(&under(NEW_ROOT, "/run"), "755")?;
+    if let Some(folder) = &root.module_folder {
+        let target = under(NEW_ROOT, modules::ON_DEMAND_FOLDER);
         mounts::bind(&under(REAL_ROOT, folder), &target)?;
         modules::answer_requests()?;
     }
-    for (index, folder) in job.scratch_folders.iter().enumerate() {
+    for (index, folder) in root.scratch_folders.iter().enumerate() {
         let layers = PathBuf::from(format!("/layers/{index}"));
         mounts::mount_overlay(&under(REAL_ROOT, folder), &under(NEW_ROOT, folder), &layers)?;
     }
-    if let Some(folder) = &job.writable_folder {
+    if let Some(folder) = &root.writable_folder {
         // With any cache, 9p shows a reader zeros where another process has since appended.
         mount_share(
             WRITABLE_SHARE,
@@ -38,9 +38,6 @@ pub fn enter(job: &Job) -> Result<()> {
         )?;
     }
     mounts::switch_root()?;
-    if let Some(folder) = &job.writable_folder {
-        std::env::set_current_dir(folder)?;
-    }
     for device in ["/dev/kvm", "/dev/net/tun"] {
         fs::set_permissions(device, Permissions::from_mode(0o666))
             .context(|| format!("the emulated host's kernel offers no {device}"))?;
@@ -53,6 +50,7 @@ fn mount_share(tag: &str, target: &Path, flags: MountFlags, cache: &str) -> Resu
     mounts::mount("9p", tag, target, flags, &options)
 }
 
-fn under(root: &str, path: &Path) -> PathBuf {
+fn under(root: &str, path: impl AsRef<Path>) -> PathBuf {
+    let path = path.as_ref();
     Path::new(root).join(path.strip_prefix("/").unwrap_or(path))
 }

@@ -1,31 +1,31 @@
-//! The first process of a microVM or of the emulated host: sets the machine up, runs one command
-//! for the launcher, and reports how it ended. Or it serves a function.
+//! The first process of a microVM or of the emulated host: sets the guest up, starts the processes
+//! that the host asks for, and reports how they end.
 
-mod command;
 mod connection;
 mod disk_root;
 mod drives;
 mod etc;
 mod function;
+mod hardening;
 mod host_root;
 mod memory;
 mod modules;
 mod mounts;
 mod network;
 mod relay;
-mod serve;
+mod requests;
+mod spawn;
+mod supervisor;
 mod system;
 
-use std::fs::{self, File};
-use std::io;
+use std::fs;
+use std::io::{self, BufReader};
 use std::process::ExitCode;
+use std::sync::{Arc, Mutex};
 
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_init::job::{JOB_FILE, Job, Machine};
-use jumpjack_init::marker::{self, INIT_STARTS, ROOT_IS_READY};
-use jumpjack_init::wire::{Link, Message};
-
-use drives::Drives;
+use jumpjack_init::marker::{self, INIT_STARTS};
+use jumpjack_init::protocol::{BOOT_OPTIONS_FILE, BootOptions, Link, MAX_DATA, Report};
 
 fn main() -> ExitCode {
     // Anywhere else, this program would mount over the system's folders and kill every process.
@@ -60,52 +60,20 @@ fn as_command() -> Result<()> {
     }
 }
 
-fn mark(job: &Job, byte: u8) {
-    if job.is_traced {
-        // The launcher tells the user of a trace that has no markers.
-        let _ = marker::write(byte);
-    }
-}
-
-/// An error that this returns could not be told to the launcher, and is left on the console.
+/// An error that this returns could not be sent to the host, and is left on the console.
 fn run() -> Result<()> {
-    if fs::exists(jumpjack_init::function::MARK_FILE)? {
-        return function::run();
-    }
-    let job = Job::decode(&fs::read(JOB_FILE).context(|| "cannot read the job")?)?;
-    mark(&job, INIT_STARTS);
+    let options = fs::read(BOOT_OPTIONS_FILE).context(|| "cannot read the boot options")?;
+    let options: BootOptions = postcard::from_bytes(&options).map_err(Error::new)?;
+    system::mark(options, INIT_STARTS);
     mounts::mount_kernel_folders("/".as_ref())?;
     modules::load_all()?;
-    let mut connection = connection::open(job.machine).context(|| "cannot reach the launcher")?;
-    let link = Link::new(connection.try_clone()?);
-    if let Err(error) = set_up_and_serve(&job, &link, &connection) {
-        link.send(Message::Failed(error.in_one_line()))?;
-        // Shutting down now could overtake the message. The launcher ends the machine.
-        io::copy(&mut connection, &mut io::sink())?;
+    let connection = connection::open(options).context(|| "cannot reach the host")?;
+    let link = Link::new(Arc::new(Mutex::new(connection.try_clone()?)));
+    let mut reader = BufReader::with_capacity(2 * MAX_DATA, connection);
+    if let Err(error) = requests::serve(options, &link, &mut reader) {
+        link.send(Report::Failed(error), &[])?;
+        // Shutting down now could overtake the report. The host ends the guest.
+        io::copy(&mut reader, &mut io::sink())?;
     }
     Ok(())
-}
-
-fn set_up_and_serve(job: &Job, link: &Link, connection: &File) -> Result<()> {
-    let mut account = None;
-    let drives = match job.machine {
-        Machine::MicroVm => disk_root::enter(job, || {
-            job.network.iter().try_for_each(network::configure)?;
-            account = command::find_account(job)?;
-            let drives = Drives::set_up(&job.drives)?;
-            job.working_folder.iter().try_for_each(|folder| {
-                (fs::create_dir_all(folder).and_then(|()| std::env::set_current_dir(folder)))
-                    .context(|| format!("cannot use {folder:?} as the working folder"))
-            })?;
-            Ok(drives)
-        })?,
-        Machine::EmulatedHost => {
-            host_root::enter(job)?;
-            job.network.iter().try_for_each(relay::start)?;
-            Drives::set_up(&job.drives)?
-        }
-    };
-    system::configure()?;
-    mark(job, ROOT_IS_READY);
-    serve::serve((job, account), drives, link, connection)
 }

@@ -9,34 +9,36 @@ use std::{fs, thread};
 
 const PAGES_PER_MIB: u64 = 256;
 /// With more of its files in memory than this, a program that reads them again is merely busy.
-const SCANT_CACHE: u64 = 4 * PAGES_PER_MIB;
-const LEAST_REREAD: u64 = PAGES_PER_MIB;
+const MIN_PAGE_CACHE: u64 = 4 * PAGES_PER_MIB;
+const MIN_REFAULTS: u64 = PAGES_PER_MIB;
 /// A shorter peak may pass.
-const STARVED_SECONDS: u32 = 3;
+const THRASHING_SECONDS: u32 = 3;
 
-static HAS_STARVED: AtomicBool = AtomicBool::new(false);
+static HAS_THRASHED: AtomicBool = AtomicBool::new(false);
 
-/// Whether the kernel has killed for memory, or [`await_starvation`] has returned.
+/// Whether the kernel has killed for memory, or [`await_thrashing`] has returned.
 pub fn has_run_out() -> bool {
-    HAS_STARVED.load(Ordering::SeqCst) || count(&statistics(), "oom_kill") > 0
+    HAS_THRASHED.load(Ordering::SeqCst) || count(&statistics(), "oom_kill") > 0
 }
 
 /// Waits until the guest thrashes.
-pub fn await_starvation() {
-    let (mut starved_seconds, mut reread_before) = (0, 0);
-    while starved_seconds < STARVED_SECONDS {
+pub fn await_thrashing() {
+    let (mut thrashing_seconds, mut refaults_before) = (0, 0);
+    while thrashing_seconds < THRASHING_SECONDS {
         thread::sleep(Duration::from_secs(1));
         let now = statistics();
         let cached = count(&now, "nr_active_file") + count(&now, "nr_inactive_file");
-        let reread = count(&now, "workingset_refault_file");
-        if cached < SCANT_CACHE && reread.saturating_sub(reread_before) > cached.max(LEAST_REREAD) {
-            starved_seconds += 1;
+        let refaults = count(&now, "workingset_refault_file");
+        if cached < MIN_PAGE_CACHE
+            && refaults.saturating_sub(refaults_before) > cached.max(MIN_REFAULTS)
+        {
+            thrashing_seconds += 1;
         } else {
-            starved_seconds = 0;
+            thrashing_seconds = 0;
         }
-        reread_before = reread;
+        refaults_before = refaults;
     }
-    HAS_STARVED.store(true, Ordering::SeqCst);
+    HAS_THRASHED.store(true, Ordering::SeqCst);
 }
 
 fn statistics() -> String {

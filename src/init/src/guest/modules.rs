@@ -1,10 +1,10 @@
-//! Loads the kernel modules that the launcher put into the initramfs, and others on demand.
+//! Loads the kernel modules that the host put into the initramfs, and others on demand.
 
 use std::fs;
 use std::path::Path;
 
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_init::job::{MODULE_INDEX, MODULES_FOLDER};
+use jumpjack_init::protocol::{MODULE_INDEX, MODULES_FOLDER};
 
 /// Where the modules that are loaded on demand appear.
 pub const ON_DEMAND_FOLDER: &str = "/run/modules";

@@ -1,8 +1,8 @@
-//! A microVM's network card, set up as the job says.
+//! A microVM's network card, set up as the host says.
 
 use jumpjack_error::{Context, Result};
 use jumpjack_init::interface::Interface;
-use jumpjack_init::job::Network;
+use jumpjack_init::protocol::Network;
 
 use crate::system::await_device;
 
@@ -15,7 +15,7 @@ pub fn find_card() -> Result<Interface> {
 
 pub fn configure(network: &Network) -> Result<()> {
     let card = find_card()?;
-    (card.set_mtu(network.mtu).and_then(|()| card.raise()))
+    (card.set_mtu(network.mtu).and_then(|()| card.bring_up()))
         .context(|| format!("cannot bring {CARD} up"))?;
     if let Some(address) = network.address {
         card.set_address(address)

@@ -5,7 +5,7 @@ use std::{fs, io};
 
 use jumpjack_error::{Context, Result};
 use jumpjack_init::interface::{create_bridge, create_tap};
-use jumpjack_init::job::{Network, RELAYED_TAP};
+use jumpjack_init::protocol::{Network, RELAYED_TAP};
 
 use crate::network::find_card;
 
@@ -25,10 +25,10 @@ pub fn start(network: &Network) -> Result<()> {
         for port in [&card, &create_tap(RELAYED_TAP)?] {
             port.set_mtu(network.mtu)?;
             bridge.add_port(port)?;
-            port.raise()?;
+            port.bring_up()?;
         }
-        bridge.raise()
+        bridge.bring_up()
     };
-    (join().context(|| "cannot lead the TAP to the microVM"))
+    (join().context(|| "cannot bridge the TAP to the microVM"))
         .help("the emulated host's kernel needs CONFIG_BRIDGE; run kernels/build host again")
 }

@@ -1,4 +1,4 @@
-//! The machine's own settings, its devices' arrival and its end.
+//! The guest's own settings, its boot markers, waiting for devices, and shutting down.
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
@@ -7,14 +7,23 @@ use std::time::{Duration, Instant};
 
 use jumpjack_error::{Context, Result};
 use jumpjack_init::interface::Interface;
+use jumpjack_init::marker;
+use jumpjack_init::protocol::BootOptions;
 use rustix::system::RebootCommand;
 
 pub const HOST_NAME: &str = "jumpjack";
-const DEVICE_PATIENCE: Duration = Duration::from_secs(20);
+const DEVICE_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub fn mark(options: BootOptions, byte: u8) {
+    if options.is_traced {
+        // The launcher tells the user of a trace that has no markers.
+        let _ = marker::write(byte);
+    }
+}
 
 pub fn configure() -> Result<()> {
     hide_symbols().context(|| "cannot restrict /proc/kallsyms to root")?;
-    raise_loopback().context(|| "cannot bring the loopback interface up")?;
+    bring_up_loopback().context(|| "cannot bring the loopback interface up")?;
     Ok(rustix::system::sethostname(HOST_NAME.as_bytes()).map_err(io::Error::from)?)
 }
 
@@ -26,10 +35,10 @@ fn hide_symbols() -> io::Result<()> {
     }
 }
 
-fn raise_loopback() -> io::Result<()> {
+fn bring_up_loopback() -> io::Result<()> {
     match Interface::find("lo") {
         Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => Ok(()),
-        result => result?.raise(),
+        result => result?.bring_up(),
     }
 }
 
@@ -38,7 +47,7 @@ pub fn await_device<T>(attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
     let start = Instant::now();
     loop {
         match attempt() {
-            Err(_) if start.elapsed() < DEVICE_PATIENCE => {
+            Err(_) if start.elapsed() < DEVICE_TIMEOUT => {
                 std::thread::sleep(Duration::from_millis(5))
             }
             result => return result,
@@ -46,7 +55,7 @@ pub fn await_device<T>(attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
     }
 }
 
-/// Ends the machine: neither the monitor nor QEMU, as the launcher starts it, survives a reboot.
+/// Ends the guest: neither the monitor nor QEMU, as the host starts it, survives a reboot.
 pub fn shut_down() {
     let _ = rustix::termios::tcdrain(io::stderr());
     // Should this fail, init's exit panics the kernel, to the same effect.

@@ -7,11 +7,10 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use jumpjack_error::{Error, Result};
-
-use crate::emulate::emulator::Emulator;
-use crate::emulate::host_kernel;
-use crate::{kvm, places};
+use jumpjack_error::{Error, Result, printable};
+use jumpjack_sandbox::emulated::{Emulator, host_kernel};
+use jumpjack_sandbox::{kvm, places};
+pub use self_test::run_guests as self_test;
 
 const HUGE_PAGES: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
 
@@ -75,9 +74,9 @@ impl Report {
         self.text += &match &finding {
             Ok(fact) => format!("ok    {subject:<13} {fact}\n"),
             Err(error) => {
-                let lines = error.report().replacen("error: ", "", 1);
-                let lines = lines.replace("\nhelp: ", &format!("\n{:20}fix: ", ""));
-                format!("lacks {subject:<13} {lines}\n")
+                let fix = (error.way_out()).map(|it| format!("{:20}fix: {}\n", "", printable(it)));
+                let cause = printable(&error.to_string());
+                format!("lacks {subject:<13} {cause}\n{}", fix.unwrap_or_default())
             }
         };
         finding.is_ok()

@@ -3,25 +3,25 @@
 //! The report names the processor and the versions. It has no host name, no path of the user's and
 //! no seed, and its guests end with it.
 
+use std::ffi::OsString;
 use std::fs;
 use std::io::{self, Write};
 use std::ops::Range;
 use std::os::unix::fs::symlink;
+use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
+use jumpjack_base::TempFolder;
 use jumpjack_error::{Error, Result, printable};
 use jumpjack_init::self_test::{
     CHECK_REGISTERS, COPY_ON_DRIVE, COUNT_PROCESSORS, DATA_BYTES, HASH_LAYOUT, HOLD_REGISTERS,
     READ_CLOCKS,
 };
 use jumpjack_rando::prepare::Facts;
+use jumpjack_sandbox::emulated::{HandOff, Task};
+use jumpjack_sandbox::{initramfs, kvm, places};
 
-use super::test_guest::{DRIVE, Guest, KERNEL, OUTPUT};
-use crate::emulate::emulator;
-use crate::emulate::{self, EMULATED_HOST_MIB, Emulation};
-use crate::memory_size::MemorySize;
-use crate::scratch::Scratch;
-use crate::{initramfs, kvm, places};
+use super::test_guest::{DRIVE, Guest, KERNEL, OUTPUT, Place};
 
 const VCPU_COUNTS: [u8; 2] = [1, 4];
 /// How long a guest stays in its snapshot. A clock that misses this is off by more than the slack.
@@ -29,41 +29,35 @@ const GAP: Duration = Duration::from_secs(3);
 const SLACK: Duration = Duration::from_secs(1);
 /// Early in its boot Linux counts timer ticks, and on a slow host loses some.
 const BOOT_SLACK: Duration = Duration::from_secs(60);
+/// Room on the emulated host for a guest, its drive and its snapshot.
+const EMULATED_MIB: u32 = 768;
 const SHOWN_LINES: usize = 30;
 
 /// Exits with 0 if every check passes.
 pub fn run() -> Result<u8> {
-    let kernel = places::GUEST_KERNEL.find()?;
-    let monitor = places::monitor()?;
-    if let Err(reason) = kvm::check() {
-        if emulator::is_inside() {
-            return Err(reason);
-        }
-        let launcher = emulate::announce_fallback(&reason)?;
-        let emulation = Emulation {
-            cpus: 1,
-            memory: MemorySize {
-                mib: 2 * EMULATED_HOST_MIB,
-            },
-            counts_instructions: false,
-            command: vec![
-                launcher.clone().into(),
-                "doctor".into(),
-                "--self-test".into(),
-            ],
-            writable_folder: None,
-            needed_files: vec![kernel, monitor, launcher],
-            forwards: Vec::new(),
-            disks: Vec::new(),
-            tap: None,
-        };
-        return emulation.run();
-    }
-
-    let folder = Scratch::new()?;
+    let (kernel, monitor) = (places::GUEST_KERNEL.find()?, places::monitor()?);
+    let folder = TempFolder::new()?;
     symlink(&kernel, folder.path().join(KERNEL))?;
     folder.write(initramfs::FILE, &initramfs::for_self_test())?;
-    describe_host(Facts::read(&kernel)?.release)?;
+    match kvm::check() {
+        Ok(()) => run_guests(monitor.into(), folder.path()),
+        Err(reason) if kvm::is_emulated() => Err(reason),
+        Err(reason) => {
+            let mut hand_off = HandOff::announce(&reason, EMULATED_MIB);
+            hand_off.host.needed_files = vec![kernel, monitor.clone()];
+            hand_off.run(Task::SelfTest, &monitor.into_os_string(), &folder)
+        }
+    }
+}
+
+/// `folder` holds the kernel and the initramfs.
+pub fn run_guests(monitor: OsString, folder: &Path) -> Result<u8> {
+    let place = Place {
+        monitor: monitor.as_ref(),
+        folder,
+        runtime: jumpjack_sandbox::runtime()?,
+    };
+    describe_host(Facts::read(&folder.join(KERNEL))?.release)?;
     let (mut layouts, mut has_failed) = (Vec::new(), false);
     for vcpus in VCPU_COUNTS {
         writeln!(
@@ -71,9 +65,9 @@ pub fn run() -> Result<u8> {
             "\nA guest with {vcpus} vCPU{}",
             if vcpus == 1 { "" } else { "s" }
         )?;
-        if check_guest(&folder, vcpus, &mut layouts).is_err() {
+        if check_guest(&place, vcpus, &mut layouts).is_err() {
             has_failed = true;
-            show_output(&folder)?;
+            show_output(folder)?;
         }
     }
     let verdict = if has_failed {
@@ -93,7 +87,7 @@ fn describe_host(guest_release: Option<String>) -> Result<()> {
             let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
             (fields.find(|(name, _)| name.trim() == wanted)).map_or("unknown", |it| it.1.trim())
         });
-    let hardware = if emulator::is_inside() {
+    let hardware = if kvm::is_emulated() {
         "emulated, so this says nothing about the real processor"
     } else if cpuinfo.split_whitespace().any(|flag| flag == "hypervisor") {
         "a virtual machine, so the guests are nested"
@@ -150,12 +144,15 @@ fn expect(is_right: bool, fact: String, fault: &str) -> Result<((), String)> {
 }
 
 /// Stops at the first check that fails. `layouts` has those of the guests before.
-fn check_guest(folder: &Scratch, vcpus: u8, layouts: &mut Vec<String>) -> Result<()> {
+fn check_guest(place: &Place, vcpus: u8, layouts: &mut Vec<String>) -> Result<()> {
     // No run of it repeats at a power of two, so a misplaced block shows.
     let data: Vec<u8> = (0..=250).cycle().take(DATA_BYTES).collect();
     let mut guest = check("boot", || {
-        folder.write(DRIVE, &[&data[..], &vec![0; DATA_BYTES]].concat())?;
-        let mut guest = Guest::boot(folder, vcpus)?;
+        fs::write(
+            place.folder.join(DRIVE),
+            [&data[..], &vec![0; DATA_BYTES]].concat(),
+        )?;
+        let mut guest = Guest::boot(place, vcpus)?;
         match guest.ask(COUNT_PROCESSORS)? {
             count if count == vcpus.to_string() => Ok((guest, "every vCPU runs".into())),
             count => Err(Error::new(format!("only {count} vCPUs run"))),
@@ -193,7 +190,7 @@ fn check_guest(folder: &Scratch, vcpus: u8, layouts: &mut Vec<String>) -> Result
     let moved = format!("{} MiB each way", DATA_BYTES >> 20);
     check("drive", || {
         guest.ask(COPY_ON_DRIVE)?;
-        let drive = fs::read(folder.path().join(DRIVE))?;
+        let drive = fs::read(place.folder.join(DRIVE))?;
         expect(
             drive == data.repeat(2),
             moved.clone(),
@@ -254,8 +251,8 @@ impl Clocks {
     }
 }
 
-fn show_output(folder: &Scratch) -> Result<()> {
-    let output = fs::read(folder.path().join(OUTPUT)).unwrap_or_default();
+fn show_output(folder: &Path) -> Result<()> {
+    let output = fs::read(folder.join(OUTPUT)).unwrap_or_default();
     let text = String::from_utf8_lossy(&output);
     let lines: Vec<_> = text.lines().collect();
     for line in &lines[lines.len().saturating_sub(SHOWN_LINES)..] {

@@ -2,14 +2,13 @@
 
 use std::path::PathBuf;
 
-use jumpjack_base::{InputFile, MIB};
+use jumpjack_base::{InputFile, MIB, MemorySize};
 use jumpjack_error::Result;
 use jumpjack_machine::MemoryMap;
 use jumpjack_rando::prepare::{Census, Facts, OPTIONS, Options, prepare};
 use jumpjack_rando::{BzImage, Entropy, Format, Kernel, Mode};
 
-use super::output::print;
-use crate::memory_size::MemorySize;
+use crate::output::print;
 
 #[derive(clap::Args)]
 pub struct Arguments {

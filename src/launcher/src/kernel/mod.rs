@@ -1,16 +1,9 @@
 //! `jumpjack kernel`: preparing and examining kernels.
 
-mod drivers;
-mod for_run;
-mod guest;
 mod inspect;
-pub mod output;
 mod prepare;
 mod symbols;
 
-#[allow(unused_imports)]
-use for_run::{RunKernel, for_run};
-pub use guest::{Randomization, with_modules};
 use jumpjack_error::Result;
 
 #[derive(clap::Subcommand)]

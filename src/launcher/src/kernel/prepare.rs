@@ -2,11 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use jumpjack_base::output::{PUBLIC, write_atomically};
 use jumpjack_error::{Result, printable};
 use jumpjack_rando::prepare::{Options, prepare};
 use jumpjack_rando::{Kernel, Mode};
 
-use super::output::{PUBLIC, print, refuse_to_replace, write_whole};
+use crate::output::{print, refuse_to_replace};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -43,7 +44,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let mut options = Options::default();
     options.table = arguments.relocs.clone();
     options.kaslr_only = arguments.kaslr_only;
-    write_whole(&output, &prepare(&arguments.kernel, &options)?, PUBLIC)?;
+    write_atomically(&output, &prepare(&arguments.kernel, &options)?, PUBLIC)?;
 
     let mode = Kernel::open(&output)?.mode();
     let why = if mode == Mode::Kaslr && !arguments.kaslr_only {

@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
+use jumpjack_base::output::{PRIVATE, write_atomically};
 use jumpjack_base::{GIB, InputFile, PhysAddr};
 use jumpjack_error::{Error, Result, printable};
 use jumpjack_rando::prepare::Symbols;
 use jumpjack_rando::{FreeRam, Kernel, Layout, Mode, Seed};
 
-use super::output::{PRIVATE, print, refuse_to_replace, write_whole};
-use crate::run::SeedOptions;
+use crate::output::{print, refuse_to_replace};
+use crate::seed::SeedOptions;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -69,7 +70,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         {
             refuse_to_replace(path, input)?;
         }
-        write_whole(path, &symbols.elf()?, PRIVATE)?;
+        write_atomically(path, &symbols.elf()?, PRIVATE)?;
     }
     let lines = symbols.list().into_iter().map(|symbol| {
         format!(

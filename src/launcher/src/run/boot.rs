@@ -1,63 +1,48 @@
-//! Boots a microVM whose files are all prepared.
+//! The part of `run` that needs KVM, and so may take place on the emulated host.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
-use std::process::Command;
+use std::path::Path;
 
-use jumpjack_error::Result;
-use jumpjack_init::job::VSOCK_PORT;
+use jumpjack_base::TempFolder;
+use jumpjack_error::{Result, printable};
+use jumpjack_sandbox::protocol::{Process, Setup};
+use jumpjack_sandbox::terminal::say;
+use jumpjack_sandbox::{Cell, Session, Vm, VmConfig};
+use serde::{Deserialize, Serialize};
 
-use super::config;
-use crate::scratch::{self, Scratch};
-use crate::session::{Hypervisor, Session};
 use crate::trace::{Recording, Report};
 
-#[derive(clap::Args)]
+#[derive(Serialize, Deserialize)]
 pub struct Boot {
-    pub monitor: PathBuf,
-    /// Holds the configuration and the initramfs.
-    pub folder: PathBuf,
-    /// The program that the guest is to run, for messages.
-    pub program: OsString,
-    #[arg(long)]
-    pub trace: bool,
-    #[command(flatten)]
-    pub report: Report,
+    pub monitor: OsString,
+    pub config: VmConfig,
+    pub setup: Setup,
+    pub process: Process,
+    pub trace: Option<Report>,
 }
 
 impl Boot {
-    /// `boot_files` is the owner of `folder`, unless that is another process.
-    pub fn run(self, boot_files: Option<Scratch>, has_user_devices: bool) -> Result<u8> {
-        let mut command = Command::new(&self.monitor);
-        command
-            .current_dir(&self.folder)
-            .args(["--no-api", "--config-file", config::FILE])
-            .args(["--level", "Warn", "--show-level"]);
-        let socket = format!("{}_{VSOCK_PORT}", config::VSOCK_SOCKET);
-        let listener = scratch::listen_in(&self.folder, &socket)?;
-        let recording = (self.trace.then(|| Recording::start(&mut command))).transpose()?;
+    /// `folder` holds the initramfs. `boot_files` is its owner, unless that is another process.
+    pub fn run(self, folder: &Path, boot_files: Option<TempFolder>) -> Result<u8> {
         let session = Session {
-            hypervisor: Hypervisor::Monitor,
-            command,
-            listener,
-            boot_files,
-            program: self.program,
+            setup: self.setup,
+            process: self.process,
             forwards: Vec::new(),
-            has_user_devices,
+            boot_files,
         };
-        let status = session.run();
+        let mut recording = None;
+        let status = session.run(|| {
+            let mut cell = Cell::in_folder(self.monitor.as_ref(), folder);
+            if self.trace.is_some() {
+                recording = Some(Recording::start(&mut cell.command)?);
+            }
+            Vm::boot(cell, self.config, |text| {
+                say(format_args!("warning: {}", printable(text)))
+            })
+        });
         // The trace of a boot that failed shows how far it came.
-        let shown = recording.map_or(Ok(()), |it| self.report.show(&it.finish()?));
+        let show = |(report, recording): (Report, Recording)| report.show(&recording.finish()?);
+        let shown = self.trace.zip(recording).map_or(Ok(()), show);
         status.and_then(|status| shown.map(|()| status))
-    }
-
-    /// The command with which `launcher` does the same.
-    pub fn into_command(self, launcher: PathBuf) -> Vec<OsString> {
-        let mut command = vec![launcher.into(), "boot".into()];
-        command.extend(self.trace.then(|| "--trace".into()));
-        command.extend(self.report.arguments());
-        let (monitor, folder) = (self.monitor.into(), self.folder.into());
-        command.extend(["--".into(), monitor, folder, self.program]);
-        command
     }
 }

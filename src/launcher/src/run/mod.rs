@@ -1,34 +1,28 @@
 //! `jumpjack run`: a command in a fresh microVM.
 
 mod boot;
-mod config;
-pub mod drives;
-pub mod network;
-mod root_watch;
-mod seed;
-pub mod tap;
+mod network;
 
 use std::env;
 use std::ffi::OsString;
+use std::fs::{self, File};
 use std::path::PathBuf;
 
-use jumpjack_error::{Context, Error, Result};
-use jumpjack_init::job::{self, Job};
-
-use crate::emulate::{self, Disk, EMULATED_HOST_MIB, Emulation, Tap};
-use crate::image::Image;
-use crate::kernel::Randomization;
-use crate::memory_size::MemorySize;
-use crate::scratch::Scratch;
-use crate::terminal::say;
-use crate::trace::Report;
-use crate::{initramfs, kernel, kvm, places};
 pub use boot::Boot;
-use drives::{Drive, DriveOption};
-use network::{NetworkOptions, Uplink};
-use root_watch::RootWatch;
-use seed::Seed;
-pub use seed::SeedOptions;
+use jumpjack_base::{MemorySize, TempFolder};
+use jumpjack_error::{Context, Error, Result};
+use jumpjack_image::Image;
+use jumpjack_sandbox::drives::{self, Drive, DriveOption};
+use jumpjack_sandbox::emulated::{HandOff, Task};
+use jumpjack_sandbox::kernel::{self, Randomization};
+use jumpjack_sandbox::network::Uplink;
+use jumpjack_sandbox::protocol::{self, BootOptions, Process, Setup, User, disk_device};
+use jumpjack_sandbox::terminal::{say, warn};
+use jumpjack_sandbox::{Console, RootWatch, VmConfig, initramfs, kvm, places};
+use network::NetworkOptions;
+
+use crate::seed::{Seed, SeedOptions};
+use crate::trace::Report;
 
 const GUEST_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -81,13 +75,6 @@ pub struct Options {
     command: Vec<OsString>,
 }
 
-/// What the guest is given of the host's.
-struct Attachments {
-    root: Image,
-    drives: Vec<Drive>,
-    uplink: Option<Uplink>,
-}
-
 impl Options {
     pub fn run(self) -> Result<u8> {
         let monitor = places::monitor()?;
@@ -98,53 +85,41 @@ impl Options {
         )?;
         let root = self.root()?;
         let root_watch = RootWatch::begin(&root.disk)?;
-        let attached = Attachments {
-            drives: drives::open_all(&self.drive, &root.disk)?,
-            uplink: self.network.open()?,
-            root,
-        };
+        let drives = drives::open_all(&self.drive, &root.disk)?;
+        let tap = self.network.open()?;
         self.report.check()?;
-        let seed = self.seed()?;
-        let own_kvm = kvm::check();
 
-        let scratch = Scratch::new()?;
-        scratch.write(
-            initramfs::FILE,
-            &initramfs::build(&self.job(&attached), &modules),
-        )?;
-        scratch.write(
-            config::FILE,
-            config::build(&self, seed.as_ref(), &kernel, &attached, own_kvm.is_err())?.as_bytes(),
-        )?;
+        let (uplink, process) = (tap.as_ref().map(|it| &it.0), self.process(&root));
         let boot = Boot {
-            monitor,
-            folder: scratch.path().to_owned(),
-            program: self.command[0].clone(),
-            trace: self.is_traced(),
-            report: self.report.clone(),
+            monitor: monitor.into(),
+            config: self.config(kernel, &root, &drives, uplink)?,
+            setup: setup(&process, &drives, uplink),
+            process,
+            trace: (self.trace || self.report.is_asked_for()).then(|| self.report.clone()),
         };
-        let status = match own_kvm {
+        let options = BootOptions {
+            uses_serial_port: false,
+            is_traced: boot.trace.is_some(),
+        };
+        let folder = TempFolder::new()?;
+        folder.write(initramfs::FILE, &initramfs::build(options, &modules))?;
+        let status = match kvm::check() {
             Ok(()) => {
-                let has_user_devices = attached.uplink.is_some() || !attached.drives.is_empty();
                 // The monitor opens the TAP by its name.
-                drop(attached.uplink);
-                boot.run(Some(scratch), has_user_devices)
+                drop(tap);
+                let path = folder.path().to_owned();
+                boot.run(&path, Some(folder))
             }
-            Err(reason) => self.boot_emulated(boot, kernel, attached, &reason),
+            Err(reason) => self.hand_off(boot, tap, &folder, &reason),
         };
         root_watch.end().and(status)
     }
 
-    fn is_traced(&self) -> bool {
-        self.trace || self.report.is_asked_for()
-    }
-
     fn root(&self) -> Result<Image> {
-        let named = self
-            .rootfs
-            .clone()
-            .map_or_else(|| places::GUEST_ROOT.find(), Ok)?;
-        Image::of(&named).context(|| format!("cannot use {named:?} as the root"))
+        let named = (self.rootfs.clone()).map_or_else(|| places::GUEST_ROOT.find(), Ok)?;
+        let image = Image::of(&named).context(|| format!("cannot use {named:?} as the root"))?;
+        image.warning.iter().for_each(warn);
+        Ok(image)
     }
 
     /// Unless the user asks for it, the seed is left to the monitor and exists nowhere else.
@@ -158,85 +133,89 @@ impl Options {
         Ok(Some(seed))
     }
 
+    fn config(
+        &self,
+        kernel: PathBuf,
+        root: &Image,
+        drives: &[Drive],
+        uplink: Option<&Uplink>,
+    ) -> Result<VmConfig> {
+        let mut config = VmConfig::new(kernel, initramfs::FILE.into(), Console::Kept);
+        config.set_size(self.cpus, self.memory.mib);
+        config.set_randomization(self.randomization);
+        self.boot_args
+            .iter()
+            .for_each(|it| config.add_boot_args(it));
+        let source = &mut config.description.boot_source;
+        source.randomization_seed = self.seed()?.map(|seed| seed.digits().into());
+        // Init then restricts /proc/kallsyms to root.
+        source.expose_symbols = Some(true);
+        let drives = drives.iter().map(|it| (&it.path, it.is_read_only));
+        for (image, is_read_only) in [(&root.disk, true)].into_iter().chain(drives) {
+            // We hold the locks.
+            config.add_drive(image.clone(), is_read_only).shared = Some(true);
+        }
+        uplink.iter().for_each(|it| config.set_uplink(it));
+        Ok(config)
+    }
+
     /// The host's environment stays out of the guest, but for the kind of terminal.
-    fn job(&self, attached: &Attachments) -> Job {
+    fn process(&self, root: &Image) -> Process {
         let named = |text: &String| (!text.is_empty()).then(|| text.replace('\0', "\\0"));
-        let settings = &attached.root.settings;
-        let user = self.user.clone().or_else(|| named(&settings.user));
+        let user = self.user.clone().or_else(|| named(&root.settings.user));
         let mut environment = vec![("PATH".into(), GUEST_PATH.into())];
         environment.extend(user.is_none().then(|| ("HOME".into(), "/root".into())));
-        environment.extend(
-            attached
-                .root
-                .environment()
-                .map(|(name, value)| (name.into(), value.into())),
-        );
+        environment.extend(root.environment().map(|it| (it.0.into(), it.1.into())));
         environment.extend(env::var_os("TERM").map(|kind| ("TERM".into(), kind)));
-        // The root is the first disk.
-        let drives = attached
-            .drives
-            .iter()
-            .zip(1..)
-            .map(|(drive, index)| job::Drive {
-                device: job::disk_device(index),
-                is_read_only: drive.is_read_only,
-                mount_point: drive.mount_point.clone(),
-            });
-        Job {
+        Process {
             command: self.command.clone(),
             environment,
-            user,
-            working_folder: (self.workdir.clone())
-                .or_else(|| named(&settings.working_dir).map(Into::into)),
-            drives: drives.collect(),
-            network: attached.uplink.as_ref().map(|it| it.guest.clone()),
-            is_traced: self.is_traced(),
-            ..Job::default()
+            user: user.map_or(User::Root, User::Named),
+            folder: (self.workdir.clone().map(Into::into))
+                .or_else(|| named(&root.settings.working_dir).map(Into::into)),
+            ..Process::default()
         }
     }
 
-    fn boot_emulated(
+    fn hand_off(
         &self,
         mut boot: Boot,
-        kernel: PathBuf,
-        attached: Attachments,
+        tap: Option<(Uplink, File)>,
+        folder: &TempFolder,
         reason: &Error,
     ) -> Result<u8> {
-        let launcher = emulate::announce_fallback(reason)?;
-        let needed_files = vec![
-            kernel,
-            attached.root.disk.clone(),
-            launcher.clone(),
-            boot.monitor.clone(),
-        ];
-        let disks = attached.drives.iter().map(|drive| Disk {
-            image: drive.path.clone(),
-            is_read_only: drive.is_read_only,
-        });
-        // The user's folder is not shared for the sake of one file.
-        let outbox = (self.report.trace_output.as_ref().map(|_| Scratch::new())).transpose()?;
+        let mut hand_off = HandOff::announce(reason, self.memory.mib);
+        hand_off.carry(&mut boot.config, tap)?;
+        hand_off.host.needed_files.push(boot.monitor.clone().into());
+        // The user's folder is not shared for the sake of the trace's one file.
+        let outbox = (self.report.trace_output.as_ref().map(|_| TempFolder::new())).transpose()?;
         let trace_output = outbox.as_ref().map(|it| it.path().join("trace.json"));
-        boot.report.trace_output.clone_from(&trace_output);
-        let emulation = Emulation {
-            cpus: 1,
-            memory: MemorySize {
-                mib: self.memory.mib.saturating_add(EMULATED_HOST_MIB),
-            },
-            counts_instructions: false,
-            command: boot.into_command(launcher),
-            writable_folder: outbox.as_ref().map(|it| it.path().to_owned()),
-            needed_files,
-            forwards: Vec::new(),
-            disks: disks.collect(),
-            tap: attached.uplink.map(|Uplink { tap, .. }| Tap {
-                file: tap.file,
-                mtu: tap.mtu,
-            }),
-        };
-        let status = emulation.run()?;
-        if let Some(document) = trace_output.and_then(|path| std::fs::read(path).ok()) {
+        hand_off.host.writable_folder = outbox.as_ref().map(|it| it.path().into());
+        if let Some(report) = &mut boot.trace {
+            report.trace_output.clone_from(&trace_output);
+        }
+        let status = hand_off.run(Task::Run, &boot, folder)?;
+        if let Some(document) = trace_output.and_then(|path| fs::read(path).ok()) {
             self.report.save(&document)?;
         }
         Ok(status)
+    }
+}
+
+fn setup(process: &Process, drives: &[Drive], uplink: Option<&Uplink>) -> Setup {
+    // The root is the first disk.
+    let drives = drives
+        .iter()
+        .zip(1..)
+        .map(|(drive, index)| protocol::Drive {
+            device: disk_device(index),
+            is_read_only: drive.is_read_only,
+            mount_point: drive.mount_point.clone().map(Into::into),
+        });
+    Setup {
+        root: protocol::Root::Disk,
+        drives: drives.collect(),
+        network: uplink.map(|it| it.guest.clone()),
+        folders: process.folder.iter().cloned().collect(),
     }
 }

@@ -1,6 +1,5 @@
 //! What the markers mean.
 
-use std::fmt::{self, Display};
 use std::str::FromStr;
 
 use jumpjack_error::printable;
@@ -25,7 +24,7 @@ const ENDINGS: [(u8, &str); 3] = [
     (COMMAND_STARTS, "init: streams"),
 ];
 
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct NamedMarker {
     byte: u8,
     name: String,
@@ -43,12 +42,6 @@ impl FromStr for NamedMarker {
             byte: marker::parse(byte)?,
             name: printable(name.trim()),
         })
-    }
-}
-
-impl Display for NamedMarker {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}={}", self.byte, self.name)
     }
 }
 

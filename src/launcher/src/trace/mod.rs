@@ -15,12 +15,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use jumpjack_error::{Context, Result};
+use jumpjack_sandbox::child::signal_on_parent_death;
+use jumpjack_sandbox::terminal::say;
 use rustix::process::{Pid, Signal, kill_process};
+use serde::{Deserialize, Serialize};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use crate::child::tie_with;
-use crate::terminal::say;
 use markers::NamedMarker;
 pub use recording::Recording;
 use timeline::Timeline;
@@ -38,7 +39,7 @@ pub struct Options {
 }
 
 /// What to make of a trace.
-#[derive(clap::Args, Clone)]
+#[derive(clap::Args, Clone, Serialize, Deserialize)]
 pub struct Report {
     /// Also write the trace in a form that Perfetto opens
     #[arg(long, value_name = "FILE")]
@@ -85,13 +86,6 @@ impl Report {
         let write = |path| File::create(path)?.write_all(document);
         (self.trace_output.iter()).try_for_each(|path| writing(path, write(path)))
     }
-
-    pub fn arguments(&self) -> Vec<OsString> {
-        let output =
-            (self.trace_output.iter()).flat_map(|path| ["--trace-output".into(), path.into()]);
-        let markers = (self.marker.iter()).map(|marker| format!("--marker={marker}").into());
-        output.chain(markers).collect()
-    }
 }
 
 fn writing(path: &Path, result: std::io::Result<()>) -> Result<()> {
@@ -105,7 +99,7 @@ fn writing(path: &Path, result: std::io::Result<()>) -> Result<()> {
 fn run_to_end(command: &mut Command) -> Result<u8> {
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
     // perf passes this signal on to the monitor, and would leave it running if it were killed.
-    let mut child = tie_with(Signal::TERM, command)
+    let mut child = signal_on_parent_death(Signal::TERM, command)
         .spawn()
         .context(|| format!("cannot start {:?}", command.get_program()))
         .help("check that it is installed and on the path")?;

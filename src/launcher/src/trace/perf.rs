@@ -3,13 +3,13 @@
 use std::ffi::OsString;
 use std::process::Command;
 
+use jumpjack_base::TempFolder;
 use jumpjack_error::{Context, Error, Result};
+use jumpjack_sandbox::child::output_of;
 use jumpjack_telemetry::trace::{MARKER_PORT, MAX_MARKERS};
 
 use super::run_to_end;
 use super::timeline::{Marker, Timeline};
-use crate::child::output_of;
-use crate::scratch::Scratch;
 
 const EXEC: &str = "sched:sched_process_exec";
 const PORT_ACCESS: &str = "kvm:kvm_pio";
@@ -18,7 +18,7 @@ const WAY_OUT: &str = "perf must be installed (linux-perf on Debian) and run as 
 /// Runs `monitor`, and returns its status too. Only its own process is traced.
 pub fn trace(monitor: &[OsString]) -> Result<(u8, Timeline)> {
     output_of(Command::new("perf").arg("--version")).help(WAY_OUT)?;
-    let scratch = Scratch::new()?;
+    let scratch = TempFolder::new()?;
     let data = scratch.path().join("perf.data");
     let writes = format!("port == {MARKER_PORT} && rw == 1 && size == 1");
     let status = run_to_end(

@@ -12,7 +12,7 @@ const MAX_PAGE_BYTES: usize = 2 << 20;
 impl Events {
     /// The oldest first. `after` is the `next` of the page before.
     pub async fn dead_letters(&self, after: (i64, String)) -> Result<Value> {
-        let function = self.pool.0.function.name.clone();
+        let function = self.pool.deployment.function.name.clone();
         let read = self.store.with(move |database| {
             let mut query = database.prepare_cached(
                 "SELECT request, accepted, attempts, error, event FROM events
@@ -44,20 +44,20 @@ impl Events {
             Ok((letters, None))
         });
         let (letters, next) = read.await?;
-        let count = self.pool.0.metrics.dead_letters.get();
+        let count = self.pool.deployment.metrics.dead_letters.get();
         Ok(json!({"count": count, "dead_letters": letters, "next": next}))
     }
 
     /// Says whether there was one.
     pub async fn delete_dead_letter(&self, request: String) -> Result<bool> {
-        let function = self.pool.0.function.name.clone();
+        let function = self.pool.deployment.function.name.clone();
         let deleted = self.store.with(move |database| {
             let delete = "DELETE FROM events WHERE request = ? AND function = ? AND due IS NULL
                           RETURNING length(event)";
             (database.query_one(delete, (request, function), |row| row.get(0))).optional()
         });
         let length = deleted.await?.inspect(|&length| {
-            self.pool.0.metrics.dead_letters.dec();
+            self.pool.deployment.metrics.dead_letters.dec();
             self.release(length);
         });
         Ok(length.is_some())

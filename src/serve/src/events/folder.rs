@@ -9,7 +9,7 @@ use rusqlite::Connection;
 use sha2::{Digest, Sha256};
 
 use super::database::{self, FILE, failed};
-use crate::Plan;
+use crate::plan::Plan;
 
 /// A function is the same if it has the same name and address. At another address, it also needs
 /// the same image and settings: it may be another tenant's, or a test of the real one.

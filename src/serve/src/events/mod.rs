@@ -47,7 +47,7 @@ impl Events {
         pool: Pool,
         store: &Store,
     ) -> Result<(Arc<Self>, impl Future<Output = ()> + use<>)> {
-        let function = pool.0.function.name.clone();
+        let function = pool.deployment.function.name.clone();
         let read = store.with(move |database| {
             let all = "SELECT due, request, length(event) FROM events WHERE function = ?";
             let mut query = database.prepare(all)?;
@@ -62,7 +62,7 @@ impl Events {
         let (mut usage, mut schedule) = ((0, 0_u32), BTreeSet::new());
         for (due, request, length) in rows {
             usage = (usage.0 + 1, usage.1.saturating_add(length));
-            let metrics = &pool.0.metrics;
+            let metrics = &pool.deployment.metrics;
             due.map_or(&metrics.dead_letters, |_| &metrics.pending_events)
                 .inc();
             schedule.extend(due.map(|due| (database::time(due), request)));
@@ -88,7 +88,7 @@ impl Events {
             }
             let row = (
                 id.clone(),
-                self.pool.0.function.name.clone(),
+                self.pool.deployment.function.name.clone(),
                 micros(SystemTime::now()),
                 request.headers.clone(),
                 request.event.clone(),
@@ -101,7 +101,7 @@ impl Events {
                 self.release(length);
                 self.complain(&id, error);
             })?;
-            self.pool.0.metrics.pending_events.inc();
+            self.pool.deployment.metrics.pending_events.inc();
             let admission = self.submit(request, 1, None).await;
             if admission != Admission::Queued {
                 self.forget(id, length).await;
@@ -122,7 +122,9 @@ impl Events {
         mut schedule: BTreeSet<Due>,
         mut inbox: mpsc::UnboundedReceiver<Due>,
     ) {
-        let places = Arc::new(Semaphore::new(self.pool.0.function.rules.concurrency));
+        let places = Arc::new(Semaphore::new(
+            self.pool.deployment.function.rules.concurrency,
+        ));
         loop {
             let wait = |(due, _): &Due| due.duration_since(SystemTime::now()).unwrap_or_default();
             let wait = schedule.first().map(wait);
@@ -141,7 +143,7 @@ impl Events {
                 },
                 Err(error) => {
                     self.complain(&id, &error);
-                    self.pool.0.function.retry_delay
+                    self.pool.deployment.function.retry_delay
                 }
             };
             schedule.insert((SystemTime::now() + delay, id));
@@ -160,7 +162,7 @@ impl Events {
         let request = Request {
             id,
             headers,
-            _share: self.pool.0.server.room.take(event.len()),
+            _reservation: self.pool.deployment.host.budget.take(event.len()),
             event: event.into(),
         };
         Ok((request, attempts))
@@ -189,32 +191,34 @@ impl Events {
     }
 
     async fn settle(&self, (id, length): (String, u32), attempt: u32, answer: Option<Answer>) {
-        let (served, now) = (&self.pool.0, SystemTime::now());
+        let (deployment, now) = (&self.pool.deployment, SystemTime::now());
         let error = match answer.map(|it| (it.outcome, it.payload)) {
             Some((Outcome::Success, _)) => return self.forget(id, length).await,
-            _ if *served.is_aborted.borrow() => return,
+            _ if *deployment.is_aborted.borrow() => return,
             // The function is not at fault, so this attempt does not count.
             None | Some((Outcome::Failed, _)) => {
-                return drop((self.postponed).send((now + served.function.retry_delay, id)));
+                return drop((self.postponed).send((now + deployment.function.retry_delay, id)));
             }
             Some((_, payload)) => Fault::Reported(payload).cause(),
         };
-        let due = (attempt <= served.function.retries)
-            .then(|| now + served.function.retry_delay * attempt);
+        let due = (attempt <= deployment.function.retries)
+            .then(|| now + deployment.function.retry_delay * attempt);
         let row = (due.map(micros), attempt, error, id.clone());
         let update = "UPDATE events SET due = ?, attempts = ?, error = ? WHERE request = ?";
         let stored = self.store.with(move |it| it.execute(update, row)).await;
         match (stored, due) {
             (Ok(_), Some(due)) => drop(self.postponed.send((due, id))),
             (Ok(_), None) => {
-                served.metrics.pending_events.dec();
-                served.metrics.dead_letters.inc();
+                deployment.metrics.pending_events.dec();
+                deployment.metrics.dead_letters.inc();
                 let details = json!({"request": id, "attempts": attempt});
-                served.log(Level::Warning, "dead_letter", details);
+                deployment.log(Level::Warning, "dead_letter", details);
             }
             (Err(error), _) => {
                 self.complain(&id, &error);
-                let _ = self.postponed.send((now + served.function.retry_delay, id));
+                let _ = self
+                    .postponed
+                    .send((now + deployment.function.retry_delay, id));
             }
         }
     }
@@ -226,7 +230,7 @@ impl Events {
         if let Err(error) = deleted.await {
             self.complain(&id, &error);
         }
-        self.pool.0.metrics.pending_events.dec();
+        self.pool.deployment.metrics.pending_events.dec();
         self.release(length);
     }
 
@@ -245,7 +249,9 @@ impl Events {
 
     fn complain(&self, id: &str, error: &Error) {
         let details = json!({"request": id, "cause": error.in_one_line()});
-        self.pool.0.log(Level::Warning, "store_failed", details);
+        self.pool
+            .deployment
+            .log(Level::Warning, "store_failed", details);
     }
 }
 

@@ -23,7 +23,7 @@ const WATCH: Duration = Duration::from_secs(1);
 #[derive(Clone, Default)]
 pub struct Store(Option<mpsc::Sender<Job>>);
 
-struct Keeper {
+struct Writer {
     folder: PathBuf,
     database: Connection,
     /// Of a folder that had to be made again.
@@ -34,7 +34,7 @@ impl Store {
     pub fn open(folder: PathBuf) -> Result<Self> {
         let database =
             database::open(&folder).context(|| format!("cannot open the events in {folder:?}"))?;
-        let mut keeper = Keeper {
+        let mut writer = Writer {
             folder,
             database,
             _lock: None,
@@ -48,7 +48,7 @@ impl Store {
                 };
                 let (batch, waiting): (Vec<_>, Vec<_>) =
                     first.into_iter().chain(queue.try_iter()).unzip();
-                let result = keeper.commit(batch).map(|()| keeper.rebuild_if_lost());
+                let result = writer.commit(batch).map(|()| writer.rebuild_if_lost());
                 (waiting.into_iter()).for_each(|it| drop(it.send(result.clone())));
             }
         });
@@ -91,7 +91,7 @@ impl Store {
     }
 }
 
-impl Keeper {
+impl Writer {
     fn commit(&mut self, batch: Vec<Work>) -> Result<()> {
         let transaction = self.database.transaction().map_err(failed)?;
         (batch.into_iter().try_for_each(|work| work(&transaction)))

@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 
 use super::header;
 use super::refusal::Refusal;
-use crate::Credentials;
+use crate::plan::Credentials;
 
 const ALGORITHM: &str = "AWS4-HMAC-SHA256";
 const MAX_SKEW: Duration = Duration::from_secs(15 * 60);
@@ -40,10 +40,6 @@ fn unknown() -> Refusal {
         "UnrecognizedClientException",
         "The access key or token is not one of this server's",
     )
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn mac(key: &[u8], text: &str) -> Hmac<Sha256> {
@@ -217,8 +213,12 @@ impl Proof {
         else {
             return Ok(());
         };
-        let text = start + &hex(&Sha256::digest(request + &hex(&Sha256::digest(body))));
-        let is_right = is_same(&hex(&mac(&key, &text).finalize().into_bytes()), &claimed);
+        let text =
+            start + &hex::encode(Sha256::digest(request + &hex::encode(Sha256::digest(body))));
+        let is_right = is_same(
+            &hex::encode(mac(&key, &text).finalize().into_bytes()),
+            &claimed,
+        );
         is_right
             .then_some(())
             .ok_or_else(|| invalid("The signature does not match; check the secret access key"))

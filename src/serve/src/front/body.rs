@@ -8,18 +8,18 @@ use hyper::StatusCode;
 use hyper::body::Incoming;
 
 use super::refusal::Refusal;
-use crate::room::{Room, Share};
+use crate::budget::{Budget, Reservation};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 /// Many clients hear no refusal until they have sent it all. So this much is read, and dropped.
 const MAX_DISCARDED: usize = 128 << 20;
 
 pub async fn read(
     body: &mut Incoming,
     limit: usize,
-    room: &Room,
-) -> Result<(Bytes, Share), Refusal> {
-    let (mut bytes, mut held) = (Vec::new(), room.take(0));
+    budget: &Budget,
+) -> Result<(Bytes, Reservation), Refusal> {
+    let (mut bytes, mut held) = (Vec::new(), budget.take(0));
     let read = async {
         while let Some(frame) = body.frame().await {
             let frame = frame.map_err(|error| {
@@ -37,7 +37,7 @@ pub async fn read(
                 ));
             }
             if !held.grow(data.len()) {
-                return Err(Refusal::no_room());
+                return Err(Refusal::over_budget());
             }
             bytes.extend_from_slice(&data);
         }
@@ -50,7 +50,7 @@ pub async fn read(
             "The request body did not arrive in time",
         )
     };
-    tokio::time::timeout(PATIENCE, read)
+    tokio::time::timeout(TIMEOUT, read)
         .await
         .map_err(too_slow)??;
     bytes.shrink_to_fit();
@@ -64,5 +64,5 @@ pub async fn discard(mut body: Incoming) {
             left = left.saturating_sub(frame.data_ref().map_or(0, Bytes::len));
         }
     };
-    let _ = tokio::time::timeout(PATIENCE, discard).await;
+    let _ = tokio::time::timeout(TIMEOUT, discard).await;
 }

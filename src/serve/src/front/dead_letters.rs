@@ -6,7 +6,6 @@ use hyper::http::uri::Authority;
 
 use super::refusal::Refusal;
 use super::{Front, Peer, Response, header, parameter, respond};
-use crate::room;
 
 impl Front {
     pub(super) async fn list_dead_letters(
@@ -21,15 +20,15 @@ impl Front {
         };
         let after = parameter(head, "after").map_or(Some((0, String::new())), |it| parse(&it));
         let after = after.ok_or_else(|| Refusal::bad_parameter("after takes a page's next"))?;
-        let served = &events.pool.0;
-        if served.is_backed_up() {
-            return Err(Refusal::no_room());
+        let deployment = &events.pool.deployment;
+        if deployment.is_backed_up() {
+            return Err(Refusal::over_budget());
         }
         let page = events
             .dead_letters(after)
             .await
             .map_err(Refusal::of_server)?;
-        let page = room::counted(page.to_string().into(), served.rooms());
+        let page = deployment.counted(page.to_string().into());
         Ok(respond(StatusCode::OK, [], page))
     }
 
@@ -55,8 +54,7 @@ impl Front {
             let host = named.host().trim_matches(['[', ']']);
             host == "localhost" || host.parse::<std::net::IpAddr>().is_ok()
         });
-        if !self.server.plan.credentials.is_empty()
-            || (is_local && peer.is_some_and(Peer::is_owner))
+        if !self.host.plan.credentials.is_empty() || (is_local && peer.is_some_and(Peer::is_owner))
         {
             return Ok(());
         }

@@ -97,7 +97,7 @@ impl Front {
         } else {
             MAX_EVENT
         };
-        let (event, _share) = body::read(body, limit, &self.server.room).await?;
+        let (event, _reservation) = body::read(body, limit, &self.host.budget).await?;
         proof.check_body(&event)?;
         let (events, arn) = self.find(named, head)?;
         let (event, context) = (checked_json(event)?, client_context(head)?);
@@ -116,7 +116,7 @@ impl Front {
             id: id.into(),
             event,
             headers,
-            _share,
+            _reservation,
         };
         let (admission, answer) = if kind == "Event" {
             let accepted = events.clone().accept(request).await;
@@ -134,7 +134,7 @@ impl Front {
             )
         };
         let throttled = |message: &str| {
-            events.pool.0.metrics.count_call("throttled");
+            events.pool.deployment.metrics.count_call("throttled");
             Err(Refusal::throttled(message))
         };
         match (admission, answer) {
@@ -166,7 +166,7 @@ impl Front {
         let asked = parameter(head, "Qualifier");
         let qualifiers = [suffix, asked.as_deref()].into_iter().flatten();
         let qualifier = qualifiers.max_by_key(|&it| it != LATEST);
-        let arn = self.server.plan.arn(
+        let arn = self.host.plan.arn(
             &[Some(name), qualifier]
                 .into_iter()
                 .flatten()

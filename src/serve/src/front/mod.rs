@@ -33,17 +33,17 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use tokio::task::JoinHandle;
 
-use crate::Server;
 use crate::call::Outcome;
 use crate::events::Events;
+use crate::host::Host;
 
 /// More wait in the listener's backlog.
 const MAX_CONNECTIONS: usize = 2048;
 const MAX_BUFFER: usize = 64 << 10;
 /// For the next request's headers, on a new connection or an idle one.
-const IDLE_PATIENCE: Duration = Duration::from_secs(120);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
-const UNREAD_PATIENCE_MS: u32 = 120_000;
+const UNREAD_TIMEOUT_MS: u32 = 120_000;
 
 type Response = hyper::Response<Full<Bytes>>;
 
@@ -63,7 +63,7 @@ pub struct Listeners {
 }
 
 pub struct Front {
-    server: Arc<Server>,
+    host: Arc<Host>,
     functions: HashMap<String, Arc<Events>>,
     health: watch::Sender<Health>,
 }
@@ -99,9 +99,9 @@ fn parameter(head: &Parts, name: &str) -> Option<String> {
 }
 
 impl Front {
-    pub fn new(server: Arc<Server>, functions: HashMap<String, Arc<Events>>) -> Self {
+    pub fn new(host: Arc<Host>, functions: HashMap<String, Arc<Events>>) -> Self {
         Self {
-            server,
+            host,
             functions,
             health: watch::Sender::new(Health::Starting),
         }
@@ -113,7 +113,7 @@ impl Front {
 
     /// One function whose own code fails does not make the server unfit for the others.
     fn can_start_sandboxes(&self) -> bool {
-        let failures = || (self.functions()).map(|it| *it.pool.0.start_failure.borrow());
+        let failures = || (self.functions()).map(|it| *it.pool.deployment.start_failure.borrow());
         failures().any(|it| it.is_none()) && failures().all(|it| it != Some(Outcome::Failed))
     }
 
@@ -137,7 +137,7 @@ impl Front {
         );
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new())
-            .header_read_timeout(IDLE_PATIENCE)
+            .header_read_timeout(IDLE_TIMEOUT)
             .max_buf_size(MAX_BUFFER);
         let listening = tokio::spawn(async move {
             loop {
@@ -191,7 +191,7 @@ impl Front {
             .split('/')
             .skip(1)
             .collect();
-        let proof = || auth::check_head(&self.server.plan.credentials, head, SystemTime::now());
+        let proof = || auth::check_head(&self.host.plan.credentials, head, SystemTime::now());
         match (head.method.as_str(), &path[..]) {
             ("POST", ["2015-03-31", "functions", name, "invocations"]) => {
                 self.invoke(name, head, body, proof()?, id).await
@@ -212,7 +212,7 @@ impl Front {
                 Ok(respond(
                     StatusCode::OK,
                     [("content-type", crate::metrics::CONTENT_TYPE.into())],
-                    self.server.metrics.text(),
+                    self.host.metrics.text(),
                 ))
             }
             ("GET", ["dead-letters", name]) => {
@@ -248,7 +248,7 @@ async fn accept(
             Ok((stream, _)) => {
                 let _ = stream.set_nodelay(true);
                 // Else a client that never reads would keep its place, and its response in memory.
-                let _ = set_tcp_user_timeout(&stream, UNREAD_PATIENCE_MS);
+                let _ = set_tcp_user_timeout(&stream, UNREAD_TIMEOUT_MS);
                 return (stream, place);
             }
             // A lack of descriptors passes when other connections close.

@@ -54,7 +54,7 @@ impl Refusal {
         )
     }
 
-    pub fn no_room() -> Self {
+    pub fn over_budget() -> Self {
         Self::throttled(
             "Rate Exceeded: the server holds as many bytes of events and responses as it can",
         )

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use hyper::Request;
 
 use super::auth::check_head;
-use crate::Credentials;
+use crate::plan::Credentials;
 
 /// botocore signed this with the key of [`is_admitted`].
 pub const SIGNED_REQUEST: &str = "\

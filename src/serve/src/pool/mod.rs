@@ -11,43 +11,28 @@ use std::time::Duration;
 
 use jumpjack_error::Error;
 use roster::{Id, Roster};
-use serde_json::{Value, json};
-use tokio::sync::{mpsc, oneshot, watch};
+use serde_json::json;
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use trial::Tally;
 pub use trial::Trial;
 
-use crate::call::{Call, Fault, Outcome};
+use crate::call::{Call, Fault};
+use crate::deployment::Deployment;
+use crate::host::Host;
 use crate::log::Level;
-use crate::metrics::FunctionMetrics;
-use crate::room::{self, Room};
-use crate::sandbox::{End, Sandbox};
-use crate::{Function, Server};
+use crate::plan::Function;
+use crate::sandbox::{End, Progress, Sandbox};
 
 /// How often a pool that waits for its clients to read looks again.
 const BACKED_UP_PAUSE: Duration = Duration::from_millis(20);
 
-/// A function, and where its events are recorded.
-pub struct Served {
-    pub server: Arc<Server>,
-    pub function: Function,
-    pub metrics: FunctionMetrics,
-    /// Set when the server will wait no longer.
-    pub is_aborted: watch::Sender<bool>,
-    /// Why its latest sandbox did not start. `Failed` is the server's own fault.
-    pub start_failure: watch::Sender<Option<Outcome>>,
-    /// Its responses that clients have yet to read.
-    unread: Room,
-    news: mpsc::UnboundedSender<News>,
-}
-
-/// Each connection and each sandbox has only a few on their way, which bounds the channel.
-pub enum News {
+/// What a pool's task is told. Each connection and each sandbox has only a few on their way, which
+/// bounds the channel.
+enum Message {
     Call(Call, oneshot::Sender<Admission>),
-    Waiting(Id),
-    Answered(Id),
-    Ended(Id, End),
+    Sandbox(Id, Progress),
     Drain,
 }
 
@@ -58,48 +43,20 @@ pub enum Admission {
     Draining,
 }
 
-impl Served {
-    pub fn log(&self, level: Level, event: &str, mut details: Value) {
-        details["function"] = self.function.name.as_str().into();
-        self.server.log.write(level, event, details);
-    }
-
-    /// Where a response counts.
-    pub fn rooms(&self) -> [&Room; 2] {
-        [&self.server.room, &self.unread]
-    }
-
-    /// Whether its clients must read before it makes more responses.
-    pub fn is_backed_up(&self) -> bool {
-        let unread = self.unread.used();
-        unread > room::UNREAD_LIMIT || (unread > 0 && self.server.room.used() > room::LIMIT)
-    }
-
-    pub fn tell(&self, news: News) {
-        // Once the pool has ended there is nobody to tell, and a call is refused by being dropped.
-        let _ = self.news.send(news);
-    }
+pub struct Pool {
+    pub deployment: Arc<Deployment>,
+    messages: mpsc::UnboundedSender<Message>,
 }
-
-pub struct Pool(pub Arc<Served>);
 
 impl Pool {
     pub fn start(
-        server: &Arc<Server>,
+        host: &Arc<Host>,
         function: &Function,
         running: &mut JoinSet<()>,
         trials: &mut JoinSet<Trial>,
     ) -> Self {
-        let ((news, inbox), (trial, verdict)) = (mpsc::unbounded_channel(), oneshot::channel());
-        let served = Arc::new(Served {
-            server: server.clone(),
-            function: function.clone(),
-            metrics: server.metrics.of(&function.name),
-            is_aborted: watch::Sender::new(false),
-            start_failure: watch::Sender::new(None),
-            unread: Room::default(),
-            news,
-        });
+        let ((messages, inbox), (trial, verdict)) = (mpsc::unbounded_channel(), oneshot::channel());
+        let deployment = Arc::new(Deployment::new(host, function));
         let (mut rules, uplinks) = (function.rules, function.uplinks.len());
         let most = if uplinks == 0 {
             rules.max_sandboxes()
@@ -108,8 +65,9 @@ impl Pool {
         };
         // For the trial.
         rules.warm = rules.warm.max(1);
-        let keeper = Keeper {
-            served: served.clone(),
+        let scheduler = Scheduler {
+            deployment: deployment.clone(),
+            messages: messages.clone(),
             roster: Roster::new(rules, most),
             queue: VecDeque::new(),
             handles: HashMap::new(),
@@ -117,25 +75,29 @@ impl Pool {
             is_draining: false,
             is_held_up: false,
         };
-        running.spawn(keeper.run(inbox));
+        running.spawn(scheduler.run(inbox));
         trials.spawn(async { verdict.await.unwrap_or(Trial::Works) });
-        Self(served)
+        Self {
+            deployment,
+            messages,
+        }
     }
 
     pub async fn submit(&self, call: Call) -> Admission {
         let (verdict, admission) = oneshot::channel();
-        self.0.tell(News::Call(call, verdict));
+        // Once the pool has ended, a call is refused by being dropped.
+        let _ = self.messages.send(Message::Call(call, verdict));
         admission.await.unwrap_or(Admission::Draining)
     }
 
     /// Takes no more calls, and ends once those that it has are answered.
     pub fn drain(&self) {
-        self.0.tell(News::Drain);
+        let _ = self.messages.send(Message::Drain);
     }
 
     /// Ends now.
     pub fn abort(&self) {
-        self.0.is_aborted.send_replace(true);
+        self.deployment.is_aborted.send_replace(true);
         self.drain();
     }
 }
@@ -146,8 +108,10 @@ struct Handle {
     uplink: Option<usize>,
 }
 
-struct Keeper {
-    served: Arc<Served>,
+struct Scheduler {
+    deployment: Arc<Deployment>,
+    /// For its sandboxes.
+    messages: mpsc::UnboundedSender<Message>,
     roster: Roster,
     queue: VecDeque<Call>,
     handles: HashMap<Id, Handle>,
@@ -157,8 +121,8 @@ struct Keeper {
     is_held_up: bool,
 }
 
-impl Keeper {
-    async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<News>) {
+impl Scheduler {
+    async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Message>) {
         loop {
             let now = Instant::now();
             self.act(now);
@@ -168,23 +132,23 @@ impl Keeper {
             let next_look = self.is_held_up.then(|| now + BACKED_UP_PAUSE);
             let change = (self.roster.next_change(now).into_iter().chain(next_look)).min();
             tokio::select! {
-                Some(news) = inbox.recv() => self.hear(news, Instant::now()),
+                Some(message) = inbox.recv() => self.on_message(message, Instant::now()),
                 () = sleep_until(change.unwrap_or(now)), if change.is_some() => {}
             }
         }
     }
 
-    fn hear(&mut self, news: News, now: Instant) {
-        match news {
-            News::Call(call, verdict) => drop(verdict.send(self.admit(call))),
-            News::Waiting(id) => {
+    fn on_message(&mut self, message: Message, now: Instant) {
+        match message {
+            Message::Call(call, verdict) => drop(verdict.send(self.admit(call))),
+            Message::Sandbox(id, Progress::Waiting) => {
                 if self.roster.on_waiting(id, now) {
                     self.count_start(None);
                 }
             }
-            News::Answered(id) => self.roster.on_answer(id, now),
-            News::Ended(id, end) => self.bury(id, end, now),
-            News::Drain => (self.is_draining, self.roster.rules.warm) = (true, 0),
+            Message::Sandbox(id, Progress::Answered) => self.roster.on_answer(id, now),
+            Message::Sandbox(id, Progress::Ended(end)) => self.on_end(id, end, now),
+            Message::Drain => (self.is_draining, self.roster.rules.warm) = (true, 0),
         }
     }
 
@@ -197,7 +161,7 @@ impl Keeper {
         }
         if self.is_draining {
             Admission::Draining
-        } else if is_full(self) || self.served.is_backed_up() {
+        } else if is_full(self) || self.deployment.is_backed_up() {
             Admission::Throttled
         } else {
             self.queue.push_back(call);
@@ -206,8 +170,8 @@ impl Keeper {
     }
 
     fn count_start(&mut self, fault: Option<Fault>) {
-        let name = &self.served.function.name;
-        (self.served.start_failure).send_replace(fault.as_ref().map(Fault::outcome));
+        let name = &self.deployment.function.name;
+        (self.deployment.start_failure).send_replace(fault.as_ref().map(Fault::outcome));
         let result = self
             .trial
             .as_mut()
@@ -217,7 +181,7 @@ impl Keeper {
             return;
         };
         let _ = verdict.send(result);
-        if self.served.function.rules.warm == 0 {
+        if self.deployment.function.rules.warm == 0 {
             self.roster.rules.warm = 0;
             if self.queue.is_empty() {
                 self.retire_all("trial");
@@ -232,7 +196,7 @@ impl Keeper {
         }
     }
 
-    fn bury(&mut self, id: Id, end: End, now: Instant) {
+    fn on_end(&mut self, id: Id, end: End, now: Instant) {
         self.handles.remove(&id);
         let retired_for = self.roster.on_end(id, end.fault.is_some(), now);
         let reason = end
@@ -241,14 +205,14 @@ impl Keeper {
             .map(|fault| fault.outcome().name())
             .or(retired_for)
             .unwrap_or("drain");
-        self.served.metrics.count_end(reason);
+        self.deployment.metrics.count_end(reason);
         let level = if end.fault.is_some() {
             Level::Warning
         } else {
             Level::Info
         };
         let details = json!({"sandbox": id, "reason": reason, "calls": end.calls, "cause": end.fault.as_ref().map(Fault::cause)});
-        self.served.log(level, "sandbox_ended", details);
+        self.deployment.log(level, "sandbox_ended", details);
 
         let fault = end
             .fault
@@ -260,13 +224,13 @@ impl Keeper {
             .untaken
             .or_else(|| self.queue.pop_front_if(|_| is_awaited))
         {
-            Some(call) if call.was_let_down => {
+            Some(call) if call.was_requeued => {
                 let answer = fault.answer(&call.request.id, end.tail);
-                call.finish(answer, &self.served, json!({"sandbox": id}));
+                self.deployment.finish(call, answer, json!({"sandbox": id}));
             }
             // No runtime has seen it, so it gets one more sandbox.
             Some(mut call) => {
-                call.was_let_down = true;
+                call.was_requeued = true;
                 self.queue.push_front(call);
             }
             None => {}
@@ -277,19 +241,20 @@ impl Keeper {
     }
 
     fn act(&mut self, now: Instant) {
-        if *self.served.is_aborted.borrow() {
+        if *self.deployment.is_aborted.borrow() {
             for call in std::mem::take(&mut self.queue) {
                 let answer = Fault::Setup(Error::new("the server has stopped"))
                     .answer(&call.request.id, Vec::new());
-                call.finish(answer, &self.served, json!({}));
+                self.deployment.finish(call, answer, json!({}));
             }
         }
-        self.is_held_up = !self.queue.is_empty() && self.served.is_backed_up();
+        self.is_held_up = !self.queue.is_empty() && self.deployment.is_backed_up();
         if !self.is_held_up {
             self.dispatch(now);
         }
         // Else a server that is not healthy would get no call, and never learn that it can start again.
-        self.roster.must_probe = !self.is_draining && self.served.start_failure.borrow().is_some();
+        self.roster.must_probe =
+            !self.is_draining && self.deployment.start_failure.borrow().is_some();
         while let Some(id) = self.roster.retire_next(now) {
             self.handles
                 .entry(id)
@@ -298,11 +263,12 @@ impl Keeper {
         if self.is_draining && self.queue.is_empty() {
             self.retire_all("drain");
         }
-        while !*self.served.is_aborted.borrow() && self.roster.wants_another(self.queue.len(), now)
+        while !*self.deployment.is_aborted.borrow()
+            && self.roster.wants_another(self.queue.len(), now)
         {
             self.boot(now);
         }
-        let metrics = &self.served.metrics;
+        let metrics = &self.deployment.metrics;
         let gauges = metrics
             .sandboxes
             .iter()
@@ -338,8 +304,8 @@ impl Keeper {
                 .values()
                 .all(|handle| handle.uplink != Some(*uplink))
         };
-        let uplink = (0..self.served.function.uplinks.len()).find(is_free);
-        let (id, (calls, inbox)) = (self.served.server.host.next_id(), mpsc::channel(1));
+        let uplink = (0..self.deployment.function.uplinks.len()).find(is_free);
+        let (id, (calls, inbox)) = (self.deployment.host.next_id(), mpsc::channel(1));
         self.roster.add(id, now);
         self.handles.insert(
             id,
@@ -348,6 +314,9 @@ impl Keeper {
                 uplink,
             },
         );
-        tokio::spawn(Sandbox::live(self.served.clone(), id, uplink, inbox));
+        let messages = self.messages.clone();
+        let report = move |progress| drop(messages.send(Message::Sandbox(id, progress)));
+        let sandbox = Sandbox::new(self.deployment.clone(), id, Box::new(report));
+        tokio::spawn(sandbox.run(uplink, inbox));
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::Rules;
+use crate::plan::Rules;
 
 /// A successor is begun this long, and twice the time of a boot, before it is needed.
 const MARGIN: Duration = Duration::from_secs(1);
@@ -39,7 +39,7 @@ pub struct Roster {
     max_members: usize,
     /// The oldest first. It gets the calls, so that the younger ones last longer.
     members: Vec<Member>,
-    /// Of late, erring towards the worst case: slow boots, and quick calls.
+    /// Recent times, erring towards the worst case: slow boots, and quick calls.
     boot_time: Duration,
     call_time: Option<Duration>,
     failures: u32,
@@ -108,7 +108,7 @@ impl Roster {
         ]
     }
 
-    fn lead(&self) -> Duration {
+    fn lead_time(&self) -> Duration {
         2 * self.boot_time + MARGIN
     }
 
@@ -120,13 +120,15 @@ impl Roster {
             .map(|most| most.saturating_sub(member.calls + 1));
         let call_time = self.call_time.unwrap_or(Duration::from_millis(1));
         let has_calls =
-            spare_calls.is_none_or(|calls| call_time.saturating_mul(calls) > self.lead());
-        let has_time = member.expires.is_none_or(|end| end > now + self.lead());
+            spare_calls.is_none_or(|calls| call_time.saturating_mul(calls) > self.lead_time());
+        let has_time = member
+            .expires
+            .is_none_or(|end| end > now + self.lead_time());
         member.is(Phase::Starting) || (member.is_ready() && has_calls && has_time)
     }
 
     /// A sandbox that is finishing for less than this is sooner waited for than replaced.
-    fn patience(&self) -> Duration {
+    fn finishing_grace(&self) -> Duration {
         self.boot_time / 2
     }
 
@@ -137,12 +139,13 @@ impl Roster {
         let is_coming = |it: &Member| {
             it.is(Phase::Starting)
                 || it.is(Phase::Idle)
-                || (it.is(Phase::Finishing) && now < it.since + self.patience())
+                || (it.is(Phase::Finishing) && now < it.since + self.finishing_grace())
         };
         let for_calls = self.count(is_coming) < queued.min(concurrency - self.busy());
         let usable = self.count(|it| it.retired_for.is_none());
         let for_warmth = self.count(|it| self.lasts(it, now)) < warm && usable < 2 * warm;
-        // With none that is ready, every second failure answers a call, and so cannot repeat by itself.
+        // A waiting call skips the backoff if no sandbox is ready. That cannot loop, because every second
+        // failure answers a call and takes it off the queue.
         let may_try = self.retry.is_none_or(|time| time <= now) || (for_calls && self.ready() == 0);
         let for_health = self.must_probe && self.count(|it| it.is(Phase::Starting)) == 0;
         (for_calls || for_warmth || for_health) && may_try && self.members.len() < self.max_members
@@ -185,7 +188,7 @@ impl Roster {
         for other in others.into_iter().rev() {
             if other < end + gap
                 && end < other + gap
-                && other > now + gap + self.lead().max(self.rules.max_age / 4)
+                && other > now + gap + self.lead_time().max(self.rules.max_age / 4)
             {
                 end = other - gap;
             }
@@ -274,10 +277,11 @@ impl Roster {
         let times = |it: &Member| {
             [
                 it.expires,
-                it.expires.and_then(|end| end.checked_sub(self.lead())),
+                it.expires.and_then(|end| end.checked_sub(self.lead_time())),
                 it.is(Phase::Idle)
                     .then(|| it.since + self.rules.idle_timeout),
-                it.is(Phase::Finishing).then(|| it.since + self.patience()),
+                it.is(Phase::Finishing)
+                    .then(|| it.since + self.finishing_grace()),
             ]
         };
         let all = self

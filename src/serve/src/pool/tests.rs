@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::roster::{Id, Roster};
-use crate::Rules;
+use crate::plan::Rules;
 
 const TICK: Duration = Duration::from_millis(10);
 const RULES: Rules = Rules {

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::allowance::Allowance;
+use super::token_bucket::TokenBucket;
+use crate::deployment::Deployment;
 use crate::log::Level;
-use crate::pool::Served;
 
 /// As on Lambda.
 const TAIL: usize = 4096;
@@ -17,24 +17,24 @@ const MAX_LINE: usize = 256 << 10;
 const LINE_OVERHEAD: usize = 200;
 
 pub struct Output {
-    served: Arc<Served>,
+    deployment: Arc<Deployment>,
     sandbox: u64,
     pub request: Option<String>,
     line: Vec<u8>,
     tail: VecDeque<u8>,
-    allowance: Allowance,
+    rate_limit: TokenBucket,
     dropped: u64,
 }
 
 impl Output {
-    pub fn new(served: Arc<Served>, sandbox: u64) -> Self {
+    pub fn new(deployment: Arc<Deployment>, sandbox: u64) -> Self {
         Self {
-            served,
+            deployment,
             sandbox,
             request: None,
             line: Vec::new(),
             tail: VecDeque::new(),
-            allowance: Allowance::full(Instant::now()),
+            rate_limit: TokenBucket::full(Instant::now()),
             dropped: 0,
         }
     }
@@ -65,7 +65,8 @@ impl Output {
         }
         if let lines @ 1.. = std::mem::take(&mut self.dropped) {
             let details = json!({"sandbox": self.sandbox, "request": self.request, "lines": lines});
-            self.served.log(Level::Warning, "output_dropped", details);
+            self.deployment
+                .log(Level::Warning, "output_dropped", details);
         }
     }
 
@@ -74,12 +75,12 @@ impl Output {
         let text = String::from_utf8_lossy(&line);
         let escapes = text.chars().filter(|it| it.is_control()).count();
         let cost = text.len() + 5 * escapes + LINE_OVERHEAD;
-        if !self.allowance.take(cost, Instant::now()) {
+        if !self.rate_limit.take(cost, Instant::now()) {
             self.dropped += 1;
-            self.served.server.metrics.dropped_lines.inc();
+            self.deployment.host.metrics.dropped_lines.inc();
             return;
         }
         let details = json!({"sandbox": self.sandbox, "request": self.request, "text": text.trim_end_matches(['\r', '\n'])});
-        self.served.log(Level::Output, "output", details);
+        self.deployment.log(Level::Output, "output", details);
     }
 }

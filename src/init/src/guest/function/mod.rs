@@ -1,71 +1,44 @@
-//! A sandbox of the function server: one Lambda runtime, as an ordinary user, until it ends.
+//! What init does for a Lambda runtime: finding its bootstrap, and serving it the Runtime API.
 
 mod api;
-mod host;
-mod runtime;
-mod secrecy;
+mod output;
 
 use std::net::TcpListener;
-use std::sync::Arc;
-use std::thread;
+use std::path::Path;
 
-use jumpjack_error::{Context, Result};
-use jumpjack_init::function::{Kind, RUNTIME_API};
-use jumpjack_init::job::{Job, Machine};
+pub use api::Runtime;
+use jumpjack_error::{Context, Error, ErrorKind, Result};
+use jumpjack_init::function::RUNTIME_API;
+use jumpjack_init::protocol::Process;
 
-use crate::{command, connection, disk_root, memory, modules, mounts, network, system};
-use host::Host;
+const BOOTSTRAPS: [&str; 2] = ["/var/runtime/bootstrap", "/var/task/bootstrap"];
+const TASK_FOLDER: &str = "/var/task";
 
-pub fn run() -> Result<()> {
-    mounts::mount_kernel_folders("/".as_ref())?;
-    modules::load_all()?;
-    let host = Arc::new(Host::new(connection::open(Machine::MicroVm)?)?);
-    if let Err(error) = serve(&host) {
-        let report = error
-            .report()
-            .replacen("error: ", "", 1)
-            .replacen("\nhelp: ", "\n", 1);
-        host.send(Kind::Failed, &[report.as_bytes()])?;
+/// Fills in Lambda's defaults, and listens at the Runtime API's address.
+pub fn prepare(process: &mut Process) -> Result<TcpListener> {
+    if process.command.is_empty() {
+        let bootstrap = BOOTSTRAPS.iter().find(|path| Path::new(path).exists());
+        process
+            .command
+            .push(bootstrap.ok_or_else(no_bootstrap)?.into());
     }
-    // Shutting down now could overtake the last frame. The server ends the machine.
-    loop {
-        thread::park();
-    }
-}
-
-fn serve(host: &Arc<Host>) -> Result<()> {
-    let job = Job::decode(&host.receive(Kind::Start)?)?;
-    // Before the image is there, whose links could lead their paths elsewhere.
-    secrecy::keep_the_layout()?;
-    system::configure()?;
-    disk_root::enter_read_only(&job)?;
-    job.network.iter().try_for_each(network::configure)?;
-
-    let listener = (TcpListener::bind(RUNTIME_API))
+    // Docker would make a working folder that is missing, so an image may count on having none.
+    let mut folders = process
+        .folder
+        .take()
+        .into_iter()
+        .chain([TASK_FOLDER.into()]);
+    process.folder = folders.find(|folder| Path::new(folder).is_dir());
+    (TcpListener::bind(RUNTIME_API).map_err(Error::new))
         .context(|| format!("cannot listen on {RUNTIME_API}"))
-        .help("use a kernel with CONFIG_INET")?;
-    let pid = runtime::start(&job, host.output()?)?;
-    let (for_api, for_output) = (host.clone(), host.clone());
-    thread::spawn(move || api::serve(&listener, for_api));
-    thread::spawn(move || for_output.pass_output());
-    thread::spawn(|| {
-        memory::await_starvation();
-        command::kill_all();
-    });
-    let (status, ran_out_of_memory) = runtime::wait(pid)?;
-    Ok(host.send(
-        Kind::Ended,
-        &[&status.to_le_bytes(), &[ran_out_of_memory.into()]],
-    )?)
+        .help("use a kernel with CONFIG_INET")
 }
 
-/// What is before the first `separator`, and what is after it.
-fn cut(bytes: &[u8], separator: u8) -> Option<(&[u8], &[u8])> {
-    let at = bytes.iter().position(|&byte| byte == separator)?;
-    Some((&bytes[..at], &bytes[at + 1..]))
-}
-
-/// A panic ends init, and with it the machine, so nothing is ever poisoned.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(|poison| poison.into_inner())
+fn no_bootstrap() -> Error {
+    let places = BOOTSTRAPS.join(" nor ");
+    Error::new(format!(
+        "the image names no entry point, and has neither {places}"
+    ))
+    .with_kind(ErrorKind::Invalid)
+    .help("add one of them, or set the function's command")
 }

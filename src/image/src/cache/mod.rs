@@ -1,0 +1,9 @@
+//! The one cache, in `$XDG_CACHE_HOME/jumpjack`: its parts, their bounds, and the locks on entries in use.
+
+mod entry;
+mod part;
+
+pub use entry::{Entry, hold_until_exit};
+pub(crate) use entry::{children, hold, remove};
+pub use part::{EMULATED_HOST, IMAGES, PARTS, PREPARED, Part, folder};
+pub(crate) use part::{KEEP_UNUSED, SOURCES};

@@ -1,0 +1,261 @@
+//! Turns what `--rootfs` or `--function` names into an ext4 image, once.
+//!
+//! The cache has a folder for each image, named after its source's content. A note for each state of
+//! each source says which that is, so an unchanged source is not read again.
+
+mod keys;
+mod pruning;
+
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use jumpjack_base::TempFolder;
+use jumpjack_base::output::{PRIVATE, write_atomically};
+use jumpjack_error::{Context, Error, Result};
+use keys::{content_key, key_of, state_key};
+
+use crate::cache::{self, SOURCES};
+use crate::{Settings, Source};
+
+const KINDS: &str = "give a root folder, a tar, an OCI image layout, an archive from `docker save`, or an ext4 file";
+const EXT_MAGIC: (usize, &[u8]) = (1080, &[0x53, 0xef]);
+/// Count this up when a source would be converted differently.
+const CONVERSION: u32 = 2;
+const DISK: &str = "disk.ext4";
+const SETTINGS: &str = "settings.json";
+
+/// An ext4 image, which stays in the cache for as long as this lives.
+pub struct Image {
+    /// The absolute path of the ext4 file.
+    pub disk: PathBuf,
+    /// The container's settings, if it was one.
+    pub settings: Settings,
+    /// Why the cache could not be pruned after it was added.
+    pub warning: Option<Error>,
+    _lock: Option<File>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Root,
+    Layout,
+    Archive,
+    Ext4,
+}
+
+impl Image {
+    /// Converts what `named` names, unless the cache has it. An ext4 file is used where it lies.
+    pub fn of(named: &Path) -> Result<Self> {
+        Self::find(named, None)
+    }
+
+    /// As [`Image::of`], but an ext4 file is copied, so that nothing can change the image while it is
+    /// in use. `lock` keeps writers from that file until its result is dropped.
+    pub fn immutable<L>(named: &Path, lock: impl Fn(File) -> Result<L>) -> Result<Self> {
+        let copy_locked = |source: &Path, disk: &Path| {
+            let from = File::open(source)?;
+            let _lock = lock(from.try_clone()?)?;
+            copy(&from, &File::create_new(disk)?)
+        };
+        Self::find(named, Some(&copy_locked))
+    }
+
+    fn find(named: &Path, copy: Option<Copier>) -> Result<Self> {
+        let (path, tag) = without_tag(named);
+        let path = path.canonicalize().help(KINDS)?;
+        let kind = kind_of(&path).help(KINDS)?;
+        if let (Some(tag), Kind::Ext4 | Kind::Root) = (tag, kind) {
+            return Err(Error::new(format!(
+                "{path:?} is no container image, and has no tag \"{tag}\""
+            ))
+            .help("check the path, or leave the tag out"));
+        }
+        if kind == Kind::Ext4 && copy.is_none() {
+            return Ok(Self {
+                disk: path,
+                settings: Settings::default(),
+                warning: None,
+                _lock: None,
+            });
+        }
+        let source = &path;
+        Conversion {
+            source,
+            kind,
+            tag,
+            copy,
+        }
+        .cached()
+    }
+
+    fn in_cache(folder: &Path) -> Result<Self> {
+        let (lock, disk) = (cache::hold(folder)?, folder.join(DISK));
+        disk.metadata()?;
+        let settings =
+            serde_json::from_slice(&fs::read(folder.join(SETTINGS))?).map_err(Error::new)?;
+        Ok(Self {
+            disk,
+            settings,
+            warning: None,
+            _lock: Some(lock),
+        })
+    }
+
+    /// The image's own variables.
+    pub fn environment(&self) -> impl Iterator<Item = (&str, &str)> {
+        let usable = self.settings.env.iter().filter(|it| !it.contains('\0'));
+        usable.filter_map(|variable| variable.split_once('='))
+    }
+}
+
+/// `PATH:TAG`, unless a file has that whole name.
+fn without_tag(named: &Path) -> (&Path, Option<&str>) {
+    let bytes = named.as_os_str().as_bytes();
+    let cuts = (1..bytes.len())
+        .rev()
+        .filter(|&at| bytes[at] == b':' && !named.exists());
+    let mut splits = cuts.map(|at| {
+        (
+            Path::new(OsStr::from_bytes(&bytes[..at])),
+            str::from_utf8(&bytes[at + 1..]).ok(),
+        )
+    });
+    splits
+        .find(|(path, _)| path.exists())
+        .unwrap_or((named, None))
+}
+
+fn kind_of(path: &Path) -> Result<Kind> {
+    let kind = path.metadata()?.file_type();
+    if kind.is_dir() {
+        return Ok(if crate::is_layout(path) {
+            Kind::Layout
+        } else {
+            Kind::Root
+        });
+    }
+    let mut start = Vec::new();
+    // Opening a FIFO would wait for a writer.
+    if kind.is_file() || kind.is_block_device() {
+        File::open(path)?.take(2048).read_to_end(&mut start)?;
+    }
+    if kind.is_file() && crate::is_archive(&start) {
+        Ok(Kind::Archive)
+    } else if start
+        .get(EXT_MAGIC.0..)
+        .is_some_and(|rest| rest.starts_with(EXT_MAGIC.1))
+    {
+        Ok(Kind::Ext4)
+    } else if start.starts_with(b"PK\x03\x04") {
+        Err(Error::new("it is a zip file").help(
+            "unzip it into var/task of a root folder that has a runtime, and give that folder",
+        ))
+    } else {
+        Err(Error::new("it is no tar, and holds no ext4 file system"))
+    }
+}
+
+/// Copies an ext4 file from the first path to the second.
+type Copier<'a> = &'a dyn Fn(&Path, &Path) -> Result<()>;
+
+struct Conversion<'a> {
+    source: &'a Path,
+    kind: Kind,
+    tag: Option<&'a str>,
+    copy: Option<Copier<'a>>,
+}
+
+impl Conversion<'_> {
+    fn cached(&self) -> Result<Image> {
+        let cache = cache::IMAGES.make_folder()?;
+        if cache.starts_with(self.source) {
+            return Err(
+                Error::new(format!("its image would be made inside it, in {cache:?}"))
+                    .help("point XDG_CACHE_HOME at a folder outside it"),
+            );
+        }
+        // A disk is readable by all, for the sake of a jail's user, and may hold secrets.
+        if cache.metadata()?.permissions().mode() & 0o077 != 0 {
+            fs::set_permissions(&cache, Permissions::from_mode(0o700))?;
+        }
+        let state = state_key(self.source)?;
+        let family = self.key(&format!("{:?}", self.source));
+        let note = cache.join(SOURCES).join(format!("{family}-{state}"));
+        // Writing to a block device changes none of its times.
+        let is_dated = !self.source.metadata()?.file_type().is_block_device();
+        let known = fs::read_to_string(&note).ok().filter(|_| is_dated);
+        if let Some(image) = known.and_then(|key| Image::in_cache(&cache.join(key)).ok()) {
+            // The time only guides pruning.
+            let _ = File::open(&note).and_then(|note| note.set_modified(SystemTime::now()));
+            return Ok(image);
+        }
+        pruning::prune(&cache, &family);
+        let key = self.key(&match self.kind {
+            // Hashing it would take as long as copying it.
+            Kind::Ext4 => format!("{family} {:?}", SystemTime::now()),
+            kind => content_key(self.source, kind == Kind::Root)?,
+        });
+        let image = Image::in_cache(&cache.join(&key)).or_else(|_| {
+            let scratch = TempFolder::under(&cache, "")?;
+            let made = self.convert(&scratch)?;
+            // The image could be a mix of two states, and is not of the content that was hashed.
+            if state_key(self.source)? != state {
+                return Err(Error::new("it changed while it was read")
+                    .help("try again once nothing writes to it"));
+            }
+            install(&made, &cache.join(&key))
+        })?;
+        fs::create_dir_all(cache.join(SOURCES))?;
+        write_atomically(&note, key.as_bytes(), PRIVATE)?;
+        let warning = cache::IMAGES.keep_in_bounds().err();
+        Ok(Image { warning, ..image })
+    }
+
+    fn key(&self, of: &str) -> String {
+        key_of(format!("{CONVERSION} {:?} {:?} {of}", self.kind, self.tag))
+    }
+
+    /// Gives a folder that is ready for the cache.
+    fn convert(&self, scratch: &TempFolder) -> Result<PathBuf> {
+        let folder = scratch.path().join("image");
+        let disk = folder.join(DISK);
+        fs::create_dir(&folder)?;
+        let convert = |source| crate::convert(source, self.tag, &disk);
+        let settings = match self.kind {
+            Kind::Root => convert(Source::Root(self.source)),
+            Kind::Layout => convert(Source::Layout(self.source)),
+            Kind::Archive => convert(Source::Archive(&mut File::open(self.source)?)),
+            Kind::Ext4 => (self.copy.iter())
+                .try_for_each(|copy| copy(self.source, &disk))
+                .map(|()| Settings::default()),
+        }?;
+        fs::set_permissions(&disk, Permissions::from_mode(0o444))?;
+        write_atomically(
+            &folder.join(SETTINGS),
+            &serde_json::to_vec(&settings).map_err(Error::new)?,
+            PRIVATE,
+        )?;
+        Ok(folder)
+    }
+}
+
+fn copy(from: &File, to: &File) -> Result<()> {
+    (crate::copy_sparsely(from, to).and_then(|()| to.sync_all()))
+        .context(|| "cannot copy it into the cache")
+        .help("make room there, or point XDG_CACHE_HOME at a larger disk")
+}
+
+/// Two processes may do this at once, and their images are alike.
+fn install(made: &Path, place: &Path) -> Result<Image> {
+    if fs::rename(made, place).is_err() && Image::in_cache(place).is_err() {
+        // It is the remains of one that was partly removed.
+        fs::remove_dir_all(place)?;
+        fs::rename(made, place)?;
+    }
+    Image::in_cache(place)
+}

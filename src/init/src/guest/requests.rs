@@ -1,0 +1,83 @@
+//! Carrying out the host's requests.
+
+use std::fs;
+use std::io::Read;
+use std::net::{Ipv4Addr, TcpStream};
+use std::thread;
+
+use jumpjack_error::{Context, Error, Result};
+use jumpjack_init::marker::{COMMAND_STARTS, ROOT_IS_READY};
+use jumpjack_init::protocol::{
+    BootOptions, Link, Report, Request, Role, Root, Setup, StreamId, relay_connection,
+};
+
+use crate::drives::Drives;
+use crate::supervisor::Supervisor;
+use crate::{disk_root, hardening, host_root, network, relay, system};
+
+/// Answers the host until it hangs up.
+pub fn serve(options: BootOptions, link: &Link, reader: &mut impl Read) -> Result<()> {
+    let out_of_turn = || Error::new("the host's request is out of turn");
+    let (Request::SetUp(setup), _) = link.receive(reader)? else {
+        return Err(out_of_turn());
+    };
+    let supervisor = Supervisor::new(link.clone(), set_up(&setup)?, setup.root);
+    system::mark(options, ROOT_IS_READY);
+    link.send(Report::Ready, &[])?;
+    while let Ok((request, payload)) = link.receive(reader) {
+        match request {
+            Request::SetUp(_) => return Err(out_of_turn()),
+            Request::Spawn(id, process) => {
+                if process.role == Role::Main {
+                    system::mark(options, COMMAND_STARTS);
+                }
+                supervisor.spawn(id, process)?;
+            }
+            Request::Signal(id, number) => supervisor.signal(id, number),
+            Request::Resize(id, size) => supervisor.resize(id, size)?,
+            Request::Connect(number, port) => forward(link, StreamId::Connection(number), port),
+            Request::Ping => link.send(Report::Pong, &[])?,
+            Request::Invoke(invocation) => supervisor.invoke(invocation, payload),
+        }
+    }
+    Ok(())
+}
+
+fn set_up(setup: &Setup) -> Result<Drives> {
+    // This and the hardening come before the root, whose links could lead their paths elsewhere.
+    system::configure()?;
+    let attach_devices = || {
+        setup.network.iter().try_for_each(network::configure)?;
+        Drives::set_up(&setup.drives)
+    };
+    match &setup.root {
+        Root::Disk => disk_root::enter(setup, || {
+            let drives = attach_devices()?;
+            for folder in &setup.folders {
+                fs::create_dir_all(folder)
+                    .context(|| format!("cannot use {folder:?} as the working folder"))?;
+            }
+            Ok(drives)
+        }),
+        Root::HardenedDisk => {
+            hardening::apply()?;
+            disk_root::enter_read_only(setup)?;
+            attach_devices()
+        }
+        Root::Host(root) => {
+            host_root::enter(root)?;
+            setup.network.iter().try_for_each(relay::start)?;
+            Drives::set_up(&setup.drives)
+        }
+    }
+}
+
+/// Where nothing listens, the streams close at once, and with them the host's connection.
+fn forward(link: &Link, id: StreamId, port: u16) {
+    let (incoming, outgoing) = (link.incoming(id), link.outgoing(id));
+    thread::spawn(move || {
+        if let Ok(socket) = TcpStream::connect((Ipv4Addr::LOCALHOST, port)) {
+            relay_connection(&socket, incoming, outgoing, || ());
+        }
+    });
+}

@@ -1,0 +1,131 @@
+//! A microVM's settings, in the API's own types.
+
+use std::path::PathBuf;
+
+use jumpjack_api::Description;
+use jumpjack_api::bodies::{DriveBody, InterfaceBody, VsockBody};
+use jumpjack_error::{Error, ErrorKind, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::kernel::Randomization;
+use crate::network::Uplink;
+
+/// The vsock device's socket, in the monitor's folder.
+pub const VSOCK_SOCKET: &str = "vsock";
+
+/// A panic or a reboot ends the monitor at once. The console takes only errors, because each of
+/// its bytes costs an exit from the guest, and there is no keyboard to spend time probing for.
+const BOOT_ARGS: &str =
+    "quiet reboot=k panic=-1 i8042.noaux i8042.nomux i8042.nokbd swiotlb=noforce noreplace-smp";
+
+/// Whether a guest has a serial console.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Console {
+    /// Its last lines are kept, to explain a failure.
+    Kept,
+    /// It has none, since a panic's trace would give the layout away.
+    Absent,
+}
+
+/// A microVM that init can run in. Relative paths are in the monitor's folder.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct VmConfig {
+    /// The monitor's config file. It may hold a seed.
+    pub description: Description,
+    /// Whether the monitor serves [its API](crate::Vm::api).
+    pub has_api: bool,
+    pub(crate) console: Console,
+}
+
+impl VmConfig {
+    /// One with vsock and no other device, and without an API.
+    pub fn new(kernel: PathBuf, initramfs: PathBuf, console: Console) -> Self {
+        let mut description = Description::default();
+        let serial = match console {
+            Console::Kept => "console=ttyS0",
+            Console::Absent => "8250.nr_uarts=0",
+        };
+        let source = &mut description.boot_source;
+        (source.kernel_image_path, source.initrd_path) = (kernel, Some(initramfs));
+        source.boot_args = Some(format!("{serial} {BOOT_ARGS}"));
+        description.vsock = Some(VsockBody {
+            guest_cid: 3,
+            uds_path: VSOCK_SOCKET.into(),
+            ..VsockBody::default()
+        });
+        Self {
+            description,
+            has_api: false,
+            console,
+        }
+    }
+
+    /// Sets the number of vCPUs and the memory.
+    pub fn set_size(&mut self, vcpus: u8, memory_mib: u32) {
+        let machine = &mut self.description.machine_config;
+        (machine.vcpu_count, machine.mem_size_mib) = (vcpus.into(), memory_mib.into());
+    }
+
+    /// Sets how the kernel's layout is randomized.
+    pub fn set_randomization(&mut self, mode: Randomization) {
+        self.description.boot_source.randomization = Some(mode.name().into());
+    }
+
+    /// Appends words to the kernel's command line.
+    pub fn add_boot_args(&mut self, words: &str) {
+        let line = self
+            .description
+            .boot_source
+            .boot_args
+            .get_or_insert_default();
+        *line = format!("{line} {words}").trim_end().into();
+    }
+
+    /// Adds the next disk. The first is the root, which init mounts once it has loaded the drivers.
+    pub fn add_drive(&mut self, image: PathBuf, is_read_only: bool) -> &mut DriveBody {
+        let drives = &mut self.description.drives;
+        drives.push(DriveBody {
+            drive_id: match drives.len() {
+                0 => "root".into(),
+                number => format!("drive{number}"),
+            },
+            path_on_host: Some(image),
+            is_read_only: Some(is_read_only),
+            ..DriveBody::default()
+        });
+        drives.last_mut().expect("one was added")
+    }
+
+    /// Gives the guest its network card.
+    pub fn set_uplink(&mut self, uplink: &Uplink) {
+        self.description.network_interfaces = vec![InterfaceBody {
+            iface_id: "eth0".into(),
+            host_dev_name: uplink.tap.clone(),
+            guest_mac: uplink.guest_mac(),
+            ..InterfaceBody::default()
+        }];
+    }
+
+    /// The files that the monitor opens, each with a name of its own.
+    pub(crate) fn files(&mut self) -> impl Iterator<Item = (&str, &mut PathBuf)> {
+        let Description {
+            boot_source,
+            drives,
+            ..
+        } = &mut self.description;
+        let boot = [
+            ("kernel", Some(&mut boot_source.kernel_image_path)),
+            ("initramfs", boot_source.initrd_path.as_mut()),
+        ];
+        let drives = (drives.iter_mut()).map(|it| (&*it.drive_id, it.path_on_host.as_mut()));
+        (boot.into_iter().chain(drives)).filter_map(|(name, path)| Some((name, path?)))
+    }
+
+    pub(crate) fn check_paths(&mut self) -> Result<()> {
+        let Some((_, path)) = self.files().find(|(_, path)| path.to_str().is_none()) else {
+            return Ok(());
+        };
+        let cause = format!("the path {path:?} is not UTF-8, as the monitor's JSON must be");
+        Err((Error::new(cause).with_kind(ErrorKind::Invalid)).help("rename the file or its folder"))
+    }
+}

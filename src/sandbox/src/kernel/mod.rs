@@ -1,0 +1,51 @@
+//! A guest's kernel: preparing it once, and finding the modules that init must load for it.
+
+mod drivers;
+pub(crate) mod modules;
+mod prepared;
+
+use std::path::{Path, PathBuf};
+
+use jumpjack_error::{Context, Result};
+pub use modules::Module;
+
+use crate::places;
+
+/// How a kernel's layout is randomized.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Randomization {
+    /// The strongest that the kernel allows
+    Auto,
+    /// The kernel's addresses as linked
+    None,
+    /// Random virtual and physical bases
+    Kaslr,
+    /// Random bases, and the functions in random order
+    Fgkaslr,
+}
+
+impl Randomization {
+    /// As the monitor takes it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::None => "none",
+            Self::Kaslr => "kaslr",
+            Self::Fgkaslr => "fgkaslr",
+        }
+    }
+}
+
+/// The kernel that is `named`, or the default, prepared; and the modules that init must load for it.
+pub fn with_modules(
+    named: Option<&Path>,
+    modules: Option<&Path>,
+    has_network: bool,
+) -> Result<(PathBuf, Vec<Module>)> {
+    let named = named.map_or_else(|| places::GUEST_KERNEL.find(), |path| Ok(path.into()))?;
+    let kernel = prepared::get(&named)?;
+    let modules = drivers::modules_for(&kernel, modules, has_network)
+        .context(|| format!("cannot run on the kernel {named:?}"))?;
+    Ok((kernel.path.canonicalize()?, modules))
+}

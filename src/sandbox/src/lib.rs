@@ -1,0 +1,36 @@
+//! The one way to start a microVM and talk to its init.
+//!
+//! A [`VmConfig`] describes the guest, and a [`Cell`] is where its monitor runs: a folder or a jail.
+//! [`Vm::boot`] starts the monitor, and [`Vm::connect`] gives the [`Connection`] to init, over which
+//! processes are started. These need a tokio runtime. A [`Session`] brings its own, and makes one
+//! process behave as a local command. Where KVM cannot boot Linux, a
+//! [`HandOff`](emulated::HandOff) continues the work on the emulated host.
+#![deny(unsafe_code)]
+
+pub mod api;
+mod cell;
+#[expect(unsafe_code, reason = "it runs code between fork and exec")]
+pub mod child;
+mod config;
+mod connection;
+pub mod drives;
+pub mod emulated;
+pub mod initramfs;
+pub mod kernel;
+pub mod kvm;
+pub mod network;
+mod output;
+pub mod places;
+mod root_watch;
+mod session;
+mod socket;
+pub mod terminal;
+mod vm;
+
+pub use cell::{Cell, Cells, Jailer, has_landlock};
+pub use config::{Console, VmConfig};
+pub use connection::{Connection, Event, GuestProcess};
+pub use jumpjack_init::protocol;
+pub use root_watch::RootWatch;
+pub use session::{Forward, PortPair, Session};
+pub use vm::{Exit, Vm, runtime};

@@ -1,0 +1,104 @@
+//! Where the default images and our other programs are.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use jumpjack_error::{Error, ErrorKind, Result};
+use jumpjack_image::cache;
+use rustix::fs::Access;
+
+/// A file that is used unless another is named.
+pub struct DefaultFile {
+    name: &'static str,
+    what: &'static str,
+    help: &'static str,
+}
+
+/// A guest's kernel.
+pub const GUEST_KERNEL: DefaultFile = DefaultFile {
+    name: "microvm",
+    what: "default kernel",
+    help: "build it with kernels/build microvm, or name a kernel with --kernel",
+};
+/// A guest's root.
+pub const GUEST_ROOT: DefaultFile = DefaultFile {
+    name: "busybox.ext4",
+    what: "default root",
+    help: "build it with rootfs/build, or name a folder or an image with --rootfs",
+};
+pub(crate) const HOST_KERNEL: DefaultFile = DefaultFile {
+    name: "host",
+    what: "kernel for the emulated host",
+    help: "build it with kernels/build host",
+};
+
+impl DefaultFile {
+    /// Looks in `PREFIX/share/jumpjack`, then in the cache.
+    pub fn find(&self) -> Result<PathBuf> {
+        let installed = own_folder().and_then(|bin| Some(bin.parent()?.join("share/jumpjack")));
+        let paths: Vec<_> = installed
+            .into_iter()
+            .chain(cache::folder().ok())
+            .map(|it| it.join(self.name))
+            .collect();
+        paths
+            .iter()
+            .find_map(|path| path.canonicalize().ok())
+            .ok_or_else(|| {
+                let tried: Vec<_> = paths.iter().map(|path| format!("{path:?}")).collect();
+                Error::new(format!(
+                    "there is no {} at {}",
+                    self.what,
+                    tried.join(" or ")
+                ))
+                .with_kind(ErrorKind::NotFound)
+                .help(self.help)
+            })
+    }
+}
+
+fn own_folder() -> Option<PathBuf> {
+    Some(env::current_exe().ok()?.parent()?.to_owned())
+}
+
+/// The monitor's name.
+pub const MONITOR: &str = "jumpjack-vmm";
+/// The jailer's name.
+pub const JAILER: &str = "jumpjack-jailer";
+
+/// The monitor's path.
+pub fn monitor() -> Result<PathBuf> {
+    sibling(MONITOR)
+}
+
+/// Another of our programs: beside this one, else on the path.
+pub fn sibling(name: &str) -> Result<PathBuf> {
+    own_folder()
+        .map(|folder| folder.join(name))
+        .filter(|path| is_program(path))
+        .or_else(|| on_path(name))
+        .ok_or_else(|| {
+            Error::new(format!("{name} is neither beside jumpjack nor on the path")).with_kind(ErrorKind::NotFound)
+                .help(format!("install the two together, with scripts/install PREFIX or by naming {name} to cargo install too"))
+        })
+}
+
+pub(crate) fn qemu() -> Result<PathBuf> {
+    on_path("qemu-system-x86_64").ok_or_else(|| {
+        Error::new("qemu-system-x86_64 is not installed")
+            .with_kind(ErrorKind::NotFound)
+            .help("install it; on Debian and Ubuntu: apt-get install qemu-system-x86")
+    })
+}
+
+/// Also looks in sbin, which ordinary users do not have on their path.
+fn on_path(name: &str) -> Option<PathBuf> {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default())
+        .chain(["/usr/sbin".into(), "/sbin".into()])
+        .filter_map(|folder| std::path::absolute(folder.join(name)).ok())
+        .find(|path| is_program(path))
+}
+
+fn is_program(path: &Path) -> bool {
+    path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok()
+}

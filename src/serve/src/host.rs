@@ -1,0 +1,88 @@
+//! What all functions share: the plan, the log, the metrics, the memory budget, and the cells in
+//! which monitors run.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use jumpjack_base::TempFolder;
+use jumpjack_error::{Error, ErrorKind, Result};
+use jumpjack_sandbox::{Cells, Jailer, has_landlock};
+use rustix::process::{Resource, getrlimit, setrlimit};
+use serde_json::json;
+
+use crate::budget::Budget;
+use crate::log::{Level, Log};
+use crate::metrics::Metrics;
+use crate::plan::{Jailing, Plan};
+
+pub struct Host {
+    pub plan: Plan,
+    pub cells: Cells,
+    pub log: Log,
+    pub metrics: Metrics,
+    pub budget: Budget,
+    last_id: AtomicU64,
+}
+
+impl Host {
+    pub fn new(plan: Plan, state: TempFolder) -> Result<Self> {
+        // Each client and each sandbox takes some descriptors.
+        let mut limit = getrlimit(Resource::Nofile);
+        limit.current = limit.maximum;
+        let _ = setrlimit(Resource::Nofile, limit);
+        let metrics = Metrics::new();
+        let log = Log::start(metrics.dropped_lines.clone());
+        let cells = make_cells(&plan, state, &log)?;
+        metrics.jailed.set(cells.is_jailed().into());
+        Ok(Self {
+            plan,
+            cells,
+            log,
+            metrics,
+            budget: Budget::default(),
+            last_id: 0.into(),
+        })
+    }
+
+    /// For a new sandbox.
+    pub fn next_id(&self) -> u64 {
+        self.last_id.fetch_add(1, Relaxed) + 1
+    }
+}
+
+/// They are jails if those can be had.
+fn make_cells(plan: &Plan, state: TempFolder, log: &Log) -> Result<Cells> {
+    let mut cells = Cells::new(state, plan.monitor.clone());
+    let limited = plan.functions.iter().find(|it| !it.cgroup.is_empty());
+    match (jailer(plan).and_then(|it| cells.use_jailer(it)), limited) {
+        (Ok(()), None) => {}
+        (Ok(()), Some(_)) => cells.use_cgroups()?,
+        (Err(error), Some(function)) => {
+            return Err(error.context(format!("the cgroup of \"{}\" needs a jail", function.name)));
+        }
+        (Err(error), None) if plan.jailing == Jailing::Required => {
+            return Err(error.context("a jail is required"));
+        }
+        (Err(error), None) => {
+            let details = json!({"cause": error.in_one_line(), "landlock": has_landlock()});
+            log.write(Level::Warning, "not_jailed", details);
+        }
+    }
+    let disks = plan.functions.iter().map(|function| &function.disk);
+    (disks.chain([&plan.kernel, &plan.initramfs])).try_for_each(|file| cells.hold(file))?;
+    Ok(cells)
+}
+
+fn jailer(plan: &Plan) -> Result<Jailer> {
+    if plan.jailing == Jailing::Off {
+        return Err(Error::new("the jailer is turned off").help("leave that setting out"));
+    }
+    if !rustix::process::geteuid().is_root() {
+        let error = Error::new("only root can make a jail").help("run the server as root");
+        return Err(error.with_kind(ErrorKind::PermissionDenied));
+    }
+    let missing = || Error::new("jumpjack-jailer is not installed").help("put it beside jumpjack");
+    Ok(Jailer {
+        program: plan.jailer.clone().ok_or_else(missing)?,
+        first_user: plan.first_jail_user,
+    })
+}

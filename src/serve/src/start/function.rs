@@ -1,0 +1,201 @@
+//! From one function's settings to its place in the plan.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jumpjack_error::{Context, Error, Result};
+use jumpjack_image::Image;
+use jumpjack_sandbox::drives;
+use jumpjack_sandbox::network::{Addressing, OrNone, Uplink, parse_name};
+use jumpjack_sandbox::terminal::warn;
+
+use crate::plan::{Function, Rules};
+use crate::settings::{FunctionSettings, Network, Parsed, Time};
+
+/// Lambda's limit.
+const MAX_NAME: usize = 64;
+/// Below this, the kernel leaves nothing for a runtime.
+const MIN_MEMORY_MIB: u32 = 64;
+const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+/// Of the command and the variables together. Linux takes no longer variable.
+const MAX_PROCESS_KIB: usize = 128;
+/// The server sets these, and would override the user's without a word.
+const RESERVED: [&str; 4] = [
+    "AWS_LAMBDA_RUNTIME_API",
+    "AWS_LAMBDA_FUNCTION_",
+    "AWS_LAMBDA_LOG_GROUP_NAME",
+    "AWS_LAMBDA_LOG_STREAM_NAME",
+];
+
+/// All that needs no image, so that a mistake is found before any is converted.
+pub fn check(name: &str, settings: &FunctionSettings) -> Result<()> {
+    let is_allowed = |it: char| it.is_ascii_alphanumeric() || it == '-' || it == '_';
+    if !(1..=MAX_NAME).contains(&name.len()) || !name.chars().all(is_allowed) {
+        return Err(Error::new("that cannot be a function's name").help(format!(
+            "use from 1 to {MAX_NAME} letters, digits, hyphens and underscores"
+        )));
+    }
+    if settings.image.is_none() {
+        return Err(Error::new("it has no image").help("add image = \"PATH\""));
+    }
+    let Rules {
+        warm, concurrency, ..
+    } = rules(settings);
+    if warm > concurrency {
+        return Err(Error::new(format!(
+            "warm is {warm}, above its concurrency of {concurrency}"
+        ))
+        .help("raise concurrency, or lower warm"));
+    }
+    if let mib @ ..MIN_MEMORY_MIB = memory_mib(settings) {
+        return Err(Error::new(format!("its memory is {mib} MiB"))
+            .help(format!("give it at least {MIN_MEMORY_MIB} MiB")));
+    }
+    if time(settings.timeout, 0) > MAX_TIMEOUT {
+        return Err(
+            Error::new("its timeout is longer than the limit of 24 hours")
+                .help("a bare number is in seconds"),
+        );
+    }
+    for name in settings.environment.keys() {
+        if name.is_empty() || name.contains('=') {
+            return Err(Error::new(format!("{name:?} cannot be a variable's name"))
+                .help("use a name without ="));
+        }
+        if RESERVED.iter().any(|start| name.starts_with(start)) {
+            return Err(Error::new(format!("the variable {name} is reserved"))
+                .help("leave it out; the server sets it"));
+        }
+    }
+    settings
+        .network
+        .iter()
+        .try_for_each(|network| check_network(network, concurrency))
+}
+
+fn check_network(network: &Network, concurrency: usize) -> Result<()> {
+    let (taps, addresses) = (network.taps.len(), network.addresses.len());
+    if taps <= concurrency {
+        return Err(Error::new(format!(
+            "it has {taps} TAPs for a concurrency of {concurrency}"
+        ))
+        .help("give it one for each call at once, and at least one more for a successor"));
+    }
+    if addresses != 0 && addresses != taps {
+        return Err(
+            Error::new(format!("it has {addresses} addresses for {taps} TAPs"))
+                .help("give one for each, or none"),
+        );
+    }
+    Ok(())
+}
+
+fn time(setting: Option<Parsed<Time>>, default_seconds: u64) -> Duration {
+    setting.map_or(Duration::from_secs(default_seconds), |it| it.0.0)
+}
+
+fn memory_mib(settings: &FunctionSettings) -> u32 {
+    settings.memory.map_or(256, |it| it.0.mib)
+}
+
+fn rules(settings: &FunctionSettings) -> Rules {
+    let warm = settings.warm.map_or(1, |it| it.0.0) as usize;
+    Rules {
+        concurrency: settings
+            .concurrency
+            .map_or(warm.max(4), |it| it.0.0 as usize),
+        warm,
+        queue: settings.queue.map_or(64, |it| it.0.0 as usize),
+        max_age: time(settings.max_age, 15 * 60),
+        max_calls: settings.max_calls.map(|it| it.0.0),
+        idle_timeout: time(settings.idle_timeout, 5 * 60),
+    }
+}
+
+/// For settings that have been checked. The image must be kept for as long as the function is served.
+pub fn plan(name: &str, settings: &FunctionSettings) -> Result<(Function, Image)> {
+    let named = settings.image.as_ref().expect("it was checked");
+    let image = Image::immutable(named, |file| drives::lock(file, true))
+        .context(|| format!("cannot use {named:?} as its image"))?;
+    image.warning.iter().for_each(warn);
+    let mut environment: BTreeMap<_, _> = image
+        .environment()
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect();
+    let variables = settings.environment.clone().into_iter();
+    environment.extend(variables.map(|(name, value)| (name, value.into_inner().0)));
+    environment.extend(
+        settings
+            .handler
+            .clone()
+            .map(|handler| ("_HANDLER".into(), handler)),
+    );
+    let function = Function {
+        name: name.into(),
+        disk: image.disk.clone(),
+        command: command(settings, &image.settings),
+        working_folder: image.settings.working_dir.clone(),
+        environment,
+        memory_mib: memory_mib(settings),
+        cpus: settings
+            .cpus
+            .map_or(Ok(1), |it| it.0.0.try_into())
+            .map_err(Error::new)?,
+        timeout: time(settings.timeout, 30),
+        start_timeout: time(settings.start_timeout, 5 * 60),
+        retries: settings.retries.map_or(2, |it| it.0.0),
+        retry_delay: time(settings.retry_delay, 60),
+        rules: rules(settings),
+        uplinks: settings.network.as_ref().map_or(Ok(Vec::new()), uplinks)?,
+        cgroup: (settings.cgroup.iter())
+            .map(|(file, value)| (file.clone(), value.0.clone()))
+            .collect(),
+    };
+    check_size(&function)?;
+    Ok((function, image))
+}
+
+/// Lambda's own images take the handler as their entry point's argument.
+fn command(settings: &FunctionSettings, image: &jumpjack_image::Settings) -> Vec<String> {
+    match (&settings.command, &settings.handler, &image.entrypoint[..]) {
+        (Some(command), ..) => command.clone(),
+        (None, Some(handler), start @ [_, ..]) => [start, std::slice::from_ref(handler)].concat(),
+        (None, _, start) => [start, &image.cmd].concat(),
+    }
+}
+
+fn check_size(function: &Function) -> Result<()> {
+    let variables = function
+        .environment
+        .iter()
+        .flat_map(|(name, value)| [name, value]);
+    let texts: Vec<_> = variables
+        .chain(&function.command)
+        .chain([&function.working_folder])
+        .collect();
+    if texts.iter().any(|text| text.contains('\0')) {
+        return Err(Error::new("its command, folder or environment holds a NUL")
+            .help("remove that character"));
+    }
+    if texts.iter().map(|text| text.len() + 1).sum::<usize>() > MAX_PROCESS_KIB << 10 {
+        return Err(Error::new(format!(
+            "its command and environment are larger than the limit of {MAX_PROCESS_KIB} KiB"
+        ))
+        .help("put large values in a file of the image"));
+    }
+    Ok(())
+}
+
+fn uplinks(network: &Network) -> Result<Vec<Uplink>> {
+    let uplink = |(index, name): (usize, &String)| {
+        let name = parse_name(name)
+            .map_err(|help| Error::new(format!("{name:?} cannot be a TAP")).help(help))?;
+        let addressing = Addressing {
+            address: network.addresses.get(index).map(|it| OrNone(Some(it.0))),
+            gateway: network.gateway.map(|it| OrNone(Some(it))),
+            name_servers: network.dns.clone(),
+        };
+        Ok(Uplink::open(&name, &addressing)?.0)
+    };
+    network.taps.iter().enumerate().map(uplink).collect()
+}
