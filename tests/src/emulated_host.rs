@@ -5,13 +5,11 @@ use std::io::{BufRead, BufReader, Lines, Write};
 use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::{Mutex, Once};
-use std::thread;
-use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
-use crate::programs;
 use crate::stage::{STAGE_VARIABLE, with_test_environment};
+use crate::{programs, wait_for};
 
 /// Answers each request with the test's exit status.
 const SCRIPT: &str = r#"
@@ -19,7 +17,6 @@ while read -r stage test; do
     (cd "$stage" && export "$1=$PWD" && exec "$0" --include-ignored --exact "$test") </dev/null >report 2>&1
     echo $?
 done"#;
-const EXIT_PATIENCE: Duration = Duration::from_secs(120);
 
 static IDLE: Mutex<Vec<EmulatedHost>> = Mutex::new(Vec::new());
 
@@ -116,10 +113,7 @@ impl Drop for EmulatedHost {
     fn drop(&mut self) {
         // The script ends with its input, and the launcher then removes its own files.
         drop(self.launcher.stdin.take());
-        let start = Instant::now();
-        while matches!(self.launcher.try_wait(), Ok(None)) && start.elapsed() < EXIT_PATIENCE {
-            thread::sleep(Duration::from_millis(20));
-        }
+        wait_for(|| self.launcher.try_wait().transpose());
         let _ = self.launcher.kill();
         let _ = self.launcher.wait();
     }

@@ -16,6 +16,7 @@ pub mod small;
 mod stage;
 pub mod tiny_guest;
 mod vm;
+mod waiting;
 
 pub use api::{Answer, Api};
 pub use emulated_host::falling_back;
@@ -26,11 +27,12 @@ pub use fixtures::{
 pub use guest::Guest;
 pub use monitor::Monitor;
 pub use network::{GUEST_ADDRESS, HOST_ADDRESS, MMDS_ADDRESS, make_tap, with_network};
-pub use running::{Outcome, PATIENCE, Running, eventually};
+pub use running::{Outcome, Running};
 pub use server::{Client, Server};
 pub use shell::{SHELL_PORT, Shell};
 pub use stage::{Stage, is_native, with_emulated_host, with_kvm, with_two_processors};
 pub use vm::{Snapshot, Vm};
+pub use waiting::{PATIENCE, eventually, wait_for};
 
 /// Makes a test of each function for each series of Linux, which the function is given. Building a
 /// kernel takes minutes, so only the newest series is in every run, and after `long:` none is.

@@ -2,25 +2,8 @@
 
 use std::fs::{self, File};
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
 
-use crate::{Stage, programs};
-
-/// Far above any boot, even an emulated one on a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(600);
-
-/// Tries again and again until `attempt` gives something.
-#[track_caller]
-pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
-    let started = Instant::now();
-    loop {
-        if let Some(result) = attempt() {
-            return result;
-        }
-        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(100));
-    }
-}
+use crate::{Stage, programs, wait_for};
 
 /// A monitor that is killed if the test ends first.
 pub struct Running<'a> {
@@ -86,21 +69,16 @@ impl<'a> Running<'a> {
 
     /// Waits until `is_enough` or the monitor ends.
     pub fn until(&mut self, mut is_enough: impl FnMut(&Outcome) -> bool) -> Outcome {
-        let (started, mut pause) = (Instant::now(), Duration::from_millis(2));
-        loop {
+        let outcome = wait_for(|| {
             let ended = self.child.try_wait().expect("it is our child");
             let outcome = Outcome {
                 status: ended.and_then(|status| status.code()),
                 console: self.read("console"),
                 log: self.read("log"),
             };
-            if ended.is_some() || is_enough(&outcome) {
-                return outcome;
-            }
-            assert!(started.elapsed() < PATIENCE, "the guest hangs: {outcome}");
-            std::thread::sleep(pause);
-            pause = (2 * pause).min(Duration::from_millis(200));
-        }
+            (ended.is_some() || is_enough(&outcome)).then_some(outcome)
+        });
+        outcome.unwrap_or_else(|| panic!("the guest hangs: {}", self.outcome()))
     }
 
     fn read(&self, name: &str) -> String {

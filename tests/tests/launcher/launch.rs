@@ -8,12 +8,10 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::{Arc, Mutex, Once};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-const PATIENCE: Duration = Duration::from_secs(400);
 const FALLBACK_NOTICE: &str = "jumpjack: using the emulated host";
 
 /// The launcher, with its three streams piped.
@@ -249,14 +247,7 @@ impl Drop for Launch {
 }
 
 fn wait_until(mut reached: impl FnMut() -> bool) -> bool {
-    let start = Instant::now();
-    while !reached() {
-        if start.elapsed() > PATIENCE {
-            return false;
-        }
-        thread::sleep(Duration::from_millis(50));
-    }
-    true
+    jumpjack_tests::wait_for(|| reached().then_some(())).is_some()
 }
 
 pub struct Outcome {

@@ -2,11 +2,10 @@
 //! and leaves it lists of registers to touch.
 
 use std::os::unix::fs::FileExt;
-use std::time::{Duration, Instant};
 
 use jumpjack_rando::sample::Sample;
 use jumpjack_tests::small::{equipped, halting, on_network};
-use jumpjack_tests::{Guest, Monitor, PATIENCE, Stage};
+use jumpjack_tests::{Guest, Monitor, Stage, eventually};
 
 use crate::memory::ProcessMemory;
 
@@ -170,12 +169,8 @@ impl<'a> Puppet<'a> {
     }
 }
 
-/// Waits for something that takes a moment only.
+/// [`eventually`], for a condition.
 #[track_caller]
 pub fn soon(what: &str, mut has_happened: impl FnMut() -> bool) {
-    let started = Instant::now();
-    while !has_happened() {
-        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_micros(300));
-    }
+    eventually(what, || has_happened().then_some(()));
 }
