@@ -73,12 +73,13 @@ impl VmConfig {
 
     /// Appends words to the kernel's command line.
     pub fn add_boot_args(&mut self, words: &str) {
-        let line = self
-            .description
-            .boot_source
-            .boot_args
-            .get_or_insert_default();
-        *line = format!("{line} {words}").trim_end().into();
+        if let Some(line) = self.boot_args() {
+            *line = format!("{line} {words}").trim_end().into();
+        }
+    }
+
+    pub(crate) fn boot_args(&mut self) -> Option<&mut String> {
+        self.description.boot_source.boot_args.as_mut()
     }
 
     /// Adds the next disk. The first is the root, which init mounts once it has loaded the drivers.
@@ -108,11 +109,10 @@ impl VmConfig {
 
     /// The files that the monitor opens, each with a name of its own.
     pub(crate) fn files(&mut self) -> impl Iterator<Item = (&str, &mut PathBuf)> {
-        let Description {
-            boot_source,
-            drives,
-            ..
-        } = &mut self.description;
+        let (boot_source, drives) = (
+            &mut self.description.boot_source,
+            &mut self.description.drives,
+        );
         let boot = [
             ("kernel", Some(&mut boot_source.kernel_image_path)),
             ("initramfs", boot_source.initrd_path.as_mut()),

@@ -36,24 +36,14 @@ impl DefaultFile {
     /// Looks in `PREFIX/share/jumpjack`, then in the cache.
     pub fn find(&self) -> Result<PathBuf> {
         let installed = own_folder().and_then(|bin| Some(bin.parent()?.join("share/jumpjack")));
-        let paths: Vec<_> = installed
-            .into_iter()
-            .chain(cache::folder().ok())
-            .map(|it| it.join(self.name))
-            .collect();
-        paths
-            .iter()
-            .find_map(|path| path.canonicalize().ok())
-            .ok_or_else(|| {
-                let tried: Vec<_> = paths.iter().map(|path| format!("{path:?}")).collect();
-                Error::new(format!(
-                    "there is no {} at {}",
-                    self.what,
-                    tried.join(" or ")
-                ))
-                .with_kind(ErrorKind::NotFound)
-                .help(self.help)
-            })
+        let folders = installed.into_iter().chain(cache::folder().ok());
+        let paths: Vec<_> = folders.map(|it| it.join(self.name)).collect();
+        let found = paths.iter().find_map(|path| path.canonicalize().ok());
+        found.ok_or_else(|| {
+            let tried: Vec<_> = paths.iter().map(|path| format!("{path:?}")).collect();
+            let cause = format!("there is no {} at {}", self.what, tried.join(" or "));
+            (Error::new(cause).with_kind(ErrorKind::NotFound)).help(self.help)
+        })
     }
 }
 

@@ -69,12 +69,7 @@ impl Vm {
         on_warning: impl FnMut(&str) + Send + 'static,
     ) -> Result<Self> {
         config.check_paths()?;
-        if let Some(word) = kvm::workaround() {
-            let line = config
-                .description
-                .boot_source
-                .boot_args
-                .get_or_insert_default();
+        if let Some((word, line)) = kvm::workaround().zip(config.boot_args()) {
             line.insert_str(0, &format!("{word} "));
         }
         let file = cell.folder.join(CONFIG_FILE);
@@ -107,12 +102,8 @@ impl Vm {
         console: Console,
         on_warning: impl FnMut(&str) + Send + 'static,
     ) -> Result<Self> {
-        let names = [
-            API_SOCKET,
-            VSOCK_SOCKET,
-            &format!("{VSOCK_SOCKET}_{VSOCK_PORT}"),
-        ];
-        let sockets = names.map(|name| cell.folder.join(name));
+        let for_init = format!("{VSOCK_SOCKET}_{VSOCK_PORT}");
+        let sockets = [API_SOCKET, VSOCK_SOCKET, &for_init].map(|it| cell.folder.join(it));
         // An earlier monitor may have left them. If one stays, making it anew fails and says why.
         sockets.iter().for_each(|it| drop(fs::remove_file(it)));
         let [.., socket] = sockets;
@@ -151,10 +142,9 @@ impl Vm {
             .stderr(Stdio::piped())
             // Ctrl-C is for us, and must not reach it.
             .process_group(0);
-        let mut process = (tokio::process::Command::from(command)
-            .kill_on_drop(true)
-            .spawn())
-        .context(|| format!("cannot start {program:?}"))?;
+        let mut command = tokio::process::Command::from(command);
+        let spawned = command.kill_on_drop(true).spawn();
+        let mut process = spawned.context(|| format!("cannot start {program:?}"))?;
         Ok(Self {
             console: (process.stdout.take()).map(|it| tokio::spawn(output::read_console(it))),
             log: (process.stderr.take()).map(|it| tokio::spawn(output::read_log(it, on_warning))),

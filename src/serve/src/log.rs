@@ -80,15 +80,13 @@ impl Log {
             return;
         }
         let time = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
-        let line = crate::json_text::escaped(
-            &Line {
-                time,
-                level,
-                event,
-                details,
-            },
-            is_unsafe,
-        ) + "\n";
+        let line = Line {
+            time,
+            level,
+            event,
+            details,
+        };
+        let line = crate::json_text::escaped(&line, is_unsafe) + "\n";
         self.waiting.fetch_add(line.len(), Relaxed);
         let _ = self.lines.send(line);
     }

@@ -21,6 +21,13 @@ const OUTCOMES: [&str; 7] = [
     "throttled",
 ];
 
+const TIMES: [(&str, &str); 4] = [
+    ("call", "From a call's arrival to its answer"),
+    ("queue", "From a call's arrival until a sandbox has it"),
+    ("runtime", "The runtime's part of a call, by the guest"),
+    ("start", "From a sandbox's start until it is ready"),
+];
+
 pub struct Metrics {
     registry: Registry,
     pub dropped_lines: Counter,
@@ -50,7 +57,8 @@ pub struct FunctionMetrics {
     pub start_seconds: Histogram,
 }
 
-fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+    let metric = M::default();
     registry.register(name, help, metric.clone());
     metric
 }
@@ -59,63 +67,21 @@ impl Metrics {
     pub fn new() -> Self {
         let mut registry = Registry::with_prefix("jumpjack");
         let all = &mut registry;
-        let times = [
-            ("call_seconds", "From a call's arrival to its answer"),
-            (
-                "queue_seconds",
-                "From a call's arrival until a sandbox has it",
-            ),
-            (
-                "runtime_seconds",
-                "The runtime's part of a call, as the guest reports it",
-            ),
-            (
-                "start_seconds",
-                "From starting a sandbox until its runtime asks for an event",
-            ),
-        ];
         let buckets: fn() -> Histogram = || Histogram::new(exponential_buckets(0.000_25, 2.0, 22));
         Self {
-            dropped_lines: add(
-                all,
-                "dropped_log_lines",
-                "Lines that were past a limit or had no reader",
-                Counter::default(),
-            ),
-            jailed: add(
-                all,
-                "jailed",
-                "1 if the monitors run in jails",
-                Gauge::default(),
-            ),
-            calls: add(all, "calls", "Calls, by how they ended", Family::default()),
-            ended: add(
-                all,
-                "ended_sandboxes",
-                "Sandboxes, by why they were destroyed",
-                Family::default(),
-            ),
-            sandboxes: add(all, "sandboxes", "Sandboxes, by state", Family::default()),
-            queued: add(
-                all,
-                "queued_calls",
-                "Calls that wait for a sandbox",
-                Family::default(),
-            ),
-            pending_events: add(
-                all,
-                "pending_events",
-                "Events that were accepted and have yet to succeed",
-                Family::default(),
-            ),
-            dead_letters: add(
-                all,
-                "dead_letters",
-                "Events that have failed at every attempt",
-                Family::default(),
-            ),
-            times: times
-                .map(|(name, help)| add(all, name, help, Family::new_with_constructor(buckets))),
+            dropped_lines: add(all, "dropped_log_lines", "Lines past a limit, or unread"),
+            jailed: add(all, "jailed", "1 if the monitors run in jails"),
+            calls: add(all, "calls", "Calls, by how they ended"),
+            ended: add(all, "ended_sandboxes", "Sandboxes, by why they ended"),
+            sandboxes: add(all, "sandboxes", "Sandboxes, by state"),
+            queued: add(all, "queued_calls", "Calls that wait for a sandbox"),
+            pending_events: add(all, "pending_events", "Events that have yet to succeed"),
+            dead_letters: add(all, "dead_letters", "Events that failed at every attempt"),
+            times: TIMES.map(|(name, help)| {
+                let family = Family::new_with_constructor(buckets);
+                all.register(format!("{name}_seconds"), help, family.clone());
+                family
+            }),
             registry,
         }
     }
@@ -126,13 +92,9 @@ impl Metrics {
             self.times.each_ref().map(|it| it.get_or_create_owned(&own));
         // A series that appears only with its first event shows no rise.
         for outcome in OUTCOMES {
-            self.calls
-                .get_or_create_owned(&labels(function, "outcome", outcome));
+            (self.calls).get_or_create_owned(&labels(function, "outcome", outcome));
         }
-        let in_state = |state| {
-            self.sandboxes
-                .get_or_create_owned(&labels(function, "state", state))
-        };
+        let in_state = |it| (self.sandboxes).get_or_create_owned(&labels(function, "state", it));
         FunctionMetrics {
             name: function.into(),
             calls: self.calls.clone(),
@@ -162,14 +124,12 @@ fn labels(function: &str, name: &'static str, value: &str) -> Vec<(&'static str,
 
 impl FunctionMetrics {
     pub fn count_call(&self, outcome: &str) {
-        self.calls
-            .get_or_create(&labels(&self.name, "outcome", outcome))
-            .inc();
+        let labels = labels(&self.name, "outcome", outcome);
+        self.calls.get_or_create(&labels).inc();
     }
 
     pub fn count_end(&self, reason: &str) {
-        self.ended
-            .get_or_create(&labels(&self.name, "reason", reason))
-            .inc();
+        let labels = labels(&self.name, "reason", reason);
+        self.ended.get_or_create(&labels).inc();
     }
 }

@@ -22,26 +22,16 @@ pub fn mount(
 ) -> Result<()> {
     let attempt = || -> io::Result<()> {
         fs::create_dir_all(target)?;
-        Ok(mount::mount(
-            source,
-            target,
-            kind,
-            flags,
-            &*CString::new(options)?,
-        )?)
+        let options = CString::new(options)?;
+        Ok(mount::mount(source, target, kind, flags, &*options)?)
     };
     attempt().context(|| format!("cannot mount {kind} on {target:?}"))
 }
 
 /// Mounts a tmpfs whose top has the octal `mode`.
 pub fn mount_memory(target: &Path, mode: &str) -> Result<()> {
-    mount(
-        "tmpfs",
-        "tmpfs",
-        target,
-        MountFlags::empty(),
-        &format!("mode={mode}"),
-    )
+    let options = format!("mode={mode}");
+    mount("tmpfs", "tmpfs", target, MountFlags::empty(), &options)
 }
 
 /// Shows the file or folder `source` at `target` too.
@@ -84,20 +74,12 @@ pub fn mount_kernel_folders(root: &Path) -> Result<()> {
 /// Mounts all that programs expect under `root`, except `tmp`.
 pub fn mount_system_folders(root: &Path) -> Result<()> {
     mount_kernel_folders(root)?;
-    mount(
-        "devpts",
-        "devpts",
-        &root.join("dev/pts"),
-        MountFlags::NOSUID,
-        "ptmxmode=666",
-    )?;
-    mount_memory(&root.join("dev/shm"), "1777")?;
-    symlink("/proc/self/fd", root.join("dev/fd"))?;
+    let (dev, flags) = (root.join("dev"), MountFlags::NOSUID);
+    mount("devpts", "devpts", &dev.join("pts"), flags, "ptmxmode=666")?;
+    mount_memory(&dev.join("shm"), "1777")?;
+    symlink("/proc/self/fd", dev.join("fd"))?;
     for (number, name) in ["stdin", "stdout", "stderr"].iter().enumerate() {
-        symlink(
-            format!("/proc/self/fd/{number}"),
-            root.join("dev").join(name),
-        )?;
+        symlink(format!("/proc/self/fd/{number}"), dev.join(name))?;
     }
     Ok(())
 }

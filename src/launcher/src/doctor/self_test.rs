@@ -60,11 +60,8 @@ pub fn run_guests(monitor: OsString, folder: &Path) -> Result<u8> {
     describe_host(Facts::read(&folder.join(KERNEL))?.release)?;
     let (mut layouts, mut has_failed) = (Vec::new(), false);
     for vcpus in VCPU_COUNTS {
-        writeln!(
-            io::stdout(),
-            "\nA guest with {vcpus} vCPU{}",
-            if vcpus == 1 { "" } else { "s" }
-        )?;
+        let plural = if vcpus == 1 { "" } else { "s" };
+        writeln!(io::stdout(), "\nA guest with {vcpus} vCPU{plural}")?;
         if check_guest(&place, vcpus, &mut layouts).is_err() {
             has_failed = true;
             show_output(folder)?;
@@ -96,29 +93,22 @@ fn describe_host(guest_release: Option<String>) -> Result<()> {
     };
     let clock = read("/sys/devices/system/clocksource/clocksource0/current_clocksource");
     let uname = rustix::system::uname();
+    let release = uname.release().to_string_lossy();
+    let processor = format!(
+        "{name} (family {family}, model {model}, stepping {stepping}, microcode {microcode})"
+    );
+    let host_kernel = format!("{release}, on the clock {}", clock.trim());
     for (subject, fact) in [
-        ("jumpjack", env!("CARGO_PKG_VERSION").to_owned()),
-        (
-            "processor",
-            format!(
-                "{name} (family {family}, model {model}, stepping {stepping}, microcode {microcode})"
-            ),
-        ),
-        ("hardware", hardware.to_owned()),
-        (
-            "host kernel",
-            format!(
-                "{}, on the clock {}",
-                uname.release().to_string_lossy(),
-                clock.trim()
-            ),
-        ),
+        ("jumpjack", env!("CARGO_PKG_VERSION")),
+        ("processor", &processor),
+        ("hardware", hardware),
+        ("host kernel", &host_kernel),
         (
             "guest kernel",
-            guest_release.unwrap_or_else(|| "unknown".into()),
+            guest_release.as_deref().unwrap_or("unknown"),
         ),
     ] {
-        writeln!(io::stdout(), "{subject:<13} {}", printable(&fact))?;
+        writeln!(io::stdout(), "{subject:<13} {}", printable(fact))?;
     }
     Ok(())
 }
@@ -129,11 +119,8 @@ fn check<T>(subject: &str, work: impl FnOnce() -> Result<(T, String)>) -> Result
         Ok((value, fact)) => ("ok", fact, Ok(value)),
         Err(error) => ("FAILED", error.in_one_line(), Err(error)),
     };
-    writeln!(
-        io::stdout(),
-        "{verdict:<6} {subject:<10} {}",
-        printable(&words)
-    )?;
+    let words = printable(&words);
+    writeln!(io::stdout(), "{verdict:<6} {subject:<10} {words}")?;
     result
 }
 
@@ -171,31 +158,23 @@ fn check_guest(place: &Place, vcpus: u8, layouts: &mut Vec<String>) -> Result<()
     check("clocks", || Clocks::read(&mut guest)?.follow(&before))?;
     check("registers", || {
         let names = guest.ask(CHECK_REGISTERS)?;
-        Ok((
-            (),
-            format!("{names} registers are as before, and the TSCs run on in step"),
-        ))
+        let fact = format!("{names} registers are as before, and the TSCs run on in step");
+        Ok(((), fact))
     })?;
     check("layout", || {
         let layout = guest.ask(HASH_LAYOUT)?;
         let is_new = !layouts.contains(&layout);
         layouts.push(layout);
         let fact = "functions are shuffled, in an order that no guest above has";
-        expect(
-            is_new,
-            fact.into(),
-            "another guest has the same order of functions",
-        )
+        let fault = "another guest has the same order of functions";
+        expect(is_new, fact.into(), fault)
     })?;
     let moved = format!("{} MiB each way", DATA_BYTES >> 20);
     check("drive", || {
         guest.ask(COPY_ON_DRIVE)?;
         let drive = fs::read(place.folder.join(DRIVE))?;
-        expect(
-            drive == data.repeat(2),
-            moved.clone(),
-            "the data has changed",
-        )
+        let is_copied = drive == data.repeat(2);
+        expect(is_copied, moved.clone(), "the data has changed")
     })?;
     check("vsock", || {
         expect(guest.echo(&data)? == data, moved, "the data has changed")
@@ -240,14 +219,10 @@ impl Clocks {
         }
         let today = SystemTime::UNIX_EPOCH.elapsed().map_err(Error::new)?;
         let offset = self.seconds[1] - today.as_secs_f64();
-        expect(
-            offset.abs() < BOOT_SLACK.as_secs_f64(),
-            format!(
-                "{} has kept up with the host across the snapshot",
-                self.source
-            ),
-            &format!("the time of day is {offset:.0} s from the host's"),
-        )
+        let source = &self.source;
+        let fact = format!("{source} has kept up with the host across the snapshot");
+        let fault = format!("the time of day is {offset:.0} s from the host's");
+        expect(offset.abs() < BOOT_SLACK.as_secs_f64(), fact, &fault)
     }
 }
 

@@ -95,63 +95,31 @@ fn prepared(arguments: &Arguments) -> Result<Kernel> {
 }
 
 fn entropy(kernel: &Kernel, memory: MemoryMap, report: &mut Report) {
-    let entropy = Entropy::of(kernel, &memory.free_ram());
+    let (entropy, mib) = (Entropy::of(kernel, &memory.free_ram()), memory.mib());
     let (size, floor) = (kernel.footprint() / MIB, kernel.link_address().0 / MIB);
-    report.line(
-        "size",
-        format!(
-            "{size} MiB in memory, at or above {floor} MiB; {} relocations",
-            kernel.slid_sites()
-        ),
-    );
-    report.line(
-        "virtual base",
-        format!(
-            "{:.1} bits ({} slots)",
-            entropy.slide_bits(),
-            entropy.slides
-        ),
-    );
-    report.line(
-        "physical base",
-        match entropy.physical_bases {
-            0 => format!("0 bits: it does not fit in {} MiB", memory.mib()),
-            slots => format!(
-                "{:.1} bits ({slots} slots in {} MiB)",
-                entropy.physical_bits(),
-                memory.mib()
-            ),
-        },
-    );
+    let sites = kernel.slid_sites();
+    let text = format!("{size} MiB in memory, at or above {floor} MiB; {sites} relocations");
+    report.line("size", text);
+    let (bits, slots) = (entropy.slide_bits(), entropy.slides);
+    report.line("virtual base", format!("{bits:.1} bits ({slots} slots)"));
+    let text = match (entropy.physical_bases, entropy.physical_bits()) {
+        (0, _) => format!("0 bits: it does not fit in {mib} MiB"),
+        (slots, bits) => format!("{bits:.1} bits ({slots} slots in {mib} MiB)"),
+    };
+    report.line("physical base", text);
     if kernel.mode() == Mode::Fgkaslr {
-        let (bits, units, sites) = (
-            entropy.order_bits(),
-            entropy.shuffled_units,
-            kernel.shuffled_sites(),
-        );
-        report.line(
-            "function order",
-            format!("{bits:.0} bits ({units} pieces of text; {sites} sites)"),
-        );
+        let (bits, units) = (entropy.order_bits(), entropy.shuffled_units);
+        let sites = kernel.shuffled_sites();
+        let text = format!("{bits:.0} bits ({units} pieces of text; {sites} sites)");
+        report.line("function order", text);
     }
 }
 
 fn fixed_text(census: &Census, report: &mut Report) {
-    let share = |bytes: u64| {
-        format!(
-            "{:.2}%",
-            100.0 * bytes as f64 / f64::from(census.code.max(1))
-        )
-    };
-    report.line(
-        "fixed text",
-        format!(
-            "{} of {} bytes ({})",
-            census.fixed(),
-            census.code,
-            share(census.fixed())
-        ),
-    );
+    let (fixed, code) = (census.fixed(), census.code);
+    let share = |bytes: u64| format!("{:.2}%", 100.0 * bytes as f64 / f64::from(code.max(1)));
+    let text = format!("{fixed} of {code} bytes ({})", share(fixed));
+    report.line("fixed text", text);
     let reasons = [
         (census.boot, "boot code, which holds the entry point"),
         (
@@ -170,14 +138,9 @@ fn fixed_text(census: &Census, report: &mut Report) {
     for (bytes, reason) in reasons.into_iter().filter(|&(bytes, _)| bytes > 0) {
         report.line("", format!("{bytes:>7}  {reason}"));
     }
-    let blocks = census.in_blocks;
-    report.line(
-        "moved in blocks",
-        format!(
-            "{blocks} bytes ({}): assembly files, and ranges such as .sched.text",
-            share(blocks.into())
-        ),
-    );
+    let (blocks, part) = (census.in_blocks, share(census.in_blocks.into()));
+    let text = format!("{blocks} bytes ({part}): assembly files, and ranges such as .sched.text");
+    report.line("moved in blocks", text);
 }
 
 fn lacking_options(facts: &Facts, report: &mut Report) {

@@ -6,7 +6,7 @@ use jumpjack_base::output::{PRIVATE, write_atomically};
 use jumpjack_base::{GIB, InputFile, PhysAddr};
 use jumpjack_error::{Error, Result, printable};
 use jumpjack_rando::prepare::Symbols;
-use jumpjack_rando::{FreeRam, Kernel, Layout, Mode, Seed};
+use jumpjack_rando::{FreeRam, Kernel, Layout, Mode};
 
 use crate::output::{print, refuse_to_replace};
 use crate::seed::SeedOptions;
@@ -33,52 +33,29 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         Error::new("the boot's seed is missing")
             .help("give --seed or --seed-file; `jumpjack run --show-seed` prints it")
     })?;
-    let seed: Seed = seed.digits().parse()?;
-    let wanted: Option<Mode> = arguments
-        .randomization
-        .as_ref()
-        .and_then(|mode| mode.parse().ok());
-    let kernel = Kernel::read(
-        InputFile::open(&arguments.kernel)?,
-        None,
-        wanted.unwrap_or(Mode::Fgkaslr),
-    )?;
+    let wanted: Option<Mode> = (arguments.randomization.as_ref()).and_then(|it| it.parse().ok());
+    let file = InputFile::open(&arguments.kernel)?;
+    let kernel = Kernel::read(file, None, wanted.unwrap_or(Mode::Fgkaslr))?;
     let needed = wanted.unwrap_or(Mode::Kaslr);
     if kernel.mode() < needed {
         return Err(Error::new(format!("\"{}\" is not prepared for {needed}", arguments.kernel.display()))
             .help("give the prepared kernel that was booted; `jumpjack kernel prepare` makes the same one again"));
     }
     // Virtual addresses do not depend on the guest's memory.
-    let layout = Layout::choose(
-        &kernel,
-        &FreeRam::new([PhysAddr(0)..PhysAddr(2 * GIB)]),
-        &seed,
-    )?;
-    let system_map = arguments
-        .system_map
-        .as_deref()
-        .map(InputFile::open)
-        .transpose()?
-        .map(|file| file.text(MAX_MAP_MIB))
-        .transpose()?;
+    let ram = FreeRam::new([PhysAddr(0)..PhysAddr(2 * GIB)]);
+    let layout = Layout::choose(&kernel, &ram, &seed)?;
+    let read = |path| InputFile::open(path)?.text(MAX_MAP_MIB);
+    let system_map = arguments.system_map.as_ref().map(read).transpose()?;
     let symbols = Symbols::new(&kernel, &layout, system_map.as_deref())?;
 
     if let Some(path) = &arguments.elf {
-        for input in [Some(&arguments.kernel), arguments.system_map.as_ref()]
-            .into_iter()
-            .flatten()
-        {
-            refuse_to_replace(path, input)?;
-        }
+        let mut inputs = arguments.system_map.iter().chain([&arguments.kernel]);
+        inputs.try_for_each(|input| refuse_to_replace(path, input))?;
         write_atomically(path, &symbols.elf()?, PRIVATE)?;
     }
     let lines = symbols.list().into_iter().map(|symbol| {
-        format!(
-            "{:016x} {} {}\n",
-            symbol.address,
-            symbol.kind,
-            printable(&symbol.name)
-        )
+        let name = printable(&symbol.name);
+        format!("{:016x} {} {name}\n", symbol.address, symbol.kind)
     });
     print(&lines.collect::<String>())
 }

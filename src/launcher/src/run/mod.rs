@@ -12,6 +12,7 @@ pub use boot::Boot;
 use jumpjack_base::{MemorySize, TempFolder};
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_image::Image;
+use jumpjack_rando::Seed;
 use jumpjack_sandbox::drives::{self, Drive, DriveOption};
 use jumpjack_sandbox::emulated::{HandOff, Task};
 use jumpjack_sandbox::kernel::{self, Randomization};
@@ -21,7 +22,7 @@ use jumpjack_sandbox::terminal::{say, warn};
 use jumpjack_sandbox::{Console, RootWatch, VmConfig, initramfs, kvm, places};
 use network::NetworkOptions;
 
-use crate::seed::{Seed, SeedOptions};
+use crate::seed::SeedOptions;
 use crate::trace::Report;
 
 const GUEST_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -128,8 +129,11 @@ impl Options {
         if !self.show_seed {
             return Ok(given);
         }
-        let seed = given.map_or_else(Seed::fresh, Ok)?;
-        say(format_args!("jumpjack: seed {}", seed.digits()));
+        let seed = given.map_or_else(Seed::from_os, Ok)?;
+        say(format_args!(
+            "jumpjack: seed {}",
+            hex::encode(seed.reveal())
+        ));
         Ok(Some(seed))
     }
 
@@ -147,7 +151,7 @@ impl Options {
             .iter()
             .for_each(|it| config.add_boot_args(it));
         let source = &mut config.description.boot_source;
-        source.randomization_seed = self.seed()?.map(|seed| seed.digits().into());
+        source.randomization_seed = self.seed()?.map(|seed| hex::encode(seed.reveal()).into());
         // Init then restricts /proc/kallsyms to root.
         source.expose_symbols = Some(true);
         let drives = drives.iter().map(|it| (&it.path, it.is_read_only));

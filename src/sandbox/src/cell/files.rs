@@ -2,15 +2,14 @@
 
 use std::collections::HashMap;
 use std::fs::{DirBuilder, File, Permissions};
-use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
+use jumpjack_base::output::{PRIVATE, fill_atomically};
 use jumpjack_error::{Context, Result};
 use jumpjack_image::{cache, copy_sparsely};
 use jumpjack_init::lock;
-use tempfile::NamedTempFile;
 
 #[derive(Default)]
 pub struct HeldFiles(HashMap<PathBuf, Mutex<Held>>);
@@ -63,14 +62,10 @@ impl HeldFiles {
 }
 
 /// Whole or not at all, and readable by a jail's user.
-fn copy(file: &File, to: &Path) -> io::Result<()> {
-    let folder = to.with_file_name("");
-    (DirBuilder::new().recursive(true).mode(0o700)).create(&folder)?;
-    let copy = NamedTempFile::new_in(folder)?;
-    copy_sparsely(file, copy.as_file())?;
-    (copy
-        .as_file()
-        .set_permissions(Permissions::from_mode(0o444)))
-    .and_then(|()| copy.as_file().sync_all())?;
-    Ok(copy.persist(to).map(drop)?)
+fn copy(file: &File, to: &Path) -> Result<()> {
+    (DirBuilder::new().recursive(true).mode(0o700)).create(to.with_file_name(""))?;
+    fill_atomically(to, PRIVATE, |copy| {
+        copy_sparsely(file, copy)?;
+        copy.set_permissions(Permissions::from_mode(0o444))
+    })
 }

@@ -33,25 +33,13 @@ pub fn command(
     command
         .current_dir(folder)
         // Without the defaults there is no network card either.
-        .args([
-            "-nodefaults",
-            "-no-user-config",
-            "-no-reboot",
-            "-display",
-            "none",
-        ])
+        .args(["-nodefaults", "-no-user-config", "-no-reboot"])
+        .args(["-display", "none", "-serial", "stdio"])
         .args(["-machine", "q35,sata=off,smbus=off", "-accel", "tcg"])
         .args(["-m", &format!("{}M", host.memory_mib)])
         .arg("-kernel")
         .arg(&kernel.image)
-        .args([
-            "-initrd",
-            initramfs::FILE,
-            "-append",
-            &boot_args,
-            "-serial",
-            "stdio",
-        ])
+        .args(["-initrd", initramfs::FILE, "-append", &boot_args])
         .args(["-chardev", &format!("socket,id=link,path={SOCKET}")])
         .args(["-device", "virtio-serial-pci,max_ports=2"])
         .args(["-device", "virtserialport,chardev=link"])

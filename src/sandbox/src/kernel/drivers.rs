@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use jumpjack_error::{Context, Error, Result};
+use jumpjack_error::{Context, Error, ErrorKind, Result};
 
 use super::modules::{Module, ModuleFolder};
-use super::prepared::PreparedKernel;
+use super::prepared::KernelFacts;
 
 /// A configuration option, and the module that it makes when it is not built in.
 type Driver = (&'static str, &'static str);
@@ -22,19 +22,17 @@ const OPTIONAL: [Driver; 1] = [("CONFIG_OVERLAY_FS", "overlay")];
 
 /// Reads the modules from `named_folder`, else from where the kernel's package installs them.
 pub fn modules_for(
-    kernel: &PreparedKernel,
+    kernel: &KernelFacts,
     named_folder: Option<&Path>,
     has_network: bool,
 ) -> Result<Vec<Module>> {
-    if !kernel.built_in.contains(&"CONFIG_BLK_DEV_INITRD") {
+    if !kernel.built_in.contains("CONFIG_BLK_DEV_INITRD") {
         return Err(
             Error::new("it cannot take an initramfs").help("build it with CONFIG_BLK_DEV_INITRD=y")
         );
     }
     let not_built_in = |drivers: &[Driver]| -> Vec<&str> {
-        let lacking = drivers
-            .iter()
-            .filter(|(option, _)| !kernel.built_in.contains(option));
+        let lacking = drivers.iter().filter(|it| !kernel.built_in.contains(it.0));
         lacking.map(|(_, module)| *module).collect()
     };
     let (mut names, optional) = (not_built_in(&REQUIRED), not_built_in(&OPTIONAL));
@@ -50,28 +48,21 @@ pub fn modules_for(
     let folder = ModuleFolder::scan(&path);
     let help = "name the folder of this kernel's modules with --modules";
 
-    let missing: Vec<_> = names
-        .iter()
-        .copied()
-        .filter(|name| !folder.has(name))
-        .collect();
+    let missing: Vec<_> = (names.iter().copied().filter(|it| !folder.has(it))).collect();
     if !missing.is_empty() {
-        let missing = missing.join(", ");
-        return Err(Error::new(format!(
-            "it needs modules that are not in {path:?}: {missing}"
-        ))
-        .help(help));
+        let cause = format!(
+            "it needs modules that are not in {path:?}: {}",
+            missing.join(", ")
+        );
+        return Err(Error::new(cause).with_kind(ErrorKind::NotFound).help(help));
     }
     names.extend(optional.into_iter().filter(|name| folder.has(name)));
     let modules = folder.read(&names).help(help)?;
-    modules
-        .iter()
-        .try_for_each(|module| check_release(module, kernel))
-        .help(help)?;
+    (modules.iter().try_for_each(|it| check_release(it, kernel))).help(help)?;
     Ok(modules)
 }
 
-fn check_release(module: &Module, kernel: &PreparedKernel) -> Result<()> {
+fn check_release(module: &Module, kernel: &KernelFacts) -> Result<()> {
     match (module.release(), kernel.release.as_deref()) {
         (Some(theirs), Some(ours)) if theirs != ours => Err(Error::new(format!(
             "it is Linux {ours}, but the module {} is for {theirs}",

@@ -44,8 +44,8 @@ pub fn with_modules(
     has_network: bool,
 ) -> Result<(PathBuf, Vec<Module>)> {
     let named = named.map_or_else(|| places::GUEST_KERNEL.find(), |path| Ok(path.into()))?;
-    let kernel = prepared::get(&named)?;
-    let modules = drivers::modules_for(&kernel, modules, has_network)
+    let (kernel, facts) = prepared::get(&named)?;
+    let modules = drivers::modules_for(&facts, modules, has_network)
         .context(|| format!("cannot run on the kernel {named:?}"))?;
-    Ok((kernel.path.canonicalize()?, modules))
+    Ok((kernel.canonicalize()?, modules))
 }

@@ -129,20 +129,8 @@ mod tests {
 
     #[test]
     fn one_port_stands_for_both_sides() {
-        assert_eq!(
-            "80".parse(),
-            Ok(PortPair {
-                host: 80,
-                guest: 80
-            })
-        );
-        assert_eq!(
-            "8080:80".parse(),
-            Ok(PortPair {
-                host: 8080,
-                guest: 80
-            })
-        );
+        let ports = |text: &str| text.parse().map(|PortPair { host, guest }| (host, guest));
+        assert_eq!(["80", "8080:80"].map(ports), [Ok((80, 80)), Ok((8080, 80))]);
     }
 
     #[test]

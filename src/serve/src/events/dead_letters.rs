@@ -9,6 +9,8 @@ use super::{Events, database};
 const MAX_PAGE: usize = 100;
 const MAX_PAGE_BYTES: usize = 2 << 20;
 
+type Row = (String, i64, u32, String, Vec<u8>);
+
 impl Events {
     /// The oldest first. `after` is the `next` of the page before.
     pub async fn dead_letters(&self, after: (i64, String)) -> Result<Value> {
@@ -25,13 +27,7 @@ impl Events {
                 if letters.len() == MAX_PAGE || bytes > MAX_PAGE_BYTES {
                     return Ok((letters, last));
                 }
-                let (request, accepted, attempts, error, event): (
-                    String,
-                    i64,
-                    u32,
-                    String,
-                    Vec<u8>,
-                ) = row.try_into()?;
+                let (request, accepted, attempts, error, event): Row = row.try_into()?;
                 (bytes, last) = (bytes + event.len(), Some(format!("{accepted}.{request}")));
                 letters.push(json!({
                     "request": request,

@@ -1,8 +1,10 @@
 //! Who may call: AWS's Signature Version 4, which SDKs send, or a bearer token.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use hmac::{Hmac, KeyInit, Mac};
+use hyper::header::HeaderValue;
 use hyper::http::request::Parts;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use sha2::{Digest, Sha256};
@@ -149,57 +151,39 @@ fn parse_time(text: &str) -> Option<SystemTime> {
     .ok()
 }
 
+/// The canonical request, up to the digest of its body.
 fn canonical(head: &Parts, signed: &str) -> String {
-    let encode = |bytes: &[u8]| percent_encode(bytes, RESERVED).to_string();
     // The path is encoded a second time, and the query only once.
-    let path: Vec<_> = head
-        .uri
-        .path()
-        .split('/')
-        .map(|part| encode(part.as_bytes()))
-        .collect();
-    let pairs = head
-        .uri
-        .query()
-        .unwrap_or_default()
-        .split('&')
-        .filter(|pair| !pair.is_empty());
-    let pairs = pairs.map(|pair| <[_; 2]>::from(pair.split_once('=').unwrap_or((pair, ""))));
-    let mut query: Vec<_> = pairs
-        .map(|pair| pair.map(|it| encode(&percent_decode_str(it).collect::<Vec<_>>())))
-        .collect();
-    query.sort();
-    let query: Vec<_> = query.iter().map(|pair| pair.join("=")).collect();
-    let line = |name: &str| {
-        let trimmed = |value: &hyper::header::HeaderValue| {
-            String::from_utf8_lossy(value.as_bytes())
-                .split_ascii_whitespace()
-                .collect::<Vec<_>>()
-                .join(" ")
-        };
-        format!(
-            "{name}:{}\n",
-            head.headers
-                .get_all(name)
-                .iter()
-                .map(trimmed)
-                .collect::<Vec<_>>()
-                .join(",")
-        )
-    };
+    let path: Vec<_> = head.uri.path().split('/').map(encode).collect();
+    let query = canonical_query(head.uri.query().unwrap_or_default());
     // Each name counts once, however often it is listed.
-    let headers: String = signed
-        .split(';')
-        .collect::<std::collections::BTreeSet<_>>()
-        .into_iter()
-        .map(line)
-        .collect();
-    format!(
-        "{}\n{}\n{}\n{headers}\n{signed}\n",
-        head.method,
-        path.join("/"),
-        query.join("&")
-    )
+    let names: BTreeSet<_> = signed.split(';').collect();
+    let headers: String = names.iter().map(|it| canonical_header(head, it)).collect();
+    let (method, path) = (&head.method, path.join("/"));
+    format!("{method}\n{path}\n{query}\n{headers}\n{signed}\n")
+}
+
+fn encode(text: impl AsRef<[u8]>) -> String {
+    percent_encode(text.as_ref(), RESERVED).to_string()
+}
+
+fn canonical_query(query: &str) -> String {
+    let encode_again = |text| encode(percent_decode_str(text).collect::<Vec<_>>());
+    let pairs = query.split('&').filter(|pair| !pair.is_empty());
+    let pairs = pairs.map(|pair| <[_; 2]>::from(pair.split_once('=').unwrap_or((pair, ""))));
+    let mut pairs: Vec<_> = pairs.map(|pair| pair.map(encode_again)).collect();
+    pairs.sort();
+    let pairs: Vec<_> = pairs.iter().map(|pair| pair.join("=")).collect();
+    pairs.join("&")
+}
+
+fn canonical_header(head: &Parts, name: &str) -> String {
+    let trimmed = |value: &HeaderValue| {
+        let text = String::from_utf8_lossy(value.as_bytes());
+        text.split_ascii_whitespace().collect::<Vec<_>>().join(" ")
+    };
+    let values: Vec<_> = head.headers.get_all(name).iter().map(trimmed).collect();
+    format!("{name}:{}\n", values.join(","))
 }
 
 impl Proof {

@@ -58,22 +58,12 @@ fn check_headers(head: &Parts) -> Result<(), Refusal> {
 
 /// The header's value, which must be one of `known`. The first is the default.
 fn choice(head: &Parts, name: &str, known: &[&'static str]) -> Result<&'static str, Refusal> {
-    let given = head
-        .headers
-        .get(name)
-        .map_or(known[0].as_bytes(), |it| it.as_bytes());
-    known
-        .iter()
-        .copied()
-        .find(|it| it.as_bytes() == given)
-        .ok_or_else(|| {
-            let message = format!(
-                "{name} must be one of {}, not {:?}",
-                known.join(", "),
-                String::from_utf8_lossy(given)
-            );
-            Refusal::bad_parameter(message)
-        })
+    let given = (head.headers.get(name)).map_or(known[0].as_bytes(), |it| it.as_bytes());
+    let found = known.iter().find(|it| it.as_bytes() == given);
+    found.copied().ok_or_else(|| {
+        let (known, given) = (known.join(", "), String::from_utf8_lossy(given));
+        Refusal::bad_parameter(format!("{name} must be one of {known}, not {given:?}"))
+    })
 }
 
 impl Front {
@@ -126,13 +116,7 @@ impl Front {
             let call = Call::new(request, None, reply);
             (Some(events.pool.submit(call).await), Some(answer))
         };
-        let unavailable = || {
-            Refusal::new(
-                StatusCode::SERVICE_UNAVAILABLE,
-                "ServiceException",
-                "The server is shutting down",
-            )
-        };
+        let unavailable = || Refusal::unavailable("The server is shutting down");
         let throttled = |message: &str| {
             events.pool.deployment.metrics.count_call("throttled");
             Err(Refusal::throttled(message))
@@ -166,20 +150,11 @@ impl Front {
         let asked = parameter(head, "Qualifier");
         let qualifiers = [suffix, asked.as_deref()].into_iter().flatten();
         let qualifier = qualifiers.max_by_key(|&it| it != LATEST);
-        let arn = self.host.plan.arn(
-            &[Some(name), qualifier]
-                .into_iter()
-                .flatten()
-                .collect::<Vec<_>>()
-                .join(":"),
-        );
-        match self
-            .functions
-            .get(name)
-            .filter(|_| qualifier.is_none_or(|it| it == LATEST))
-        {
-            Some(events) => Ok((events, arn)),
-            None => Err(Refusal::not_found(format!("Function not found: {arn}"))),
+        let qualified = qualifier.map_or(name.into(), |it| format!("{name}:{it}"));
+        let arn = self.host.plan.arn(&qualified);
+        match self.functions.get(name) {
+            Some(events) if qualifier.is_none_or(|it| it == LATEST) => Ok((events, arn)),
+            _ => Err(Refusal::not_found(format!("Function not found: {arn}"))),
         }
     }
 }
@@ -199,26 +174,18 @@ fn checked_json(event: Bytes) -> Result<Bytes, Refusal> {
 
 /// Written afresh in plain ASCII, since it goes into a header.
 fn client_context(head: &Parts) -> Result<Option<String>, Refusal> {
-    let decode = |encoded: &hyper::header::HeaderValue| {
-        let bytes = BASE64_STANDARD
-            .decode(encoded)
-            .ok()
-            .filter(|_| encoded.len() <= MAX_CLIENT_CONTEXT);
-        let context =
-            bytes.and_then(|bytes| serde_json::from_slice::<Map<String, Value>>(&bytes).ok());
-        let refusal = || {
-            Refusal::bad_content(format!(
-                "Client context must be a JSON object in at most {MAX_CLIENT_CONTEXT} bytes of Base64"
-            ))
-        };
-        context
-            .map(|it| crate::json_text::escaped(&it, |it| it > '~'))
-            .ok_or_else(refusal)
+    let Some(encoded) = head.headers.get("x-amz-client-context") else {
+        return Ok(None);
     };
-    head.headers
-        .get("x-amz-client-context")
-        .map(decode)
-        .transpose()
+    let bytes = BASE64_STANDARD.decode(encoded).unwrap_or_default();
+    match serde_json::from_slice::<Map<String, Value>>(&bytes) {
+        Ok(context) if encoded.len() <= MAX_CLIENT_CONTEXT => {
+            Ok(Some(crate::json_text::escaped(&context, |it| it > '~')))
+        }
+        _ => Err(Refusal::bad_content(format!(
+            "Client context must be a JSON object in at most {MAX_CLIENT_CONTEXT} bytes of Base64"
+        ))),
+    }
 }
 
 /// The caller's, which is visible ASCII, or else a new one in X-Ray's form.
@@ -242,11 +209,8 @@ fn answered(answer: Answer, wants_tail: bool) -> Result<Response, Refusal> {
     match answer.outcome {
         Outcome::Success => {}
         Outcome::Failed => {
-            return Err(Refusal::new(
-                StatusCode::INTERNAL_SERVER_ERROR,
-                "ServiceException",
-                "The server could not run the function; its log says why",
-            ));
+            let message = "The server could not run the function; its log says why";
+            return Err(Refusal::internal(message));
         }
         _ => headers.push(("x-amz-function-error", "Unhandled".into())),
     }

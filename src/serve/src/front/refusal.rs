@@ -5,6 +5,8 @@ use serde_json::json;
 
 use super::{Response, respond};
 
+const SERVICE: &str = "ServiceException";
+
 pub struct Refusal {
     status: StatusCode,
     kind: &'static str,
@@ -25,33 +27,30 @@ impl Refusal {
     }
 
     pub fn bad_content(message: impl Into<String>) -> Self {
-        Self::new(
-            StatusCode::BAD_REQUEST,
-            "InvalidRequestContentException",
-            message,
-        )
+        let kind = "InvalidRequestContentException";
+        Self::new(StatusCode::BAD_REQUEST, kind, message)
     }
 
     pub fn bad_parameter(message: impl Into<String>) -> Self {
-        Self::new(
-            StatusCode::BAD_REQUEST,
-            "InvalidParameterValueException",
-            message,
-        )
+        let kind = "InvalidParameterValueException";
+        Self::new(StatusCode::BAD_REQUEST, kind, message)
     }
 
     pub fn not_found(message: impl Into<String>) -> Self {
         Self::new(StatusCode::NOT_FOUND, "ResourceNotFoundException", message)
     }
 
+    pub fn internal(message: &str) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, SERVICE, message)
+    }
+
+    pub fn unavailable(message: &str) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, SERVICE, message)
+    }
+
     /// A client learns nothing of the host.
     pub fn of_server(_cause: jumpjack_error::Error) -> Self {
-        let message = "The server cannot use its store of events";
-        Self::new(
-            StatusCode::INTERNAL_SERVER_ERROR,
-            "ServiceException",
-            message,
-        )
+        Self::internal("The server cannot use its store of events")
     }
 
     pub fn over_budget() -> Self {
@@ -61,15 +60,8 @@ impl Refusal {
     }
 
     pub fn throttled(message: &str) -> Self {
-        Self::new(
-            StatusCode::TOO_MANY_REQUESTS,
-            "TooManyRequestsException",
-            message,
-        )
-    }
-
-    pub fn is_throttled(&self) -> bool {
-        self.status == StatusCode::TOO_MANY_REQUESTS
+        let kind = "TooManyRequestsException";
+        Self::new(StatusCode::TOO_MANY_REQUESTS, kind, message)
     }
 
     pub fn into_response(self) -> Response {
@@ -79,14 +71,14 @@ impl Refusal {
             "User"
         };
         // Lambda's errors differ in which spelling they have.
-        let field = if matches!(self.kind, "ResourceNotFoundException" | "ServiceException") {
+        let field = if matches!(self.kind, "ResourceNotFoundException" | SERVICE) {
             "Message"
         } else {
             "message"
         };
         let mut body = json!({"Type": blame, field: self.message});
         let mut headers = vec![("x-amzn-errortype", self.kind.into())];
-        if self.is_throttled() {
+        if self.status == StatusCode::TOO_MANY_REQUESTS {
             body["Reason"] = "ReservedFunctionConcurrentInvocationLimitExceeded".into();
             headers.push(("retry-after", "1".into()));
         }

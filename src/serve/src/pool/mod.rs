@@ -147,7 +147,7 @@ impl Scheduler {
                 }
             }
             Message::Sandbox(id, Progress::Answered) => self.roster.on_answer(id, now),
-            Message::Sandbox(id, Progress::Ended(end)) => self.on_end(id, end, now),
+            Message::Sandbox(id, Progress::Ended(end)) => self.on_end(id, *end, now),
             Message::Drain => (self.is_draining, self.roster.rules.warm) = (true, 0),
         }
     }
@@ -172,10 +172,7 @@ impl Scheduler {
     fn count_start(&mut self, fault: Option<Fault>) {
         let name = &self.deployment.function.name;
         (self.deployment.start_failure).send_replace(fault.as_ref().map(Fault::outcome));
-        let result = self
-            .trial
-            .as_mut()
-            .and_then(|trial| trial.0.count(name, fault));
+        let result = self.trial.as_mut().and_then(|it| it.0.count(name, fault));
         let Some((result, (_, verdict))) = result.and_then(|it| Some((it, self.trial.take()?)))
         else {
             return;
@@ -199,18 +196,11 @@ impl Scheduler {
     fn on_end(&mut self, id: Id, end: End, now: Instant) {
         self.handles.remove(&id);
         let retired_for = self.roster.on_end(id, end.fault.is_some(), now);
-        let reason = end
-            .fault
-            .as_ref()
-            .map(|fault| fault.outcome().name())
-            .or(retired_for)
-            .unwrap_or("drain");
-        self.deployment.metrics.count_end(reason);
-        let level = if end.fault.is_some() {
-            Level::Warning
-        } else {
-            Level::Info
+        let (reason, level) = match &end.fault {
+            Some(fault) => (fault.outcome().name(), Level::Warning),
+            None => (retired_for.unwrap_or("drain"), Level::Info),
         };
+        self.deployment.metrics.count_end(reason);
         let details = json!({"sandbox": id, "reason": reason, "calls": end.calls, "cause": end.fault.as_ref().map(Fault::cause)});
         self.deployment.log(level, "sandbox_ended", details);
 
@@ -269,12 +259,8 @@ impl Scheduler {
             self.boot(now);
         }
         let metrics = &self.deployment.metrics;
-        let gauges = metrics
-            .sandboxes
-            .iter()
-            .zip(self.roster.census())
-            .chain([(&metrics.queued, self.queue.len())]);
-        for (gauge, count) in gauges {
+        let gauges = metrics.sandboxes.iter().zip(self.roster.census());
+        for (gauge, count) in gauges.chain([(&metrics.queued, self.queue.len())]) {
             gauge.set(count.try_into().unwrap_or(i64::MAX));
         }
     }
@@ -299,21 +285,12 @@ impl Scheduler {
     }
 
     fn boot(&mut self, now: Instant) {
-        let is_free = |uplink: &usize| {
-            self.handles
-                .values()
-                .all(|handle| handle.uplink != Some(*uplink))
-        };
+        let is_free = |&uplink: &usize| self.handles.values().all(|it| it.uplink != Some(uplink));
         let uplink = (0..self.deployment.function.uplinks.len()).find(is_free);
         let (id, (calls, inbox)) = (self.deployment.host.next_id(), mpsc::channel(1));
         self.roster.add(id, now);
-        self.handles.insert(
-            id,
-            Handle {
-                calls: Some(calls),
-                uplink,
-            },
-        );
+        let calls = Some(calls);
+        self.handles.insert(id, Handle { calls, uplink });
         let messages = self.messages.clone();
         let report = move |progress| drop(messages.send(Message::Sandbox(id, progress)));
         let sandbox = Sandbox::new(self.deployment.clone(), id, Box::new(report));

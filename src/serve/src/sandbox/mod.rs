@@ -34,7 +34,7 @@ pub enum Progress {
     /// Its runtime asks for an event.
     Waiting,
     Answered,
-    Ended(End),
+    Ended(Box<End>),
 }
 
 /// How a sandbox ended.
@@ -107,13 +107,14 @@ impl Sandbox {
         }
         self.output.flush();
         self.end_vm().await;
-        (self.report)(Progress::Ended(End {
+        let end = End {
             fault,
             was_ready: self.was_ready,
             calls: self.calls,
             untaken: self.call.or_else(|| inbox.try_recv().ok()),
             tail: self.output.take_tail(),
-        }));
+        };
+        (self.report)(Progress::Ended(end.into()));
     }
 
     /// Returns once the monitor, its files and its hold on a TAP are gone. Logs and gives its error.

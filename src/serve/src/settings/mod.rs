@@ -179,12 +179,8 @@ impl Settings {
             &mut settings.modules,
             &mut settings.state_dir,
         ];
-        for file in functions
-            .into_iter()
-            .map(|it| &mut it.image)
-            .chain(own)
-            .flatten()
-        {
+        let images = functions.into_iter().map(|it| &mut it.image);
+        for file in images.chain(own).flatten() {
             *file = path.with_file_name("").join(from_home(file.clone()));
         }
         Ok(settings)
@@ -209,11 +205,9 @@ impl Settings {
 impl FunctionSettings {
     fn over(self, mut lower: Self) -> Self {
         lower.environment.extend(self.environment);
-        lower.environment.extend(
-            self.variables
-                .into_iter()
-                .map(|(name, value)| (name, Spanned::new(0..0, Parsed(value)))),
-        );
+        for (name, value) in self.variables {
+            (lower.environment).insert(name, Spanned::new(0..0, Parsed(value)));
+        }
         lower.cgroup.extend(self.cgroup);
         Self {
             memory: self.memory.or(lower.memory),
@@ -241,30 +235,12 @@ impl FunctionSettings {
 fn explain(error: &toml::de::Error, text: &str) -> Error {
     let start = error.span().map_or(0, |span| span.start);
     let (before, rest) = text.split_at_checked(start).unwrap_or((text, ""));
-    let (line, column) = (
-        before.split('\n').count(),
-        before
-            .rsplit('\n')
-            .next()
-            .unwrap_or_default()
-            .chars()
-            .count()
-            + 1,
-    );
+    let line = before.split('\n').count();
+    let column = before.chars().rev().take_while(|&it| it != '\n').count() + 1;
     let is_typographic = |it: &char| matches!(it, '\u{a0}' | '\u{200b}' | '\u{2018}'..='\u{201e}');
-    let stray = rest
-        .chars()
-        .take_while(|&it| it != '\n')
-        .find(is_typographic);
-    let help = (suggestion_for(error.message()))
-        .or_else(|| {
-            stray.map(|it| {
-                format!(
-                    "type a plain quote or space in place of U+{:04X}",
-                    u32::from(it)
-                )
-            })
-        })
+    let stray = (rest.chars().take_while(|&it| it != '\n')).find(is_typographic);
+    let retype = |it| format!("type a plain quote or space in place of U+{it:04X}");
+    let help = (suggestion_for(error.message()).or(stray.map(u32::from).map(retype)))
         .unwrap_or_else(|| "correct the TOML; docs/serve.md lists the settings".into());
     let message = error.message().trim();
     let message = match message.rsplit_once(", expected ") {

@@ -85,8 +85,9 @@ pub fn second_half(folder: &Path) -> Result<u8> {
         .map_err(std::io::Error::from)
         .context(|| "cannot mount the emulated host's cgroups")?;
     }
-    // A shared folder can hold no sockets and no devices. This one is in memory.
-    let state = TempFolder::under("/dev/shm".as_ref(), "serve-")?;
+    // A shared folder can hold no sockets and no devices. This one is in memory, and not
+    // beside the first half's, whose lock does not show here and which a sweep would take.
+    let state = super::make_state_folder("/dev/shm/serve".as_ref())?;
     let [main, other] = PORTS.map(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)));
     let listeners = Listeners {
         main: main?,

@@ -118,18 +118,12 @@ pub fn plan(name: &str, settings: &FunctionSettings) -> Result<(Function, Image)
     let image = Image::immutable(named, |file| drives::lock(file, true))
         .context(|| format!("cannot use {named:?} as its image"))?;
     image.warning.iter().for_each(warn);
-    let mut environment: BTreeMap<_, _> = image
-        .environment()
-        .map(|(name, value)| (name.into(), value.into()))
-        .collect();
+    let own = image.environment().map(|it| (it.0.into(), it.1.into()));
+    let mut environment: BTreeMap<_, _> = own.collect();
     let variables = settings.environment.clone().into_iter();
     environment.extend(variables.map(|(name, value)| (name, value.into_inner().0)));
-    environment.extend(
-        settings
-            .handler
-            .clone()
-            .map(|handler| ("_HANDLER".into(), handler)),
-    );
+    environment.extend(settings.handler.clone().map(|it| ("_HANDLER".into(), it)));
+    let cpus = settings.cpus.map_or(1, |it| it.0.0);
     let function = Function {
         name: name.into(),
         disk: image.disk.clone(),
@@ -137,10 +131,7 @@ pub fn plan(name: &str, settings: &FunctionSettings) -> Result<(Function, Image)
         working_folder: image.settings.working_dir.clone(),
         environment,
         memory_mib: memory_mib(settings),
-        cpus: settings
-            .cpus
-            .map_or(Ok(1), |it| it.0.0.try_into())
-            .map_err(Error::new)?,
+        cpus: cpus.try_into().expect("it is at most 32"),
         timeout: time(settings.timeout, 30),
         start_timeout: time(settings.start_timeout, 5 * 60),
         retries: settings.retries.map_or(2, |it| it.0.0),
@@ -165,14 +156,9 @@ fn command(settings: &FunctionSettings, image: &jumpjack_image::Settings) -> Vec
 }
 
 fn check_size(function: &Function) -> Result<()> {
-    let variables = function
-        .environment
-        .iter()
-        .flat_map(|(name, value)| [name, value]);
-    let texts: Vec<_> = variables
-        .chain(&function.command)
-        .chain([&function.working_folder])
-        .collect();
+    let variables = function.environment.iter().flat_map(<[_; 2]>::from);
+    let others = function.command.iter().chain([&function.working_folder]);
+    let texts: Vec<_> = variables.chain(others).collect();
     if texts.iter().any(|text| text.contains('\0')) {
         return Err(Error::new("its command, folder or environment holds a NUL")
             .help("remove that character"));

@@ -40,12 +40,8 @@ pub fn run(settings: Settings) -> Result<u8> {
     for (name, function) in &settings.functions {
         function::check(name, function).context(|| about(name))?;
         fallback::check(name, own_kvm.is_err() && function.network.is_some())?;
-        if let Some(tap) = function
-            .network
-            .iter()
-            .flat_map(|it| &it.taps)
-            .find(|&tap| !taps.insert(tap))
-        {
+        let mut own = function.network.iter().flat_map(|it| &it.taps);
+        if let Some(tap) = own.find(|&tap| !taps.insert(tap)) {
             return Err(Error::new(format!("the TAP {tap:?} is given twice"))
                 .help("give each function TAPs of its own"));
         }
@@ -58,41 +54,30 @@ pub fn run(settings: Settings) -> Result<u8> {
         settings.modules.as_deref(),
         !taps.is_empty(),
     )?;
-    let planned = settings
-        .functions
-        .iter()
-        .map(|(name, it)| function::plan(name, it).context(|| about(name)));
+    let plan_one = |(name, it): (&String, _)| function::plan(name, it).context(|| about(name));
+    let planned = settings.functions.iter().map(plan_one);
     let (functions, _images): (Vec<_>, Vec<_>) = planned.collect::<Result<_>>()?;
 
-    let initramfs = (state.write(
-        initramfs::FILE,
-        &initramfs::build(BootOptions::default(), &modules),
-    ))
-    .help("give a --state-dir that has room")?;
+    let archive = initramfs::build(BootOptions::default(), &modules);
+    let initramfs =
+        (state.write(initramfs::FILE, &archive)).help("give a --state-dir that has room")?;
     // A jail's user reads it.
     fs::set_permissions(&initramfs, Permissions::from_mode(0o444))?;
-    let longest = functions
-        .iter()
-        .map(|function| function.timeout)
-        .max()
-        .unwrap_or_default();
+    let longest = functions.iter().map(|function| function.timeout).max();
+    let default_drain = longest.unwrap_or_default() + DRAIN_MARGIN;
     let mut plan = Plan {
         address: listener.local_addr()?,
         monitor: places::monitor()?,
         jailer: places::sibling(places::JAILER).ok(),
         jailing: settings.jailer.unwrap_or_default(),
-        first_jail_user: settings
-            .first_jail_user
-            .map_or(FIRST_JAIL_USER, |it| it.0.0),
+        first_jail_user: (settings.first_jail_user).map_or(FIRST_JAIL_USER, |it| it.0.0),
         kernel,
         randomization: settings.randomization.unwrap_or(Randomization::Auto),
         initramfs,
         events: None,
         region,
         credentials: settings.auth.clone(),
-        drain_timeout: settings
-            .drain_timeout
-            .map_or(longest + DRAIN_MARGIN, |it| it.0.0),
+        drain_timeout: settings.drain_timeout.map_or(default_drain, |it| it.0.0),
         functions,
     };
     let events = claim_events(&settings, &plan).context(|| "every Event will be refused");
@@ -132,11 +117,8 @@ fn about(function: &str) -> String {
 /// It goes into headers, as part of an ARN.
 fn region(settings: &Settings) -> Result<String> {
     let region = settings.region.as_deref().unwrap_or("us-east-1");
-    if !(1..=64).contains(&region.len())
-        || !region
-            .bytes()
-            .all(|it| it.is_ascii_alphanumeric() || it == b'-')
-    {
+    let is_allowed = |it: u8| it.is_ascii_alphanumeric() || it == b'-';
+    if !(1..=64).contains(&region.len()) || !region.bytes().all(is_allowed) {
         return Err(Error::new(format!("{region:?} cannot be a region"))
             .help("use letters, digits and hyphens"));
     }
@@ -145,26 +127,15 @@ fn region(settings: &Settings) -> Result<String> {
 
 fn check_credentials(credentials: &Credentials) -> Result<()> {
     let is_word = |text: &String| text.bytes().all(|byte| byte.is_ascii_graphic());
-    if !credentials
-        .keys
-        .values()
-        .chain(&credentials.tokens)
-        .all(|secret| secret.len() >= MIN_SECRET && is_word(secret))
-    {
+    let mut secrets = credentials.keys.values().chain(&credentials.tokens);
+    if !secrets.all(|secret| secret.len() >= MIN_SECRET && is_word(secret)) {
         return Err(Error::new(format!("a secret in [auth] is shorter than {MIN_SECRET} characters, or has one that is not visible ASCII"))
             .help("make one with `openssl rand -hex 32`"));
     }
-    match credentials
-        .keys
-        .keys()
-        .find(|id| id.is_empty() || !is_word(id) || id.contains(['/', ',']))
-    {
-        Some(id) => {
-            Err(Error::new(format!("{id:?} cannot be an access key id"))
-                .help("use letters and digits"))
-        }
-        None => Ok(()),
-    }
+    let is_bad = |id: &&String| id.is_empty() || !is_word(id) || id.contains(['/', ',']);
+    credentials.keys.keys().find(is_bad).map_or(Ok(()), |id| {
+        Err(Error::new(format!("{id:?} cannot be an access key id")).help("use letters and digits"))
+    })
 }
 
 fn listen(settings: &Settings) -> Result<TcpListener> {
