@@ -14,6 +14,8 @@ use crate::workload::{Setup, Workload};
 
 /// The least share of the peer's throughput.
 const TARGET: f64 = 1.0;
+/// The least share of a plain file's throughput, for reads through NBD.
+const NBD_TARGET: f64 = 0.5;
 const WARM_UPS: usize = 1;
 
 #[derive(clap::Args)]
@@ -29,6 +31,9 @@ pub struct Options {
     /// The emulated host's clock, where this host cannot boot Linux
     #[arg(long, default_value = "wall")]
     clock: Clock,
+    /// Compare reads of a drive on qemu-nbd with those of a plain file, and measure nothing else
+    #[arg(long, conflicts_with = "cases")]
+    nbd: bool,
     /// What to measure, as the guest sees it [default: all]
     #[arg(value_name = "CASE")]
     cases: Vec<Flow>,
@@ -52,16 +57,36 @@ impl Options {
         };
         let milliseconds = self.milliseconds.map_or(usual, u32::from);
         let duration = Duration::from_millis(milliseconds.into());
-        let (names, rounds) = (self.monitors.names(), self.rounds.get());
+        let (monitors, rounds) = (self.monitors.names(), self.rounds.get());
+        let (contenders, target): (Vec<_>, _) = match self.nbd {
+            true => (
+                vec![
+                    ("nbd", monitors[0], Setup::Nbd),
+                    ("file", monitors[0], Setup::Plain),
+                ],
+                NBD_TARGET,
+            ),
+            false => (
+                monitors
+                    .iter()
+                    .map(|&name| (name, name, Setup::Plain))
+                    .collect(),
+                TARGET,
+            ),
+        };
+        let names: Vec<_> = contenders.iter().map(|it| it.0).collect();
         println!(
             "\nThroughput, {host}, in MB/s: median (quartiles) of {rounds} rounds of {milliseconds} ms"
         );
         println!("1 vCPU, 256 MiB, the microvm kernel unrandomized");
 
-        let mut guests: Vec<_> = (names.iter().zip(0..))
-            .map(|(name, number)| Workload::boot(stage, name, number, Setup::Plain))
+        let mut guests: Vec<_> = (contenders.iter().zip(0..))
+            .map(|(&(_, monitor, setup), number)| Workload::boot(stage, monitor, number, setup))
             .collect();
-        let is_chosen = |flow: &Flow| self.cases.is_empty() || self.cases.contains(flow);
+        let is_chosen = |flow: &Flow| match self.nbd {
+            true => *flow == Flow::BlockRead,
+            false => self.cases.is_empty() || self.cases.contains(flow),
+        };
         let flows: Vec<_> = Flow::value_variants()
             .iter()
             .copied()
@@ -79,21 +104,21 @@ impl Options {
 
         let columns: String = names.iter().map(|name| format!("{name:<26}")).collect();
         let last = if names.len() > 1 {
-            "monitor / peer"
+            names.join(" / ")
         } else {
-            ""
+            String::new()
         };
         println!("{}", format!("{:<18}{columns}{last}", "").trim_end());
         let mut all_met = true;
         for (flow, rounds) in flows.iter().zip(&results) {
-            all_met &= report(*flow, rounds);
+            all_met &= report(*flow, rounds, target);
         }
         all_met
     }
 }
 
 /// Prints one case, whose every round has a rate for each monitor. Returns whether it is on target.
-fn report(flow: Flow, rounds: &[Vec<f64>]) -> bool {
+fn report(flow: Flow, rounds: &[Vec<f64>], target: f64) -> bool {
     let name = flow.to_possible_value().expect("none is hidden");
     let mut line = format!("  {:<14}", name.get_name());
     for monitor in 0..rounds[0].len() {
@@ -104,8 +129,8 @@ fn report(flow: Flow, rounds: &[Vec<f64>]) -> bool {
     if rounds[0].len() > 1 {
         // Within a round, where the two met the same conditions.
         let share = Spread::of(rounds.iter().map(|rates| rates[0] / rates[1]));
-        is_met = share.median >= TARGET;
-        line += &format!("{share:.2}{}", verdict(TARGET, is_met));
+        is_met = share.median >= target;
+        line += &format!("{share:.2}{}", verdict(target, is_met));
     }
     println!("{}", line.trim_end());
     is_met

@@ -7,7 +7,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use jumpjack_bench::{Flow, Order, PORT, Pump, read_number};
-use jumpjack_tests::{Api, Guest, PATIENCE, Running, Stage, make_tap};
+use jumpjack_tests::{Api, Guest, NbdServer, PATIENCE, Running, Stage, make_tap};
 use serde_json::json;
 
 use crate::host::GUEST_PROGRAM;
@@ -24,6 +24,8 @@ pub enum Setup {
     Plain,
     /// It reads from MMDS, and is randomized as far as the monitor can.
     Full,
+    /// As `Plain`, but qemu-nbd serves its drive.
+    Nbd,
 }
 
 pub struct Workload<'a> {
@@ -32,6 +34,7 @@ pub struct Workload<'a> {
     tcp: TcpStream,
     vsock: UnixStream,
     pump: Pump,
+    _server: Option<NbdServer>,
 }
 
 impl<'a> Workload<'a> {
@@ -53,7 +56,15 @@ impl<'a> Workload<'a> {
         let mut running = Running::spawn(stage, &format!("{name}."), &mut command);
         let outcome = running.until(|_| UnixStream::connect(api.socket()).is_ok());
         assert!(outcome.status.is_none(), "the {monitor} ended: {outcome}");
-        api.configure(&describe(stage, &name, host, setup).config);
+        let mut config = describe(stage, &name, host, setup).config;
+        let server = (setup == Setup::Nbd).then(|| {
+            // A copy, since the other guest has a lock on the image.
+            stage.write("exported", vec![1; IMAGE_BYTES]);
+            let server = NbdServer::start(&stage.path("exported"), "--format raw");
+            config["drives"][0]["path_on_host"] = server.uri().into();
+            server
+        });
+        api.configure(&config);
         if setup == Setup::Full {
             api.put("/mmds", json!({"name": name})).done();
         }
@@ -76,6 +87,7 @@ impl<'a> Workload<'a> {
             tcp,
             vsock,
             pump: Pump::default(),
+            _server: server,
         }
     }
 
@@ -123,7 +135,7 @@ fn describe<'a>(stage: &'a Stage, name: &str, host: Ipv4Addr, setup: Setup) -> G
             json!({"guest_cid": 3, "uds_path": format!("{name}.vsock")}),
         );
     let (guest, first) = match setup {
-        Setup::Plain => (guest.arguments("nokaslr"), "true".to_owned()),
+        Setup::Plain | Setup::Nbd => (guest.arguments("nokaslr"), "true".to_owned()),
         Setup::Full => (
             guest.with(
                 "mmds-config",

@@ -25,7 +25,7 @@ const fn target(name: &'static str, run: fn(&[u8]) -> bool, seeds: fn() -> Vec<V
 }
 
 /// All of them.
-pub const TARGETS: [Target; 18] = [
+pub const TARGETS: [Target; 19] = [
     target(
         "elf",
         |bytes| rando::elf(bytes) & machine::boot(bytes),
@@ -47,6 +47,7 @@ pub const TARGETS: [Target; 18] = [
     target("signature", protocols::signature, protocols::signatures),
     target("runtime", protocols::runtime, protocols::runtime_requests),
     target("session", protocols::link, protocols::links),
+    target("nbd", machine::nbd_server, machine::nbd_server_seeds),
     target(
         "block",
         |bytes| machine::device(Kind::Block, bytes),

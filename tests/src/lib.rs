@@ -7,6 +7,7 @@ mod emulated_host;
 mod fixtures;
 mod guest;
 mod monitor;
+mod nbd;
 mod network;
 pub mod payload;
 mod running;
@@ -26,6 +27,7 @@ pub use fixtures::{
 };
 pub use guest::Guest;
 pub use monitor::Monitor;
+pub use nbd::NbdServer;
 pub use network::{GUEST_ADDRESS, HOST_ADDRESS, MMDS_ADDRESS, make_tap, with_network};
 pub use running::{Outcome, Running};
 pub use server::{Client, Server};

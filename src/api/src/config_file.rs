@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use jumpjack_error::{Context, Error, Result, closest};
+use jumpjack_error::{Context, Error, ErrorKind, Result, closest};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -64,7 +64,8 @@ impl ConfigFile {
     pub fn read(path: &Path) -> Result<Self> {
         let contents: Contents = read_json("config file", path, MAX_SIZE_KIB)?;
         (contents.check_boot_source())
-            .context(|| format!("cannot use the config file \"{}\"", path.display()))?;
+            .context(|| format!("cannot use the config file \"{}\"", path.display()))
+            .with_kind(ErrorKind::Invalid)?;
         Ok(Self {
             path: path.to_owned(),
             contents,
@@ -76,6 +77,7 @@ impl ConfigFile {
         self.contents
             .apply(prepare)
             .context(|| format!("in \"{}\"", self.path.display()))
+            .with_kind(ErrorKind::Invalid)
     }
 }
 

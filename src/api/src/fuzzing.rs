@@ -116,7 +116,10 @@ pub fn connection(bytes: &[u8]) -> bool {
         let answer = call
             .request
             .and_then(|request| monitor.borrow_mut().handle(request));
-        Response::to_call(&answer.map_err(Into::into), call.is_deprecated)
+        Some(Response::to_call(
+            &answer.map_err(Into::into),
+            call.is_deprecated,
+        ))
     };
     let mut answers = Vec::new();
     for piece in bytes.chunks(32 << (bytes.len() % 8)) {

@@ -16,6 +16,7 @@ mod routes;
 mod running;
 mod setup;
 mod text_file;
+mod view;
 
 pub use config_file::ConfigFile;
 pub use description::Description;

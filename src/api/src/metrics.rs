@@ -103,13 +103,15 @@ pub struct StartTimes {
     pub parents_cpu: Option<u64>,
 }
 
+/// How many requests came and how many failed, by group and stem.
+pub(crate) type RequestCounts = BTreeMap<(&'static str, &'static str), [u64; 2]>;
+
 #[derive(Default)]
 pub(crate) struct Reporter {
     sink: Option<LineSink>,
     /// From the first report on.
     due: Option<Instant>,
-    /// How many came and how many failed, by group and stem.
-    requests: BTreeMap<(&'static str, &'static str), [u64; 2]>,
+    requests: RequestCounts,
     pub deprecated_calls: Counter,
     /// Lines of the log and of the metrics that were dropped, until a report of that gets through.
     missed: (u64, u64),
@@ -152,6 +154,13 @@ impl Reporter {
 
     pub fn count(&mut self, counter: (&'static str, &'static str), has_failed: bool) {
         self.requests.entry(counter).or_default()[usize::from(has_failed)] += 1;
+    }
+
+    pub fn add_counts(&mut self, counts: RequestCounts) {
+        for (counter, [came, failed]) in counts {
+            let totals = self.requests.entry(counter).or_default();
+            *totals = [totals[0] + came, totals[1] + failed];
+        }
     }
 
     pub fn time(&mut self, name: &'static str, since: [Instant; 2]) {

@@ -2,25 +2,25 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_machine::{Confine, Console, Exit, Metrics, wait};
-use jumpjack_mmds::{Service, Store, StoreError};
+use jumpjack_mmds::{Service, Store};
 use jumpjack_rando::Mode;
 use jumpjack_telemetry::logger::Logger;
 use jumpjack_telemetry::trace::Trace;
 use rustix::event::PollFlags;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use crate::description::Description;
 use crate::metrics::{Reporter, latency_of};
 use crate::request::{Call, Fault, MetadataRequest, Preparation, Query, Request};
 use crate::running::Running;
 use crate::setup::Setup;
 use crate::text_file::{MAX_SIZE_KIB, read_json};
-use crate::{ConfigFile, INTERFACE_VERSION, Server, StartTimes};
+use crate::view::View;
+use crate::{ConfigFile, Server, StartTimes};
 
 /// What the command line decides.
 #[non_exhaustive]
@@ -41,6 +41,8 @@ pub struct MonitorOptions {
     pub on_console_in_use: fn(),
     /// See [`MachineConfig::confine`](jumpjack_machine::MachineConfig::confine).
     pub confine: Option<Confine>,
+    /// See [`MachineConfig::on_stuck`](jumpjack_machine::MachineConfig::on_stuck).
+    pub on_stuck: fn(Error),
     /// Called after each request, any of which may have left a secret on the stack.
     pub after_request: fn(),
     /// Lets the program put a request's error down to a restriction of its own.
@@ -58,6 +60,7 @@ impl Default for MonitorOptions {
             own_metrics: |_| {},
             on_console_in_use: || {},
             confine: None,
+            on_stuck: drop,
             after_request: || {},
             explain: |error| error,
         }
@@ -106,7 +109,11 @@ impl Monitor {
         // Room for indentation, and for UTF-16.
         let limit_kib = MAX_SIZE_KIB.max(self.options.mmds_size_limit as u64 / 128);
         let request = MetadataRequest::Put(read_json("metadata file", path, limit_kib)?);
-        let stored = self.metadata(request).map(drop).map_err(Fault::into_error);
+        let stored = self
+            .view()
+            .answer(Query::Metadata(request))
+            .map(drop)
+            .map_err(Fault::into_error);
         stored.context(|| format!("cannot use the metadata file \"{}\"", path.display()))
     }
 
@@ -120,9 +127,12 @@ impl Monitor {
         self.prepare(Preparation::Start)
     }
 
-    /// The socket of its vsock device.
-    pub fn vsock_path(&mut self) -> Option<&Path> {
-        Some(&self.description().vsock.as_ref()?.uds_path)
+    /// Before the boot: the socket of its vsock device, and those of its drives' NBD servers.
+    pub fn sockets(&self) -> (Option<&Path>, Vec<&Path>) {
+        match &self.phase {
+            Phase::Setup(setup) => setup.sockets(),
+            Phase::Running(_) => Default::default(),
+        }
     }
 
     fn prepare(&mut self, step: Preparation) -> Result<()> {
@@ -156,7 +166,10 @@ impl Monitor {
                 .map(|due| due.saturating_duration_since(Instant::now()));
             match (wait(sources, timeout)?, server) {
                 ([true, ..], _) => return Ok(None),
-                ([_, true, _], Some(server)) => server.answer(|call| self.take_call(call))?,
+                ([_, true, _], Some(server)) => {
+                    server.answer(self.view(), |call| self.take_call(call))?;
+                    self.reporter.add_counts(server.take_counts());
+                }
                 _ => {}
             }
             if self.reporter.due().is_some_and(|due| due <= Instant::now()) {
@@ -221,7 +234,7 @@ impl Monitor {
     #[inline(never)]
     fn dispatch(&mut self, request: Request, name: &str) -> Result<Option<Value>, Fault> {
         match (request, &mut self.phase) {
-            (Request::Anytime(query), _) => return self.answer(query),
+            (Request::Anytime(query), _) => return self.view().answer(query),
             (Request::AfterBoot(command), Phase::Running(running)) => {
                 return Ok(running.obey(command)?);
             }
@@ -280,54 +293,20 @@ impl Monitor {
         self.write_metrics();
     }
 
-    fn description(&mut self) -> &mut Description {
-        match &mut self.phase {
-            Phase::Setup(setup) => &mut setup.description,
-            Phase::Running(running) => &mut running.description,
-        }
-    }
-
-    fn answer(&mut self, query: Query) -> Result<Option<Value>, Fault> {
-        Ok(Some(match query {
-            Query::Instance => {
-                let state = self.running().map_or("Not started", |running| {
-                    if running.machine.is_paused() {
-                        "Paused"
-                    } else {
-                        "Running"
-                    }
-                });
-                json!({"id": self.logger.id(), "state": state, "vmm_version": INTERFACE_VERSION, "app_name": "Firecracker"})
-            }
-            Query::Version => {
-                json!({"firecracker_version": INTERFACE_VERSION, "jumpjack_version": env!("CARGO_PKG_VERSION")})
-            }
-            Query::WholeConfig => self.description().as_config_file(),
-            Query::MachineConfig => json!(self.description().machine_config),
-            Query::Balloon => json!(self.description().balloon()?),
-            Query::Metadata(request) => return self.metadata(request),
-        }))
-    }
-
-    fn metadata(&self, request: MetadataRequest) -> Result<Option<Value>, Fault> {
-        if self.running().is_some_and(|running| !running.has_mmds()) {
-            return Err(
-                Error::new("no interface of the guest reaches the metadata service")
-                    .help("send PUT /mmds/config before the boot")
-                    .into(),
-            );
-        }
-        let mut store = self.store.lock().unwrap_or_else(PoisonError::into_inner);
-        let stored = match request {
-            MetadataRequest::Get => return Ok(Some(store.get())),
-            MetadataRequest::Put(value) => store.put(value),
-            MetadataRequest::Patch(value) => store.patch(value),
+    fn view(&self) -> View {
+        let (state, description) = match &self.phase {
+            Phase::Setup(setup) => ("Not started", &setup.description),
+            Phase::Running(it) if it.machine.is_paused() => ("Paused", &it.description),
+            Phase::Running(it) => ("Running", &it.description),
         };
-        stored.map(|()| None).map_err(|error| match error {
-            StoreError::TooLarge { .. } => {
-                Fault::TooLarge(Error::new(error).help("store less, or raise --mmds-size-limit"))
-            }
-            StoreError::Empty => Error::new(error).help("send PUT /mmds first").into(),
-        })
+        View {
+            id: self.logger.id(),
+            state,
+            description: description.clone(),
+            store: self
+                .running()
+                .is_none_or(Running::has_mmds)
+                .then(|| self.store.clone()),
+        }
     }
 }

@@ -52,7 +52,7 @@ impl Running {
         match command {
             Command::Randomization => return Ok(Some(self.randomization())),
             Command::BalloonStatistics => return self.balloon_statistics().map(Some),
-            Command::Pause => self.machine.pause(),
+            Command::Pause => self.machine.pause()?,
             Command::Resume => self.machine.resume()?,
             Command::CtrlAltDel => self.machine.press_ctrl_alt_del()?,
             Command::Drive(patch) => self.patch_drive(patch)?,
@@ -89,7 +89,7 @@ impl Running {
         }
         if let Some(path) = patch.path_on_host {
             self.machine
-                .replace_drive(&drive.drive_id, drive.open_file(&path)?)?;
+                .replace_drive(&drive.drive_id, drive.open_replacement(&path)?)?;
             drive.path_on_host = Some(path);
         }
         drive.rate_limiter = LimiterBody::patched(drive.rate_limiter, patch.rate_limiter);

@@ -1,5 +1,6 @@
 //! A microVM before its boot. A setting that is refused changes nothing.
 
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use jumpjack_error::{Context, Error, Result};
@@ -31,7 +32,7 @@ impl Setup {
         let mut machine = MachineConfig::default();
         machine.boot_timer = options.boot_timer;
         machine.trace = options.trace.clone();
-        machine.confine = options.confine.clone();
+        (machine.confine, machine.on_stuck) = (options.confine.clone(), options.on_stuck);
         Self {
             description: Description::default(),
             machine,
@@ -79,6 +80,15 @@ impl Setup {
         Ok(())
     }
 
+    pub fn sockets(&self) -> (Option<&Path>, Vec<&Path>) {
+        let vsock = self.description.vsock.as_ref().map(|it| &*it.uds_path);
+        let drives = self.machine.drives.iter();
+        (
+            vsock,
+            drives.filter_map(|drive| drive.storage.socket()).collect(),
+        )
+    }
+
     fn set_machine(&mut self, settings: MachineSettings) -> Result<()> {
         settings.apply(&mut self.machine)?;
         self.description.machine_config = settings;
@@ -100,10 +110,13 @@ impl Setup {
             ))
             .help("set is_root_device on one drive only"));
         }
-        let drive = body.open()?;
         let place = bodies
             .iter()
             .position(|other| other.drive_id == body.drive_id);
+        // An NBD server may take only one connection, and end when that is closed.
+        let same_export = (place.filter(|&place| bodies[place].has_same_export(&body)))
+            .map(|place| self.machine.drives[place].storage.clone());
+        let drive = body.open(same_export)?;
         put(bodies, place, body);
         put(&mut self.machine.drives, place, drive);
         bodies.sort_by_key(|drive| !drive.is_root_device);
@@ -240,7 +253,8 @@ impl Setup {
         let mmds = self.connect_mmds(store)?;
         let mut machine = Machine::restore(
             &self.machine,
-            (&snapshot, memory),
+            &snapshot,
+            memory,
             console,
             body.clock_realtime,
         )?;

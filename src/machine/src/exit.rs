@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use jumpjack_error::Result;
 pub use jumpjack_error::report::GuestExit as Exit;
 
-use crate::devices::wakeup::Wakeup;
+use crate::wakeup::Wakeup;
 
 /// Where any thread can end the machine. The first reason given stands.
 pub(crate) struct Ending {

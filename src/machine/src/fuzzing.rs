@@ -2,17 +2,16 @@
 
 use jumpjack_base::InputFile;
 use jumpjack_rando::fuzzing::MemoryFile;
-use serde_json::Value;
+use zerocopy::IntoBytes;
 
-use crate::boot::{self, Platform};
-use crate::devices::interrupt::Line;
-use crate::devices::serial::{FIRST_PORT, LAST_PORT, SerialPort};
-pub use crate::devices::virtio::fuzzing::{Kind, device};
-use crate::devices::virtio::fuzzing::{restore, saved};
+use crate::arch::boot::{self, Platform};
+use crate::arch::legacy::serial::{FIRST_PORT, LAST_PORT, SerialPort};
+use crate::irq::Line;
 use crate::memory::FreshMemory;
-use crate::{BootSource, Console, MachineConfig, MemoryMap, Snapshot};
-
-const HEADER: usize = 32;
+pub use crate::virtio::block::{nbd_server, nbd_server_seeds};
+pub use crate::virtio::fuzzing::{Kind, device};
+use crate::virtio::fuzzing::{restore, saved};
+use crate::{BootSource, Console, MachineConfig, MemoryMap, SNAPSHOT_VERSION, Snapshot};
 
 /// A vmlinux or a bzImage, put in memory beside an initrd with all the boot's structures.
 pub fn boot(kernel: &[u8]) -> bool {
@@ -39,52 +38,60 @@ pub fn boot(kernel: &[u8]) -> bool {
 /// would stop nearly every input. Says whether every device took its state.
 pub fn state_file(bytes: &[u8]) -> bool {
     let read = |bytes: &[u8]| Snapshot::read(&MemoryFile::new(bytes).path());
-    let Ok(snapshot) =
-        read(bytes).or_else(|_| read(&sealed(bytes.get(HEADER..).unwrap_or_default())))
-    else {
+    let version = bytes.get(16).copied().unwrap_or_default().into();
+    let body = bytes.get(header_size(version)..).unwrap_or_default();
+    let Ok(snapshot) = read(bytes).or_else(|_| read(&sealed(version, body))) else {
         return false;
     };
     let mut console = Console::standard_streams().expect("they are open");
     console.output = std::fs::File::create("/dev/null")
         .expect("it is there")
         .into();
-    if let Ok(serial) = SerialPort::new(Line::new(|_| {}), &console, Some(&snapshot.devices.serial))
-    {
+    if let Ok(serial) = SerialPort::new(
+        Line::Counted(Default::default()),
+        &console,
+        Some(&snapshot.state.devices.serial),
+    ) {
         (FIRST_PORT..=LAST_PORT).for_each(|port| serial.write(port, serial.read(port)));
     }
-    let states = snapshot.devices.virtio.iter().take(Kind::ALL.len());
+    let states = snapshot.state.virtio.iter().take(Kind::ALL.len());
     states.fold(true, |so_far, state| so_far & restore(state))
 }
 
-/// Sound inputs for [`state_file`], made from a real one: for each device, one that has only that.
+/// Sound inputs for [`state_file`], made from a real one in format 1: that in each earlier format, and
+/// for each device one in today's that has only that device.
 pub fn state_file_seeds(real: &[u8]) -> Vec<Vec<u8>> {
-    let mut body: Value = serde_json::from_slice(&real[HEADER..]).expect("it is sound");
-    body["vcpus"] = Value::Array(Vec::new());
+    let mut state = Snapshot::read(&MemoryFile::new(real).path())
+        .expect("it is sound")
+        .state;
+    state.vcpus.clear();
     let with_device = |kind| {
-        body["devices"]["virtio"] = serde_json::json!([saved(kind)]);
-        sealed(body.to_string().as_bytes())
+        state.virtio = vec![saved(kind)];
+        sealed(
+            SNAPSHOT_VERSION,
+            &serde_json::to_vec(&state).expect("it is plain data"),
+        )
     };
+    let earlier = [real.to_vec(), sealed(2, &real[header_size(1)..])];
     Kind::ALL
         .map(with_device)
         .into_iter()
-        .chain([real.to_vec(), in_format_2(real)])
+        .chain(earlier)
         .collect()
 }
 
-fn in_format_2(format_1: &[u8]) -> Vec<u8> {
-    let (header, body) = format_1.split_at(HEADER);
-    let mut bytes = [header, &64_u64.to_le_bytes(), &[0; 24], body].concat();
-    bytes[16] = 2;
-    bytes
+fn header_size(version: u32) -> usize {
+    if version == 1 { 32 } else { 64 }
 }
 
-fn sealed(body: &[u8]) -> Vec<u8> {
-    let (checksum, length) = (crc32fast::hash(body), body.len() as u64);
-    [
-        &b"jumpjack state\r\n\x01\0\0\0"[..],
-        &checksum.to_le_bytes(),
-        &length.to_le_bytes(),
-        body,
+fn sealed(version: u32, body: &[u8]) -> Vec<u8> {
+    let (checksum, size) = (crc32fast::hash(body), header_size(version));
+    let mut bytes = [
+        &b"jumpjack state\r\n"[..],
+        [version, checksum].as_bytes(),
+        [body.len(), size].as_bytes(),
     ]
-    .concat()
+    .concat();
+    bytes.resize(size, 0);
+    [&bytes, body].concat()
 }

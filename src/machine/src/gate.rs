@@ -1,9 +1,11 @@
 //! Pausing. Every thread that changes the guest's state does so from inside one gate.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, Thread, ThreadId};
+use std::time::{Duration, Instant};
 
-use crate::cpu::kick_intervals;
+use crate::deadline::backoff;
 use crate::lock;
 
 #[derive(Default)]
@@ -17,41 +19,51 @@ pub(crate) struct Gate {
 
 #[derive(Default)]
 struct State {
-    inside: usize,
+    inside: Vec<Thread>,
     is_abandoned: bool,
 }
 
 /// Keeps a pause waiting until it is dropped.
-pub(crate) struct Pass<'a>(&'a Gate);
+pub(crate) struct Pass<'a>(&'a Gate, ThreadId);
 
 impl Gate {
     /// Waits while the machine is paused. Gives nothing if it ends that way.
     pub fn enter(&self) -> Option<Pass<'_>> {
         let must_wait = |state: &mut State| self.is_closed() && !state.is_abandoned;
         let state = self.opened.wait_while(lock(&self.state), must_wait);
-        let mut state = state.unwrap_or_else(PoisonError::into_inner);
-        (!self.is_closed()).then(|| {
-            state.inside += 1;
-            Pass(self)
-        })
+        self.admit(state.unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Gives nothing while the machine is paused.
+    pub fn try_enter(&self) -> Option<Pass<'_>> {
+        self.admit(lock(&self.state))
+    }
+
+    fn admit(&self, mut state: MutexGuard<State>) -> Option<Pass<'_>> {
+        let thread = (!self.is_closed()).then(thread::current)?;
+        let pass = Pass(self, thread.id());
+        state.inside.push(thread);
+        Some(pass)
     }
 
     pub fn is_closed(&self) -> bool {
         self.is_closed.load(Ordering::SeqCst)
     }
 
-    /// Returns once every thread has left, calling `hurry` until then.
-    pub fn close(&self, hurry: impl Fn()) {
-        let mut state = lock(&self.state);
+    /// Closes it, and calls `hurry` until every thread has left or `patience` has run out. Returns the
+    /// threads that are still inside.
+    pub fn close(&self, patience: Duration, hurry: impl Fn()) -> Vec<Thread> {
+        let (mut state, started) = (lock(&self.state), Instant::now());
         self.is_closed.store(true, Ordering::SeqCst);
-        for interval in kick_intervals() {
-            if state.inside == 0 {
+        for interval in backoff() {
+            if state.inside.is_empty() || started.elapsed() >= patience {
                 break;
             }
             hurry();
             let woken = self.emptied.wait_timeout(state, interval);
             state = woken.unwrap_or_else(PoisonError::into_inner).0;
         }
+        state.inside.clone()
     }
 
     pub fn open(&self) {
@@ -70,8 +82,8 @@ impl Gate {
 impl Drop for Pass<'_> {
     fn drop(&mut self) {
         let mut state = lock(&self.0.state);
-        state.inside -= 1;
-        if state.inside == 0 && self.0.is_closed() {
+        state.inside.retain(|thread| thread.id() != self.1);
+        if state.inside.is_empty() && self.0.is_closed() {
             self.0.emptied.notify_all();
         }
     }
@@ -80,8 +92,6 @@ impl Drop for Pass<'_> {
 #[cfg(test)]
 mod tests {
     use std::sync::atomic::AtomicUsize;
-    use std::thread;
-    use std::time::Duration;
 
     use super::*;
 
@@ -101,7 +111,7 @@ mod tests {
                 while work.load(Ordering::SeqCst) == before {
                     thread::yield_now();
                 }
-                gate.close(|| {});
+                assert!(gate.close(Duration::MAX, || {}).is_empty());
                 let at_pause = work.load(Ordering::SeqCst);
                 thread::sleep(Duration::from_micros(200));
                 assert_eq!(work.load(Ordering::SeqCst), at_pause);

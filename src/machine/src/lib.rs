@@ -2,7 +2,7 @@
 //!
 //! ```no_run
 //! use jumpjack_machine::{BootSource, Console, Exit, Machine, MachineConfig};
-//! use jumpjack_rando::InputFile;
+//! use jumpjack_base::InputFile;
 //!
 //! let source = BootSource::new(InputFile::open("microvm.prepared")?);
 //! let machine = Machine::start(&MachineConfig::default(), &source, Console::standard_streams()?)?;
@@ -10,52 +10,58 @@
 //! # Ok::<(), jumpjack_error::Error>(())
 //! ```
 
-mod boot;
+mod arch;
+mod bus;
 mod config;
-mod cpu;
-mod devices;
+mod console;
+mod deadline;
 mod exit;
 mod file_lock;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod gate;
+mod irq;
+mod kick;
 mod kvm;
 mod limiter;
+mod log_budget;
 mod machine;
 mod memory;
-mod memory_map;
 mod metrics;
+mod randomization;
 mod snapshot;
 mod socket;
 mod sparse;
+mod virtio;
+mod wakeup;
 
 use std::io;
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
-pub use boot::{EntropyBits, Randomization};
+pub use arch::cpu::{BitChange, CpuTemplate, LeafChange};
+pub use arch::memory_map::MemoryMap;
 pub use config::{
-    Balloon, BootSource, Drive, Entropy, HugePages, Interface, MacAddress, MachineConfig, Root,
-    Topology, Vsock,
+    Balloon, BootSource, CacheMode, Drive, Entropy, HugePages, Interface, MacAddress,
+    MachineConfig, Root, Topology, Vsock,
 };
-pub use cpu::{BitChange, CpuTemplate, LeafChange};
-pub use devices::console::Console;
-pub use devices::virtio::balloon::BalloonStatistics;
-pub use devices::virtio::block::{BlockBackend, CacheMode, FileBackend};
-pub use devices::virtio::buffers::Buffers;
-pub use devices::virtio::net::Tap;
-pub use devices::wakeup::{Wakeup, wait};
+pub use console::Console;
 pub use exit::Exit;
 pub use file_lock::{Access, FileLock};
 use jumpjack_error::{Context, Result};
 pub use limiter::{RateLimit, TokenBucket};
 pub use machine::{Confine, Machine, ThreadKind};
-pub use memory_map::MemoryMap;
 pub use metrics::Metrics;
+pub use randomization::{EntropyBits, Randomization};
 use rustix::rand::{GetRandomFlags, getrandom};
 pub use snapshot::{
     MemorySource, SNAPSHOT_VERSION, Snapshot, SnapshotKind, check_snapshot, describe_snapshot_file,
     merge_diffs, snapshot_version,
 };
 pub use socket::listen;
+pub use virtio::balloon::BalloonStatistics;
+pub use virtio::block::Storage;
+pub use virtio::net::Tap;
+pub use wakeup::{Wakeup, wait};
 
 /// Fresh bytes from the operating system.
 fn random_bytes<const N: usize>() -> Result<[u8; N]> {
@@ -78,10 +84,17 @@ fn check_call(result: i32) -> io::Result<i32> {
 }
 
 /// Locks a mutex. A panic in one thread ends the machine, so poison has nothing to protect.
-fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .unwrap_or_else(std::sync::PoisonError::into_inner)
+fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// As [`lock`], unless another thread holds it.
+fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
+    }
 }
 
 /// Converts an offset or a size in guest memory.

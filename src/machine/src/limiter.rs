@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
+use crate::snapshot::schema::virtio as schema;
 
 /// A throttled device rests this long, so that it wakes for a batch and not for each request.
 const REST: Duration = Duration::from_millis(10);
@@ -30,8 +30,8 @@ pub struct RateLimit {
 }
 
 /// What a bucket has given out.
-#[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Spent {
+#[derive(Debug, Default, Clone, Copy)]
+struct Spent {
     burst: u64,
     /// The time until it is full again. A request larger than the bucket takes it past empty.
     debt_ns: u64,
@@ -158,13 +158,14 @@ impl Limiter {
         self.retry.take()
     }
 
-    pub fn save(&self) -> [Spent; 2] {
-        self.buckets.each_ref().map(|bucket| bucket.spent)
+    pub fn save(&self) -> schema::Limiter {
+        let save = |Spent { burst, debt_ns }| schema::Bucket { burst, debt_ns };
+        self.buckets.each_ref().map(|bucket| save(bucket.spent))
     }
 
-    pub fn restore(&mut self, spent: [Spent; 2]) {
-        for (bucket, spent) in self.buckets.iter_mut().zip(spent) {
-            bucket.spent = spent;
+    pub fn restore(&mut self, saved: &schema::Limiter) {
+        for (bucket, &schema::Bucket { burst, debt_ns }) in self.buckets.iter_mut().zip(saved) {
+            bucket.spent = Spent { burst, debt_ns };
         }
     }
 }
@@ -247,7 +248,7 @@ mod tests {
         let limit = bytes(bucket(1, 1_000_000, 100));
         let (mut first, mut second) = (Limiter::new(limit), Limiter::new(limit));
         assert!(first.admit(101));
-        second.restore(first.save());
+        second.restore(&first.save());
         assert!(!second.admit(50));
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jumpjack_telemetry::Counts;
 use serde::Serialize;
 
-use crate::devices::virtio::{balloon, block, entropy, mmio, net, vsock};
+use crate::virtio::{balloon, block, core, entropy, net, vsock};
 
 /// Groups of counts, under the keys of Firecracker's metrics.
 #[derive(Debug, Clone, Serialize)]
@@ -24,9 +24,9 @@ impl Default for Metrics {
         let mut metrics = Self(BTreeMap::new());
         for (group, counts) in groups {
             metrics.add(group, counts);
-            metrics.add(group, mmio::Stops::default().take());
+            metrics.add(group, core::Stops::default().take());
         }
-        metrics.add("interrupts", mmio::Interrupts::default().take());
+        metrics.add("interrupts", core::Interrupts::default().take());
         metrics
     }
 }

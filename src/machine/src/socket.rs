@@ -1,11 +1,12 @@
-//! Listening on a Unix socket.
+//! Listening on a Unix socket, and connecting to one.
 
 use std::io;
 use std::os::unix::fs::FileTypeExt;
-use std::os::unix::net::{UnixDatagram, UnixListener};
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::Path;
 
-use jumpjack_error::{Context, Error, Result};
+use jumpjack_error::{Context, Error, ErrorKind, Result};
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
 
 pub(crate) const MAX_PATH: usize = 107;
 
@@ -19,11 +20,23 @@ pub fn listen(path: &Path) -> Result<UnixListener> {
         .help("use a shorter or a relative path"));
     }
     let listener = UnixListener::bind(path).or_else(|error| match error.kind() {
-        io::ErrorKind::AddrInUse => Err(already_there(path)),
+        io::ErrorKind::AddrInUse => Err(already_there(path).with_kind(ErrorKind::Busy)),
         _ => Err(error).help("use a path in a folder that you can write to"),
     })?;
     listener.set_nonblocking(true)?;
     Ok(listener)
+}
+
+/// Connects without blocking, now or later. A listener whose backlog is full is not waited for.
+pub(crate) fn connect(path: &Path) -> io::Result<UnixStream> {
+    let socket = socket_with(
+        AddressFamily::UNIX,
+        SocketType::STREAM,
+        SocketFlags::NONBLOCK | SocketFlags::CLOEXEC,
+        None,
+    )?;
+    rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+    Ok(socket.into())
 }
 
 fn already_there(path: &Path) -> Error {

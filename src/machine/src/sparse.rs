@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use jumpjack_base::sparse;
 
-use crate::memory_map::PAGE;
+use crate::arch::memory_map::PAGE;
 use crate::to_usize;
 
 /// The runs of pages in the first `size` bytes that are not holes.

@@ -29,10 +29,27 @@ pub fn document() -> Value {
             "block",
             [vectored(), any(&["fdatasync"]), interrupts()].concat(),
         ),
+        (
+            "nbd",
+            [
+                any(&["preadv2", "recvfrom", "sendto"]),
+                connector(),
+                interrupts(),
+            ]
+            .concat(),
+        ),
+        ("watcher", any(&["recvfrom"])),
         ("net", [vectored(), interrupts()].concat()),
         (
             "vsock",
-            [vectored(), listener(), caller(), interrupts()].concat(),
+            [
+                vectored(),
+                any(&["epoll_ctl", "epoll_pwait"]),
+                listener(),
+                connector(),
+                interrupts(),
+            ]
+            .concat(),
         ),
         ("entropy", [any(&["getrandom"]), interrupts()].concat()),
         ("balloon", interrupts()),
@@ -110,8 +127,8 @@ fn listener() -> Rules {
     rules
 }
 
-fn caller() -> Rules {
-    let mut rules = any(&["connect", "epoll_ctl", "epoll_pwait"]);
+fn connector() -> Rules {
+    let mut rules = any(&["connect"]);
     let stream = SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC;
     rules.push(only("socket", &[(0, AF_UNIX), (1, stream), (2, 0)]));
     rules

@@ -41,9 +41,12 @@ pub fn restrict_to(paths: &[PathBuf]) -> Result<()> {
 }
 
 /// For a monitor without an API, to which nobody can name another file.
-pub fn restrict_to_open_files(vsock: Option<&Path>) -> Result<()> {
-    let folder = vsock.map(|path| Ok((open(&path.with_file_name("."))?, FOR_VSOCK)));
-    if restrict(folder.into_iter().collect::<Result<_>>()?)?.is_none() {
+pub fn restrict_to_open_files(vsock: Option<&Path>, nbd: &[&Path]) -> Result<()> {
+    // A server that restarts makes a new socket, so the right goes to the folder.
+    let sockets = nbd.iter().map(|&path| (path, AccessFs::ResolveUnix.into()));
+    let sockets = sockets.chain(vsock.map(|path| (path, FOR_VSOCK)));
+    let folders = sockets.map(|(path, rights)| Ok((open(&path.with_file_name("."))?, rights)));
+    if restrict(folders.collect::<Result<_>>()?)?.is_none() {
         log::warn!(
             "this host has no Landlock to keep the monitor from other files; {GET_LANDLOCK}"
         );

@@ -99,6 +99,7 @@ fn run(mut settings: Settings) -> Result<()> {
     settings.options.confine = Some(Arc::new(move |kind: ThreadKind| {
         confine(&for_machine, seccomp::name_of(kind))
     }));
+    settings.options.on_stuck = |error| std::process::exit(fail(error, 1).into());
     settings.options.after_request = wipe::stack_and_registers;
     if !settings.allowed_paths.is_empty() {
         settings.options.explain = allowed_paths::explain;
@@ -136,7 +137,7 @@ fn run(mut settings: Settings) -> Result<()> {
     );
     let start_server = |listener| {
         let confine = move || confine(&filters, seccomp::API);
-        Server::start_confined(
+        Server::start(
             listener,
             settings.payload_limit,
             confine,
@@ -148,7 +149,8 @@ fn run(mut settings: Settings) -> Result<()> {
         monitor.configure(file)?;
         if server.is_none() && settings.allowed_paths.is_empty() {
             load_time_zone();
-            allowed_paths::restrict_to_open_files(monitor.vsock_path())?;
+            let (vsock, nbd) = monitor.sockets();
+            allowed_paths::restrict_to_open_files(vsock, &nbd)?;
         }
         monitor.boot()?;
     }

@@ -16,8 +16,8 @@ pub const SOURCE: &str = include_str!(concat!(env!("OUT_DIR"), "/filters.json"))
 pub const API: &str = "api";
 /// A file must have these. The first also serves every thread that it has no filter for.
 const REQUIRED: [&str; 3] = ["vmm", API, "vcpu"];
-/// This thread takes no input, and keeps the built-in filter unless a file has one for it.
-const TIMER: &str = "timer";
+/// These make calls that no other thread may, and keep their built-in filters unless a file has them.
+const KEPT: [&str; 2] = ["timer", "nbd"];
 const MAX_FILE_KIB: u64 = 1024;
 /// Linux's limit.
 const MAX_INSTRUCTIONS: usize = 4096;
@@ -38,7 +38,9 @@ pub fn name_of(kind: ThreadKind) -> &'static str {
         ThreadKind::Vsock => "vsock",
         ThreadKind::Entropy => "entropy",
         ThreadKind::Balloon => "balloon",
-        ThreadKind::Timer => TIMER,
+        ThreadKind::Nbd => "nbd",
+        ThreadKind::Timer => "timer",
+        ThreadKind::Watcher => "watcher",
         _ => REQUIRED[0],
     }
 }
@@ -73,8 +75,11 @@ impl Filters {
             .map_err(|_| Error::new("it is not a compiled filter of Firecracker 1.15 or later"))?;
         let own =
             |(name, program): (String, Vec<u64>)| (name.to_lowercase().into(), program.into());
-        let timer = Self::built_in().0.into_iter().filter(|it| it.0 == TIMER);
-        let filters = Self(programs.into_iter().map(own).chain(timer).collect());
+        let kept = Self::built_in()
+            .0
+            .into_iter()
+            .filter(|it| KEPT.contains(&&*it.0));
+        let filters = Self(programs.into_iter().map(own).chain(kept).collect());
         for (name, program) in &filters.0 {
             if !BUILT_IN.iter().any(|(known, _)| known == name) {
                 return Err(Error::new(format!("there is no kind of thread \"{name}\"")));

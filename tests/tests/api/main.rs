@@ -4,6 +4,7 @@ mod chains;
 mod configuration;
 mod demands;
 mod drive_locks;
+mod endings;
 mod http;
 mod metadata;
 mod openapi;

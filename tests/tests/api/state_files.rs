@@ -41,7 +41,7 @@ fn a_damaged_or_foreign_state_file_is_refused_with_the_cause() {
             (whole[..20].to_vec(), "damaged"),
             (whole[..whole.len() - 1].to_vec(), "damaged"),
             (changed(0), "not a jumpjack state file"),
-            (changed(17), "format 514"),
+            (changed(17), "format 515"),
             (changed(whole.len() / 2), "checksum"),
             (firecrackers, "Firecracker's"),
         ] {
@@ -138,7 +138,7 @@ fn a_stored_snapshot_of_each_format_still_runs() {
             assert_eq!(run(stage, "first.state"), "b2");
             fs::remove_file(stage.path("first.state.vsock")).unwrap();
             assert_eq!(next_count(stage, "again"), "c3");
-            if format >= 2 {
+            if format == 2 {
                 snapshot_command(stage, "merge first.memory diff.memory").unwrap();
                 assert_eq!(run(stage, "diff.state"), "c3");
                 // Its monitor was killed as it began to merge this one into the memory file.
@@ -146,5 +146,5 @@ fn a_stored_snapshot_of_each_format_still_runs() {
             }
         });
     };
-    with_emulated_host(|_| {}, |_| with_network(|| (1..=2).for_each(check)));
+    with_emulated_host(|_| {}, |_| with_network(|| (1..=3).for_each(check)));
 }

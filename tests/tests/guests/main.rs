@@ -8,6 +8,7 @@ mod kaslr;
 mod limiters;
 mod machine;
 mod mmds;
+mod nbd;
 mod network;
 mod page_server;
 mod settings;

@@ -2,15 +2,18 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::IoSliceMut;
+use std::io::{IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use jumpjack_tests::{Snapshot, Stage, Vm};
+use jumpjack_tests::small::{furnish, tiny};
+use jumpjack_tests::{Monitor, Snapshot, Stage, Vm, tiny_guest, with_kvm};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use serde_json::{Value, json};
@@ -53,6 +56,80 @@ pub fn restore_through_server<'a>(stage: &'a Stage, snapshot: &Snapshot) -> (Vm<
     std::thread::spawn(move || Server::accept(&listener, memory, record).run());
     let backend = json!({"mem_backend": {"backend_type": "Uffd", "backend_path": socket}});
     (Vm::restore_with(stage, snapshot, backend), served)
+}
+
+/// Calls `body` with a new monitor, the request that loads a tiny guest through a page server, that
+/// server's socket, and the process that the monitor takes for the server.
+fn with_mortal_server(body: impl FnOnce(&Stage, Monitor, Value, UnixListener, Child)) {
+    let on_stage = |stage: &Stage| {
+        furnish(stage);
+        let parent = tiny(stage).launch();
+        parent.api.pause();
+        let files = json!({"snapshot_path": "state", "mem_file_path": "memory"});
+        parent.api.put("/snapshot/create", files).done();
+        drop(parent);
+
+        let listener = UnixListener::bind(stage.path("pages")).unwrap();
+        let (descriptor, mut command) = (listener.as_raw_fd(), Command::new("cat"));
+        // A socket's peer is the last process that has called listen.
+        // SAFETY: that call is safe between a fork and an exec, and takes no pointers.
+        unsafe { command.pre_exec(move || Ok(_ = libc::listen(descriptor, 1))) };
+        let process = command.stdin(std::process::Stdio::piped()).spawn().unwrap();
+        let backend = json!({"backend_type": "Uffd", "backend_path": "pages"});
+        let request = json!({"snapshot_path": "state", "mem_backend": backend, "resume_vm": true});
+        body(
+            stage,
+            Monitor::start(stage, &[]),
+            request,
+            listener,
+            process,
+        );
+    };
+    with_kvm(|_| {}, |_| Stage::here(on_stage));
+}
+
+#[track_caller]
+fn assert_ends_with(mut server: Child, monitor: Monitor) {
+    server.kill().unwrap();
+    server.wait().unwrap();
+    let outcome = monitor.wait();
+    assert!(
+        outcome.status == Some(1) && outcome.log.contains("\"pages\" has died"),
+        "{outcome}"
+    );
+}
+
+#[test]
+fn a_server_may_hang_up_but_its_death_ends_the_guest() {
+    with_mortal_server(|stage, mut monitor, request, listener, process| {
+        let memory = File::open(stage.path("memory")).unwrap();
+        let (_until_the_end, stand_in) = UnixStream::pair().unwrap();
+        std::thread::spawn(move || {
+            let mut server = Server::accept(&listener, memory, Arc::default());
+            server.monitor = stand_in;
+            server.run();
+        });
+        monitor.api.put("/snapshot/load", request).done();
+        assert_eq!(tiny_guest::count(&mut monitor), "a1");
+        assert_ends_with(process, monitor);
+    });
+}
+
+#[test]
+fn while_a_load_waits_for_pages_the_api_answers_and_the_servers_death_ends_the_monitor() {
+    with_mortal_server(|_, monitor, request, listener, process| {
+        let (mut loading, body) = (monitor.api.connect(), request.to_string());
+        let head = format!(
+            "PUT /snapshot/load HTTP/1.1\r\nContent-Length: {}",
+            body.len()
+        );
+        write!(loading.get_mut(), "{head}\r\n\r\n{body}").unwrap();
+        let (connection, _) = listener.accept().unwrap();
+        (&connection).read_exact(&mut [0]).unwrap();
+        assert_eq!(monitor.api.get("/").ok()["state"], "Not started");
+        drop(connection);
+        assert_ends_with(process, monitor);
+    });
 }
 
 struct Server {

@@ -10,10 +10,12 @@ mod landlock;
 mod leaks;
 mod memory;
 mod metadata;
+mod nbd;
 mod puppet;
 mod queues;
 mod seccomp;
 mod secrets;
+mod stalls;
 mod tracee;
 mod vsock;
 

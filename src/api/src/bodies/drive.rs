@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use jumpjack_error::{Context, Error, Result};
-use jumpjack_machine::{CacheMode, Drive, FileBackend, Root};
+use jumpjack_error::{Context, Error, ErrorKind, Result};
+use jumpjack_machine::{CacheMode, Drive, Root, Storage};
 use serde::{Deserialize, Serialize};
 
 use super::{Body, LimiterBody};
@@ -40,8 +40,8 @@ pub enum IoEngine {
 impl Body for DriveBody {}
 
 impl DriveBody {
-    /// Fills in the defaults, too.
-    pub(crate) fn open(&mut self) -> Result<Drive> {
+    /// Fills in the defaults, too. `storage` is the drive's, if that is open already.
+    pub(crate) fn open(&mut self, storage: Option<Storage>) -> Result<Drive> {
         refuse_if(self.socket.is_some(), "a vhost-user socket")?;
         let engine = self.io_engine.get_or_insert(IoEngine::Sync);
         refuse_if(
@@ -52,7 +52,10 @@ impl DriveBody {
         let path = self.path_on_host.as_ref().ok_or_else(|| {
             Error::new("it has no path_on_host").help("give the path of a raw disk image")
         })?;
-        let mut drive = Drive::new(&self.drive_id, self.open_file(path)?);
+        let mut drive = Drive::new(
+            &self.drive_id,
+            storage.map_or_else(|| Storage::open(path, self.reads_only()), Ok)?,
+        );
         drive.cache = match self.cache_type.get_or_insert(CacheType::Writeback) {
             CacheType::Unsafe => CacheMode::Unsafe,
             CacheType::Writeback => CacheMode::Writeback,
@@ -75,8 +78,28 @@ impl DriveBody {
         Ok(drive)
     }
 
-    pub(crate) fn open_file(&self, path: &Path) -> Result<FileBackend> {
-        FileBackend::open(path, self.is_read_only == Some(true))
+    fn reads_only(&self) -> bool {
+        self.is_read_only == Some(true)
+    }
+
+    fn is_remote(&self) -> bool {
+        self.path_on_host.as_deref().is_some_and(Storage::is_remote)
+    }
+
+    pub(crate) fn has_same_export(&self, other: &Self) -> bool {
+        self.is_remote()
+            && self.path_on_host == other.path_on_host
+            && self.reads_only() == other.reads_only()
+    }
+
+    /// For a running guest. Its threads are confined by then, and only an NBD drive's own may connect.
+    pub(crate) fn open_replacement(&self, path: &Path) -> Result<Storage> {
+        if self.is_remote() || Storage::is_remote(path) {
+            return Err(Error::new("a drive cannot be changed to or from an NBD export after the boot")
+                .with_kind(ErrorKind::Unsupported)
+                .help("give the export before the boot; to move it, start its server again on the same socket"));
+        }
+        Storage::open(path, self.reads_only())
     }
 }
 

@@ -22,6 +22,8 @@ pub(crate) struct Connection {
     has_sent_continue: bool,
     /// Input is then read and dropped, so that a client that is still sending gets its answer.
     is_closing: bool,
+    /// The minor HTTP version of a request whose response has yet to come. Nothing is read meanwhile.
+    unanswered: Option<u8>,
     pub last_active: Instant,
 }
 
@@ -35,6 +37,7 @@ impl Connection {
             output: Vec::new(),
             has_sent_continue: false,
             is_closing: false,
+            unanswered: None,
             last_active: Instant::now(),
         })
     }
@@ -44,21 +47,28 @@ impl Connection {
         let _ = self.stream.write_all(&response.encode(1, false));
     }
 
-    pub fn interest(&self) -> PollFd<'_> {
-        PollFd::new(
-            &self.stream,
-            if self.output.is_empty() {
-                PollFlags::IN
-            } else {
-                PollFlags::OUT
-            },
-        )
+    /// Nothing, while a response is awaited.
+    pub fn interest(&self) -> Option<PollFd<'_>> {
+        let events = if self.output.is_empty() {
+            PollFlags::IN
+        } else {
+            PollFlags::OUT
+        };
+        (self.unanswered.is_none()).then(|| PollFd::new(&self.stream, events))
     }
 
-    /// Does what can be done now, with `ask` answering each request. Returns false once it is over.
+    /// It is sent at the next [`Connection::advance`].
+    pub fn respond(&mut self, response: &Response) {
+        if let Some(minor_version) = self.unanswered.take() {
+            self.output = response.encode(minor_version, !self.is_closing);
+        }
+    }
+
+    /// Does what can be done now, and returns false once it is over. `ask` answers each request, at once
+    /// or through [`Connection::respond`].
     // It has a stack frame of its own, so that the caller can wipe it.
     #[inline(never)]
-    pub fn advance(&mut self, ask: impl Fn(&str, &str, &[u8]) -> Response) -> bool {
+    pub fn advance(&mut self, ask: impl Fn(&str, &str, &[u8]) -> Option<Response>) -> bool {
         let result = self.exchange(ask);
         self.last_active = Instant::now();
         match result {
@@ -70,7 +80,7 @@ impl Connection {
         }
     }
 
-    fn exchange(&mut self, ask: impl Fn(&str, &str, &[u8]) -> Response) -> io::Result<()> {
+    fn exchange(&mut self, ask: impl Fn(&str, &str, &[u8]) -> Option<Response>) -> io::Result<()> {
         if self.output.is_empty() {
             let mut bytes = [0; 8192];
             match self.stream.read(&mut bytes)? {
@@ -83,6 +93,9 @@ impl Connection {
             while !self.output.is_empty() {
                 let length = self.stream.write(&self.output)?;
                 self.output.drain(..length);
+            }
+            if self.unanswered.is_some() {
+                return Ok(());
             }
             if self.is_closing {
                 return self.stream.shutdown(Shutdown::Write);
@@ -98,10 +111,10 @@ impl Connection {
         }
     }
 
-    /// Answers the first request in the input. Returns `None` until more of it arrives.
+    /// Answers the first request in the input. Returns `None` until more of it, or its response, arrives.
     fn next_output(
         &mut self,
-        ask: impl Fn(&str, &str, &[u8]) -> Response,
+        ask: impl Fn(&str, &str, &[u8]) -> Option<Response>,
     ) -> Result<Option<Vec<u8>>, Box<dyn Error>> {
         let Some(head) = RequestHead::parse(&self.input, MAX_HEAD_SIZE)? else {
             return Ok(None);
@@ -118,8 +131,10 @@ impl Connection {
             return Ok(is_due.then(|| CONTINUE.to_vec()));
         };
         (self.has_sent_continue, self.is_closing) = (false, !head.keep_alive());
-        let output = ask(head.method, head.path, body).encode(head.minor_version, !self.is_closing);
+        let response = ask(head.method, head.path, body);
+        self.unanswered = response.is_none().then_some(head.minor_version);
+        let output = response.map(|it| it.encode(head.minor_version, !self.is_closing));
         self.input = self.input.split_off(head.size + size);
-        Ok(Some(output))
+        Ok(output)
     }
 }

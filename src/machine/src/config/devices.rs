@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use jumpjack_error::{Error, Result};
 
-use crate::devices::virtio::vsock::Endpoint;
-use crate::{BlockBackend, CacheMode, HugePages, MemoryMap, RateLimit, Tap};
+use crate::virtio::vsock::Endpoint;
+use crate::{HugePages, MemoryMap, RateLimit, Storage, Tap};
 
 /// A virtio block device.
 #[derive(Clone)]
@@ -16,7 +16,7 @@ pub struct Drive {
     /// Names the drive in logs, and is its serial number in the guest.
     pub id: String,
     /// Where its bytes are.
-    pub backend: Arc<dyn BlockBackend>,
+    pub storage: Storage,
     /// Whether the guest can flush.
     pub cache: CacheMode,
     /// Whether its file is left unlocked, so that other guests can write to it too.
@@ -29,16 +29,25 @@ pub struct Drive {
 
 impl Drive {
     /// A drive that is not the root, honours flushes, and is locked.
-    pub fn new(id: impl Into<String>, backend: impl BlockBackend + 'static) -> Self {
+    pub fn new(id: impl Into<String>, storage: Storage) -> Self {
         Self {
             id: id.into(),
-            backend: Arc::new(backend),
+            storage,
             cache: CacheMode::Writeback,
             is_shared: false,
             root: None,
             limit: RateLimit::default(),
         }
     }
+}
+
+/// Whether a guest can make its writes durable.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum CacheMode {
+    /// No flush is offered. Writes survive the monitor, but not a crash of the host.
+    Unsafe,
+    /// A flush returns once the data is on the host's disk.
+    Writeback,
 }
 
 /// Where on its drive the root file system is. The value is one word of the kernel command line.

@@ -6,7 +6,7 @@ mod boot;
 mod devices;
 
 pub use boot::BootSource;
-pub use devices::{Balloon, Drive, Entropy, Interface, MacAddress, Root, Vsock};
+pub use devices::{Balloon, CacheMode, Drive, Entropy, Interface, MacAddress, Root, Vsock};
 use jumpjack_error::{Error, Result};
 use jumpjack_telemetry::trace::Trace;
 
@@ -46,6 +46,9 @@ pub struct MachineConfig {
     /// Called once on each of the machine's threads, and last on the one that starts it. The guest
     /// runs only once every call has succeeded.
     pub confine: Option<Confine>,
+    /// Called if the machine has failed and its owner does not notice, because it waits for a page
+    /// that will never come. Only the end of the process frees it.
+    pub on_stuck: fn(Error),
 }
 
 impl Default for MachineConfig {
@@ -68,6 +71,7 @@ impl Default for MachineConfig {
             boot_timer: false,
             trace: Trace::default(),
             confine: None,
+            on_stuck: drop,
         }
     }
 }

@@ -1,26 +1,45 @@
-//! What the host can do to a machine that has started.
+//! What the host can do to a machine that has started. Nothing here waits without a deadline.
 
-use std::sync::Arc;
-
-use jumpjack_error::{Context, Error, Result};
+use jumpjack_error::{Context, Error, ErrorKind, Result};
 
 use super::{Machine, Parts};
-use crate::devices::virtio::balloon::{self, BalloonDevice};
-use crate::devices::virtio::block::{self, Block};
-use crate::devices::virtio::mmio::Transport;
-use crate::devices::virtio::net::{self, Net};
-use crate::{BalloonStatistics, BlockBackend, RateLimit, cpu};
+use crate::deadline::PATIENCE;
+use crate::kick::kick;
+use crate::virtio::balloon::{self, BalloonDevice};
+use crate::virtio::block::{self, Block};
+use crate::virtio::core::VirtioDevice;
+use crate::virtio::device_id;
+use crate::virtio::net::{self, Net};
+use crate::{BalloonStatistics, RateLimit, Storage};
 
 impl Machine {
-    /// Returns once the vCPUs and the devices have all stopped. The guest's clock goes on.
-    pub fn pause(&mut self) {
-        self.parts().gate.close(|| cpu::kick(&self.threads.vcpus));
+    /// Returns once the vCPUs have stopped and the devices are drained. The guest's clock goes on.
+    /// If that takes too long, it fails and the guest keeps running.
+    pub fn pause(&mut self) -> Result<()> {
+        let busy = (self.parts().gate).close(PATIENCE, || kick(&self.threads.vcpus));
+        if busy.is_empty() {
+            return Ok(());
+        }
+        self.parts().proceed();
+        let cause = |thread: &std::thread::Thread| match thread.name().unwrap_or_default() {
+            drive if drive.starts_with(block::GROUP) => {
+                format!("{drive} has requests that its storage has not answered")
+            }
+            other => format!("{other} is waiting for the guest's memory or for a drive"),
+        };
+        let causes = busy.iter().map(cause).collect::<Vec<_>>().join(", and ");
+        let seconds = PATIENCE.as_secs();
+        Err(Error::new(format!(
+            "the microVM did not pause within {seconds} s, and keeps running: {causes}"
+        ))
+        .with_kind(ErrorKind::TimedOut)
+        .help("check the disk, the NBD server or the page server, and try again"))
     }
 
     /// Lets a paused machine go on, unless another has used its drives since a snapshot.
     pub fn resume(&mut self) -> Result<()> {
         (self.drive_locks.take_back()).context(|| "the guest cannot resume")?;
-        self.parts().gate.open();
+        self.parts().proceed();
         Ok(())
     }
 
@@ -31,63 +50,70 @@ impl Machine {
 
     /// Presses Ctrl-Alt-Del on the guest's keyboard.
     pub fn press_ctrl_alt_del(&self) -> Result<()> {
-        self.parts().bus.press_ctrl_alt_del()
+        self.parts().legacy.press_ctrl_alt_del()
     }
 
-    /// Gives a drive other storage, and tells the guest if its size has changed.
-    pub fn replace_drive(&mut self, id: &str, backend: impl BlockBackend + 'static) -> Result<()> {
-        let backend = Arc::new(backend);
-        let device = self.threads.parts.device(block::GROUP, Some(id))?;
-        self.drive_locks.replace(id, &*backend, || {
-            device.with_device(|drive: &mut Block| drive.replace_backend(backend.clone()))
+    /// Gives a drive another file, and tells the guest if its size has changed. The file must be
+    /// read-only just if the drive is.
+    pub fn replace_drive(&mut self, id: &str, storage: Storage) -> Result<()> {
+        let drive = self.threads.parts.device(block::GROUP, Some(id))?;
+        self.drive_locks.replace(id, &storage, || {
+            block::replace_storage(drive, storage.clone())
+                .context(|| format!("cannot drain drive \"{id}\""))
         })
     }
 
     /// Changes the buckets that `limit` has.
     pub fn limit_drive(&self, id: &str, limit: RateLimit) -> Result<()> {
-        let device = self.parts().device(block::GROUP, Some(id));
-        device.map(|device| device.with_device(|drive: &mut Block| drive.update_limit(limit)))
+        let drive = self.parts().device(block::GROUP, Some(id))?;
+        drive.control(|drive: &mut Block| drive.update_limit(limit))
     }
 
     /// Changes the buckets that the two limits have.
     pub fn limit_interface(&self, id: &str, receive: RateLimit, transmit: RateLimit) -> Result<()> {
-        let device = self.parts().device(net::GROUP, Some(id));
-        device
-            .map(|device| device.with_device(|net: &mut Net| net.update_limits(receive, transmit)))
+        let interface = self.parts().device(net::GROUP, Some(id))?;
+        interface.control(|net: &mut Net| net.update_limits(receive, transmit))
     }
 
     /// Asks the guest to bring its balloon to this size.
     pub fn set_balloon_target(&self, mib: u32) -> Result<()> {
-        let device = self.parts().device(balloon::GROUP, None)?;
-        if !device.is_live() {
+        if !self.parts().device(balloon::GROUP, None)?.is_live()? {
             return Err(Error::new("the guest has not started its balloon")
                 .help("wait until it has booted; its kernel needs CONFIG_VIRTIO_BALLOON"));
         }
-        device.with_device(|balloon: &mut BalloonDevice| balloon.set_target(mib))
+        self.with_balloon(|balloon| balloon.set_target(mib))
     }
 
     /// Changes how often the guest is asked for statistics, but not whether it is.
     pub fn set_balloon_statistics_interval(&self, seconds: u16) -> Result<()> {
-        self.parts()
-            .device(balloon::GROUP, None)?
-            .with_device(|balloon: &mut BalloonDevice| balloon.set_statistics_interval(seconds))
+        self.with_balloon(|balloon| balloon.set_statistics_interval(seconds))
     }
 
     /// The latest statistics.
     pub fn balloon_statistics(&self) -> Result<BalloonStatistics> {
-        self.parts()
-            .device(balloon::GROUP, None)?
-            .with_device(|balloon: &mut BalloonDevice| balloon.statistics())
+        self.with_balloon(|balloon| balloon.statistics())
+    }
+
+    fn with_balloon<T>(&self, work: impl FnOnce(&mut BalloonDevice) -> Result<T>) -> Result<T> {
+        self.parts().device(balloon::GROUP, None)?.control(work)?
     }
 }
 
 impl Parts {
-    fn device(&self, group: &str, id: Option<&str>) -> Result<&Transport> {
-        let found = self.bus.virtio().iter().find(|device| device.is(group, id));
-        found.ok_or_else(|| {
-            let name = id.map(|id| format!(" \"{id}\"")).unwrap_or_default();
-            Error::new(format!("the guest has no {group} device{name}"))
-                .help("devices are added before the boot")
-        })
+    /// Ends a pause. The devices' threads do not wait at the gate, so they are woken.
+    fn proceed(&self) {
+        self.gate.open();
+        self.virtio_devices().for_each(VirtioDevice::notify);
+    }
+
+    fn device(&self, group: &str, name: Option<&str>) -> Result<&VirtioDevice> {
+        let id = device_id(group, name);
+        self.virtio_devices()
+            .find(|device| device.id() == id)
+            .ok_or_else(|| {
+                let name = name.map(|name| format!(" \"{name}\"")).unwrap_or_default();
+                Error::new(format!("the guest has no {group} device{name}"))
+                    .help("devices are added before the boot")
+            })
     }
 }

@@ -4,14 +4,15 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use jumpjack_error::{Context, Error, Result};
+use jumpjack_error::{Context, Error, ErrorKind, Result};
 
 use crate::file_lock::FileId;
-use crate::{Access, BlockBackend, Drive, FileLock};
+use crate::{Access, Drive, FileLock, Storage};
 
 /// The longest tick of Linux's timer, which is how finely it dates a write.
 const TICK: Duration = Duration::from_millis(10);
 
+#[derive(Default)]
 pub(super) struct DriveLocks(Vec<Image>);
 
 struct Image {
@@ -72,11 +73,11 @@ impl DriveLocks {
         }
     }
 
-    /// Locks `backend`, has `swap` give it to the drive, and only then lets go of the former one.
+    /// Locks `storage`, has `swap` give it to the drive, and only then lets go of the former one.
     pub fn replace(
         &mut self,
         drive_id: &str,
-        backend: &dyn BlockBackend,
+        storage: &Storage,
         swap: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let Some(old) = self.0.iter_mut().find(|it| it.drive_id == drive_id) else {
@@ -84,7 +85,7 @@ impl DriveLocks {
         };
         let mut new = Image {
             drive_id: drive_id.into(),
-            file: backend.file(),
+            file: storage.file(),
             lock: None,
             left: None,
             ..*old
@@ -110,8 +111,8 @@ impl Image {
     fn of(drive: &Drive) -> Self {
         Self {
             drive_id: drive.id.clone(),
-            file: drive.backend.file(),
-            access: match drive.backend.is_read_only() {
+            file: drive.storage.file(),
+            access: match drive.storage.is_read_only() {
                 true => Access::Read,
                 false => Access::Write,
             },
@@ -144,7 +145,7 @@ impl Image {
         };
         let lock = FileLock::take(file.clone(), self.access).map_err(|other| {
             let doing = if other == Access::Write { "writes to" } else { "reads" };
-            Error::new(format!("its image is in use: another drive or program {doing} it")).help(
+            Error::new(format!("its image is in use: another drive or program {doing} it")).with_kind(ErrorKind::Busy).help(
                 "give this guest a copy; if its file system is made for several hosts, set \"shared\": true on every drive that has the image",
             )
         })?;

@@ -16,12 +16,15 @@ use rustix::event::PollFlags;
 use threads::Threads;
 pub use threads::{Confine, ThreadKind};
 
-use crate::cpu::{self, Vcpu};
-use crate::devices::Bus;
+use crate::arch::cpu::{self, Vcpu};
+use crate::arch::legacy::LegacyDevices;
+use crate::bus::Buses;
 use crate::exit::Ending;
 use crate::gate::Gate;
 use crate::memory::Memory;
 use crate::snapshot::History;
+use crate::virtio::core::VirtioDevice;
+use crate::virtio::transport::Transport;
 use crate::{Exit, FileLock, Metrics, Randomization, wait};
 
 /// A microVM that has started. Dropping it stops the guest.
@@ -31,7 +34,6 @@ pub struct Machine {
     history: History,
     /// On the memory file that the guest runs from.
     mapped: Option<FileLock>,
-    /// After the threads, which write to the images until they end.
     drive_locks: DriveLocks,
 }
 
@@ -41,11 +43,19 @@ struct Parts {
     vm: Arc<VmFd>,
     vcpus: Vec<Mutex<Vcpu>>,
     vcpu_counters: cpu::Counters,
-    bus: Bus,
+    buses: Buses,
+    legacy: Arc<LegacyDevices>,
+    virtio: Vec<Arc<dyn Transport>>,
     gate: Gate,
     ending: Arc<Ending>,
     /// Last, so that it outlives all that KVM could write to it through.
     memory: Arc<Memory>,
+}
+
+impl Parts {
+    fn virtio_devices(&self) -> impl Iterator<Item = &VirtioDevice> {
+        self.virtio.iter().map(|transport| transport.device())
+    }
 }
 
 impl Machine {
@@ -73,15 +83,26 @@ impl Machine {
         }
     }
 
-    /// Stops the guest, and waits for the devices' last work, which is then in the next report.
+    /// Stops the guest, and waits a few seconds at most for the devices' last work, which is then in
+    /// the next report.
     pub fn stop(&mut self) {
-        self.threads.stop();
+        if !self.threads.stop() {
+            // A write may still be on its way, so the images stay locked until the process is gone.
+            std::mem::forget(std::mem::take(&mut self.drive_locks));
+        }
     }
 
     /// Adds what the vCPUs and the devices have counted since the last report.
     pub fn report(&self, metrics: &mut Metrics) {
         metrics.add("vcpu", self.parts().vcpu_counters.take());
-        self.parts().bus.report(metrics);
+        self.parts().legacy.report(metrics);
+        (self.parts().virtio_devices()).for_each(|device| device.report(metrics));
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        self.stop();
     }
 }
 

@@ -5,15 +5,16 @@ use std::path::Path;
 use jumpjack_error::{Context, Error, Result};
 
 use super::Machine;
-use crate::cpu::VcpuState;
-use crate::devices::virtio::block::{self, Block};
-use crate::kvm::VmState;
-use crate::snapshot::{Destination, Stamp};
-use crate::{Snapshot, SnapshotKind, lock};
+use crate::arch::{cpu, vm};
+use crate::snapshot::Destination;
+use crate::snapshot::schema::virtio::Attached;
+use crate::snapshot::schema::{Stamp, State};
+use crate::virtio::block;
+use crate::{SnapshotKind, lock};
 
 impl Machine {
     /// Writes a snapshot of a paused machine, and lets go of its drives for a clone to use. If none
-    /// does, it can go on as if nothing had happened. `setup` is kept for [`Snapshot::setup`].
+    /// does, it can go on as if nothing had happened. `setup` is kept for [`crate::Snapshot::setup`].
     pub fn save(
         &mut self,
         kind: SnapshotKind,
@@ -31,33 +32,30 @@ impl Machine {
         let destination = Destination::open(state_path, memory_path, drives, mapped)?;
         // The snapshot counts on the drives, so what is durable must be so before it is.
         for drive in parts
-            .bus
-            .virtio()
-            .iter()
-            .filter(|device| device.group() == block::GROUP)
+            .virtio_devices()
+            .filter(|it| it.group() == block::GROUP)
         {
-            drive
-                .with_device(|drive: &mut Block| drive.flush_if_durable())
-                .context(|| format!("cannot flush {}", drive.name()))?;
+            block::flush(drive).context(|| format!("cannot flush {}", drive.id()))?;
         }
-        let snapshot = Snapshot {
+        let vcpus = (parts.vcpus.iter()).map(|vcpu| cpu::save_vcpu(&parts.kvm, &lock(vcpu)));
+        let virtio = parts.virtio.iter().map(|transport| Attached {
+            id: transport.device().id(),
+            core: transport.device().save(),
+            transport: transport.save(),
+        });
+        let state = State {
             setup,
             stamp: Stamp::new()?,
-            randomization: self.randomization.clone(),
-            vcpus: parts
-                .vcpus
-                .iter()
-                .map(|vcpu| VcpuState::save(&parts.kvm, &lock(vcpu)))
-                .collect::<Result<_>>()?,
-            vm: VmState::save(&parts.vm)?,
-            devices: parts.bus.save(),
+            randomization: self.randomization.save(),
+            vcpus: vcpus.collect::<Result<_>>()?,
+            vm: vm::save(&parts.vm)?,
+            devices: parts.legacy.save(),
+            virtio: virtio.collect(),
             chain: None,
             journal_bases: Vec::new(),
-            journal: None,
-            former: None,
         };
         let changed = parts.memory.changed_pages(&parts.vm)?;
-        destination.write(snapshot, kind, (&parts.memory, changed), &mut self.history)?;
+        destination.write(state, kind, (&parts.memory, changed), &mut self.history)?;
         changed.clear();
         self.drive_locks.let_go();
         Ok(())

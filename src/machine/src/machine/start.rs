@@ -7,20 +7,23 @@ use std::time::{Duration, Instant};
 use jumpjack_base::spawn_beside;
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_rando::Mode;
-use jumpjack_telemetry::trace::Trace;
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{Kvm, VmFd};
 
 use super::drive_locks::DriveLocks;
-use super::threads::Roster;
+use super::threads::{ThreadPlan, watch_page_server};
 use super::{Machine, Parts};
-use crate::boot::{self, Platform};
-use crate::cpu::{CpuModel, Offer, Vcpu, restore_vcpus};
-use crate::devices::{BootTimer, Bus, BusState, Doorbell, VirtioDevices};
+use crate::arch::boot::{self, Platform};
+use crate::arch::cpu::{CpuModel, Offer, Vcpu, restore_vcpus};
+use crate::arch::legacy::{BootTimer, LegacyDevices, Wiring};
+use crate::arch::vm;
+use crate::bus::Buses;
 use crate::exit::Ending;
 use crate::gate::Gate;
+use crate::kvm::IoEvent;
 use crate::memory::{FreshMemory, Memory};
-use crate::snapshot::{History, map_memory};
+use crate::snapshot::{History, map_memory, schema};
+use crate::virtio::set::DeviceSet;
 use crate::{BootSource, Console, MachineConfig, MemorySource, Randomization, Snapshot, kvm};
 
 fn join<T>(thread: thread::ScopedJoinHandle<T>) -> T {
@@ -34,6 +37,15 @@ struct NewVm {
     vcpus: Vec<Vcpu>,
 }
 
+/// Devices that are not yet connected to a VM.
+struct NewDevices<'a> {
+    config: &'a MachineConfig,
+    console: Console,
+    boot_timer: Option<BootTimer>,
+    virtio: DeviceSet<'a>,
+    saved: Option<&'a schema::State>,
+}
+
 impl Machine {
     /// Loads the kernel and starts the guest.
     pub fn start(config: &MachineConfig, source: &BootSource, console: Console) -> Result<Self> {
@@ -45,27 +57,25 @@ impl Machine {
 
     fn boot(config: &MachineConfig, source: &BootSource, console: Console) -> Result<Self> {
         let trace = &config.trace;
-        let boot_timer = config.boot_timer.then(BootTimer::start);
+        let devices = NewDevices::new(config, console, None)?;
         let drive_locks = DriveLocks::take(&config.drives)?;
-        let virtio = VirtioDevices::new(config)?;
         let platform = Platform {
             memory: config.memory,
             topology: config.topology,
-            devices: virtio.slots(),
-            root: virtio.root(),
+            devices: devices.virtio.slots(),
+            root: devices.virtio.root.clone(),
         };
         let mut memory = FreshMemory::new(config)?;
-        let (slots, doorbells) = (memory.slots(), virtio.doorbells());
-
-        let roster = Roster::new(config, &virtio, &console);
+        let (slots, io_events) = (memory.slots(), devices.virtio.io_events());
+        let plan = ThreadPlan::new(config, &devices.virtio, &devices.console);
 
         // KVM's set-up mostly waits, so it hides behind the loading of the kernel.
         let (loaded, load_time, created, waiting) = thread::scope(|scope| {
             let create =
-                || trace.time("KVM set-up", || NewVm::for_boot(config, &slots, &doorbells));
+                || trace.time("KVM set-up", || NewVm::for_boot(config, &slots, &io_events));
             let creating = spawn_beside(scope, create);
             // Not on that thread, which may have set its affinity, and not on this one, which loads.
-            let spawning = thread::Builder::new().spawn_scoped(scope, || roster.spawn());
+            let spawning = thread::Builder::new().spawn_scoped(scope, || plan.spawn());
             let started = Instant::now();
             let loaded = boot::load(source, &platform, &mut memory, trace);
             (
@@ -83,10 +93,9 @@ impl Machine {
         }
         let parts = trace.time("devices", || {
             new.vcpus[0].enter_kernel(loaded.entry, loaded.protocol)?;
-            let devices = (virtio, boot_timer, trace.clone());
-            let mut parts = new.with_devices(memory.share()?, &console, devices, None)?;
+            let parts = devices.connect(new, memory.share(), Arc::new(Ending::new()?))?;
             parts
-                .bus
+                .legacy
                 .explain_panics(&parts.memory, loaded.needs.clone());
             Ok::<_, Error>(parts)
         })?;
@@ -105,38 +114,40 @@ impl Machine {
     /// machine had. With `catch_up`, the guest's clock jumps by the time since the snapshot.
     pub fn restore(
         config: &MachineConfig,
-        (snapshot, memory): (&Snapshot, &MemorySource),
+        snapshot: &Snapshot,
+        memory: &MemorySource,
         console: Console,
         catch_up: bool,
     ) -> Result<Self> {
-        let (had, has) = (snapshot.vcpus.len(), config.topology.vcpus);
+        let saved = &snapshot.state;
+        let (had, has) = (saved.vcpus.len(), config.topology.vcpus);
         if had != usize::from(has) {
             return Err(Error::new(format!(
                 "the snapshot has {had} vCPUs, and the machine has {has}"
             )));
         }
-        let boot_timer = config.boot_timer.then(BootTimer::start);
-        let virtio = VirtioDevices::new(config)?;
-        let waiting = Roster::new(config, &virtio, &console).spawn()?;
-        let (memory, mapped) = map_memory(config, memory, snapshot)?;
-        let kvm = kvm::open()?;
-        let vm = kvm::create(&kvm, &memory.slots(), &virtio.doorbells())?;
-        let passed = || match catch_up {
-            true => snapshot.vm.age(),
-            false => Duration::ZERO,
+        let devices = NewDevices::new(config, console, Some(saved))?;
+        let waiting = ThreadPlan::new(config, &devices.virtio, &devices.console).spawn()?;
+        let ending = Arc::new(Ending::new()?);
+        let assemble = || {
+            let watch = |server| watch_page_server(server, config, ending.clone());
+            let (memory, mapped) = map_memory(config, memory, snapshot, watch)?;
+            let kvm = kvm::open()?;
+            let vm = vm::create(&kvm, &memory.slots(), &devices.virtio.io_events())?;
+            let passed = || match catch_up {
+                true => vm::age(&saved.vm),
+                false => Duration::ZERO,
+            };
+            let vcpus = restore_vcpus(&vm, &saved.vcpus, passed)?;
+            vm::restore(&vm, &saved.vm, passed())?;
+            let parts = devices.connect(NewVm { kvm, vm, vcpus }, memory, ending.clone())?;
+            parts.gate.close(Duration::ZERO, || {});
+            Ok::<_, Error>((waiting.start(parts)?, mapped))
         };
-        let vcpus = restore_vcpus(&vm, &snapshot.vcpus, passed)?;
-        snapshot.vm.restore(&vm, passed())?;
-        let parts = NewVm { kvm, vm, vcpus }.with_devices(
-            memory,
-            &console,
-            (virtio, boot_timer, config.trace.clone()),
-            Some(&snapshot.devices),
-        )?;
-        parts.gate.close(|| {});
+        let (threads, mapped) = assemble().inspect_err(|_| ending.stop())?;
         Ok(Self {
-            threads: waiting.start(parts)?,
-            randomization: snapshot.randomization.clone(),
+            threads,
+            randomization: snapshot.randomization(),
             history: History::after(snapshot),
             mapped,
             drive_locks: DriveLocks::take_free(&config.drives),
@@ -149,10 +160,10 @@ impl NewVm {
     fn for_boot(
         config: &MachineConfig,
         slots: &[kvm_userspace_memory_region],
-        doorbells: &[Doorbell],
+        io_events: &[IoEvent],
     ) -> Result<(Self, bool)> {
         let kvm = kvm::open()?;
-        let vm = kvm::create(&kvm, slots, doorbells)?;
+        let vm = vm::create(&kvm, slots, io_events)?;
         config.cpu_template.check_capabilities(&kvm)?;
         let model = CpuModel::new(Offer::of_host(&kvm)?, config)?;
         let create = |number| {
@@ -164,20 +175,40 @@ impl NewVm {
             .collect::<Result<_>>()?;
         Ok((Self { kvm, vm, vcpus }, model.has_rdrand()))
     }
+}
 
-    fn with_devices(
-        self,
-        memory: Arc<Memory>,
-        console: &Console,
-        devices: (VirtioDevices, Option<BootTimer>, Trace),
-        saved: Option<&BusState>,
-    ) -> Result<Parts> {
-        let (vm, ending) = (Arc::new(self.vm), Arc::new(Ending::new()?));
+impl<'a> NewDevices<'a> {
+    fn new(
+        config: &'a MachineConfig,
+        console: Console,
+        saved: Option<&'a schema::State>,
+    ) -> Result<Self> {
+        Ok(Self {
+            config,
+            console,
+            boot_timer: config.boot_timer.then(BootTimer::start),
+            virtio: DeviceSet::new(config, saved.map(|state| &state.virtio[..]))?,
+            saved,
+        })
+    }
+
+    fn connect(self, new: NewVm, memory: Arc<Memory>, ending: Arc<Ending>) -> Result<Parts> {
+        let (vm, buses) = (Arc::new(new.vm), Buses::default());
+        let wiring = Wiring {
+            vm: &vm,
+            memory: &memory,
+            ending: &ending,
+            console: &self.console,
+            trace: &self.config.trace,
+        };
+        (self.boot_timer).map_or(Ok(()), |timer| timer.attach(&buses.mmio))?;
         Ok(Parts {
-            bus: Bus::new((&vm, &memory), &ending, console, devices, saved)?,
-            kvm: self.kvm,
+            legacy: LegacyDevices::attach(&buses.ports, &wiring, self.saved.map(|it| &it.devices))?,
+            virtio: self.virtio.attach(&buses.mmio, &vm, &memory)?,
+            buses,
+            kvm: new.kvm,
             vm,
-            vcpus: self.vcpus.into_iter().map(Mutex::new).collect(),
+            vcpus: new.vcpus.into_iter().map(Mutex::new).collect(),
             vcpu_counters: Default::default(),
             gate: Gate::default(),
             ending,

@@ -2,13 +2,26 @@
 
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use jumpjack_error::{Context, Error, Result};
 
 use super::Parts;
-use crate::cpu::{self, Vcpu};
-use crate::devices::VirtioDevices;
-use crate::{Console, MachineConfig, kvm};
+use crate::arch::cpu::{self, Vcpu};
+use crate::arch::vm;
+use crate::deadline::poll_until;
+use crate::exit::Ending;
+use crate::kick::{allow_kicks, kick};
+use crate::memory::PageServer;
+use crate::virtio::set::DeviceSet;
+use crate::virtio::worker;
+use crate::{Console, MachineConfig};
+
+/// How long the devices get for their last work, after a guest that ended well and after a failure.
+const STOP_PATIENCE: Duration = Duration::from_secs(5);
+const FAILURE_PATIENCE: Duration = Duration::from_secs(1);
+/// How long the owner gets to end the process after a page server's death.
+const OWNER_PATIENCE: Duration = Duration::from_secs(3);
 
 /// What a thread of a machine does, which decides the system calls that it needs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -20,8 +33,10 @@ pub enum ThreadKind {
     Vcpu,
     /// It feeds the console's input to the guest.
     Console,
-    /// It serves a drive.
+    /// It serves a drive that is a file.
     Block,
+    /// It serves a drive that is an NBD export, and connects to the server again when it must.
+    Nbd,
     /// It serves a network interface, and the metadata service on it.
     Net,
     /// It serves the socket device.
@@ -32,6 +47,8 @@ pub enum ThreadKind {
     Balloon,
     /// It changes one setting of KVM's timer soon after the start, and ends.
     Timer,
+    /// It waits for the page server to die.
+    Watcher,
 }
 
 /// Takes rights away from the thread that calls it. See [`MachineConfig::confine`].
@@ -40,37 +57,44 @@ pub type Confine = Arc<dyn Fn(ThreadKind) -> Result<()> + Send + Sync>;
 type Work = Box<dyn FnOnce(&Parts) -> Result<()> + Send>;
 
 /// The threads that a machine will need, vCPUs first.
-pub(super) struct Roster {
+pub(super) struct ThreadPlan {
     jobs: Vec<(String, ThreadKind, Work)>,
     confine: Option<Confine>,
 }
 
-impl Roster {
-    pub fn new(config: &MachineConfig, virtio: &VirtioDevices, console: &Console) -> Self {
+impl ThreadPlan {
+    pub fn new(config: &MachineConfig, virtio: &DeviceSet, console: &Console) -> Self {
         let mut jobs: Vec<(_, _, Work)> = Vec::new();
         for number in 0..usize::from(config.topology.vcpus) {
             let run = move |parts: &Parts| {
                 Vcpu::run(
                     &parts.vcpus[number],
-                    &parts.bus,
-                    (&parts.gate, &parts.ending),
+                    &parts.buses,
+                    &parts.gate,
+                    &parts.ending,
                     &parts.vcpu_counters,
                 )
             };
             jobs.push((format!("fc_vcpu {number}"), ThreadKind::Vcpu, Box::new(run)));
         }
-        for (number, (name, kind)) in virtio.threads().enumerate() {
-            let serve =
-                move |parts: &Parts| parts.bus.virtio()[number].serve(&parts.gate, &parts.ending);
+        for (number, (name, kind, mut worker)) in virtio.threads().enumerate() {
+            let serve = move |parts: &Parts| {
+                worker::serve(
+                    parts.virtio[number].device(),
+                    &mut *worker,
+                    &parts.gate,
+                    &parts.ending,
+                )
+            };
             jobs.push((name, kind, Box::new(serve)));
         }
         if let Some(input) = console.input.clone() {
             let feed =
-                move |parts: &Parts| parts.bus.serial().feed(&input, &parts.gate, &parts.ending);
+                move |parts: &Parts| parts.legacy.serial.feed(&input, &parts.gate, &parts.ending);
             jobs.push(("console".into(), ThreadKind::Console, Box::new(feed)));
         }
         if cpu::host_is_amd() {
-            let settle = |parts: &Parts| kvm::stop_timer_reinjection(&parts.vm, &parts.ending);
+            let settle = |parts: &Parts| vm::stop_timer_reinjection(&parts.vm, &parts.ending);
             jobs.push(("timer".into(), ThreadKind::Timer, Box::new(settle)));
         }
         let confine = config.confine.clone();
@@ -80,7 +104,7 @@ impl Roster {
     /// The threads inherit the caller's affinity, so it must never have set its own: Linux would go
     /// on applying that mask when the cpuset grows.
     pub fn spawn(self) -> Result<Waiting> {
-        cpu::allow_kicks()?;
+        allow_kicks()?;
         let (report, reports) = mpsc::sync_channel(self.jobs.len());
         let spawn = |(name, kind, work): (String, ThreadKind, Work)| {
             let (start, started) = mpsc::sync_channel::<Arc<Parts>>(1);
@@ -93,10 +117,7 @@ impl Roster {
                     parts.ending.end_if_failed(work(&parts));
                 }
             };
-            let handle = (thread::Builder::new().name(name).spawn(live))
-                .context(|| "cannot start a thread")
-                .help("raise this process's limit on threads")?;
-            Ok((kind, handle, start))
+            Ok((kind, spawn_named(name, live)?, start))
         };
         Ok(Waiting {
             threads: self.jobs.into_iter().map(spawn).collect::<Result<_>>()?,
@@ -104,6 +125,32 @@ impl Roster {
             confine: self.confine,
         })
     }
+}
+
+fn spawn_named(name: String, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    (thread::Builder::new().name(name).spawn(work))
+        .context(|| "cannot start a thread")
+        .help("raise this process's limit on threads")
+}
+
+/// Ends the machine when `server` dies. This starts before the other threads do, since restoring a
+/// machine needs some of its pages.
+pub(super) fn watch_page_server(
+    server: PageServer,
+    config: &MachineConfig,
+    ending: Arc<Ending>,
+) -> Result<()> {
+    let (confine, on_stuck) = (config.confine.clone(), config.on_stuck);
+    let (report, reported) = mpsc::sync_channel(1);
+    spawn_named("watcher".into(), move || {
+        let _ = report.send(confine.map_or(Ok(()), |confine| confine(ThreadKind::Watcher)));
+        if let Err(error) = server.watch(&ending) {
+            ending.end(Err(error.clone()));
+            thread::sleep(OWNER_PATIENCE);
+            on_stuck(error);
+        }
+    })?;
+    reported.recv().map_err(Error::new)?
 }
 
 /// Threads that have no machine yet. They end if this is dropped.
@@ -148,27 +195,37 @@ pub(super) struct Threads {
 }
 
 impl Threads {
-    pub fn stop(&mut self) {
+    /// Returns false if it gave up on a thread, which then ends with the process.
+    pub fn stop(&mut self) -> bool {
         self.parts.ending.stop();
         self.parts.gate.abandon();
         // The console's thread is stuck in a read if another process took the input that woke it.
         self.vcpus.extend(self.console.take());
-        for interval in cpu::kick_intervals() {
-            if self.vcpus.iter().all(JoinHandle::is_finished) {
-                break;
+        let patience = match self.parts.ending.reason() {
+            Some(Err(_)) => FAILURE_PATIENCE,
+            _ => STOP_PATIENCE,
+        };
+        poll_until(patience, || {
+            if !self.vcpus.iter().all(JoinHandle::is_finished) {
+                kick(&self.vcpus);
+                return None;
             }
-            cpu::kick(&self.vcpus);
-            thread::sleep(interval);
+            self.devices
+                .iter()
+                .all(JoinHandle::is_finished)
+                .then_some(())
+        });
+        let mut all_ended = true;
+        for handle in self.vcpus.drain(..).chain(self.devices.drain(..)) {
+            if handle.is_finished() {
+                // A thread that panicked has said so already.
+                let _ = handle.join();
+            } else {
+                all_ended = false;
+                let name = handle.thread().name().unwrap_or_default();
+                log::warn!("the monitor ends without waiting any longer for {name}");
+            }
         }
-        for thread in self.vcpus.drain(..).chain(self.devices.drain(..)) {
-            // A thread that panicked has said so already.
-            let _ = thread.join();
-        }
-    }
-}
-
-impl Drop for Threads {
-    fn drop(&mut self) {
-        self.stop();
+        all_ended
     }
 }

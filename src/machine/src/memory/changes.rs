@@ -4,17 +4,17 @@ use jumpjack_error::Result;
 use kvm_ioctls::VmFd;
 
 use super::{Memory, PageSet};
+use crate::arch::memory_map::PAGE;
 use crate::kvm::failed;
-use crate::memory_map::PAGE;
 use crate::to_usize;
 
 impl Memory {
     /// KVM logs the guest's writes only, so the monitor's own are noted here.
     pub fn note_write(&self, start: u64, length: usize) {
         if self.is_tracked
-            && let Some(range) = self.placement.offsets(start, length)
+            && let Some((region, bytes)) = self.locate(start, length)
         {
-            self.changed.insert(range);
+            self.changed.insert(region.in_file(bytes));
         }
     }
 
@@ -24,11 +24,13 @@ impl Memory {
             self.add_touched_pages(&self.changed);
             return Ok(&self.changed);
         }
-        for ((region, offset), slot) in self.placement.regions.iter().zip(0..) {
+        for (region, slot) in self.regions.iter().zip(0..) {
             // Reading KVM's log clears it, so its pages stay in ours until a snapshot has succeeded.
-            let log = vm.get_dirty_log(slot, to_usize(region.end - region.start));
-            self.changed
-                .merge(*offset, log.map_err(failed("list the changed pages"))?);
+            let log = vm.get_dirty_log(slot, region.size());
+            self.changed.merge(
+                region.offset,
+                log.map_err(failed("list the changed pages"))?,
+            );
         }
         Ok(&self.changed)
     }
@@ -67,12 +69,16 @@ impl Memory {
     fn add_resident_pages(&self, pages: &PageSet) {
         const PAGES_AT_ONCE: usize = 4096;
         let (page, mut flags) = (to_usize(PAGE), [0_u8; PAGES_AT_ONCE]);
-        for offset in (0..self.size()).step_by(PAGES_AT_ONCE * page) {
-            let length = (self.size() - offset).min(PAGES_AT_ONCE * page);
-            let address = self
-                .mapping
-                .as_mut_ptr()
-                .wrapping_add(self.placement.start + offset);
+        let pieces = self.regions.iter().flat_map(|region| {
+            let starts = (0..region.size()).step_by(PAGES_AT_ONCE * page);
+            starts.map(move |start| (region, start))
+        });
+        for (region, start) in pieces {
+            let length = (region.size() - start).min(PAGES_AT_ONCE * page);
+            let (address, offset) = (
+                region.host_start().wrapping_add(start),
+                region.offset + start,
+            );
             // SAFETY: the call reads no memory, and writes one flag for each page, which fit.
             if unsafe { libc::mincore(address.cast(), length, flags.as_mut_ptr()) } != 0 {
                 flags.fill(1);

@@ -17,49 +17,38 @@ use serde_json::{Value, json};
 use vmm_sys_util::ioctl::{ioctl_with_mut_ref, ioctl_with_val};
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
-use super::Placement;
+use super::region::Region;
 use crate::check_call;
 
 const API_VERSION: u64 = 0xaa;
 const USERFAULTFD_IOC_NEW: u64 = 0xaa00;
 
-/// The monitor keeps its own descriptor. Without it, a guest whose server died would read zeros.
-pub(crate) struct PageServer {
-    _faults: OwnedFd,
-    _socket: UnixStream,
-}
-
-impl PageServer {
-    pub(super) fn connect(path: &Path, placement: &Placement) -> Result<Self> {
-        let faults = create()
-            .context(|| "cannot create a userfaultfd")
-            .help("give this user access to /dev/userfaultfd, or load with the File backend")?;
-        register(&faults, placement)
-            .context(|| "cannot register the guest's memory for page faults")?;
-        let describe = |slot: kvm_bindings::kvm_userspace_memory_region| {
-            json!({
-                "base_host_virt_addr": slot.userspace_addr,
-                "size": slot.memory_size,
-                "offset": slot.userspace_addr - placement.host_address as u64,
-                "page_size": placement.page_size,
-                // In bytes too, whatever its name says.
-                "page_size_kib": placement.page_size,
-            })
-        };
-        let regions: Value = placement.slots(false).into_iter().map(describe).collect();
-        let greet = |socket: UnixStream| {
-            socket.send_with_fd(regions.to_string().as_bytes(), faults.as_raw_fd())?;
-            Ok(socket)
-        };
-        let socket = UnixStream::connect(path)
-            .and_then(greet)
-            .context(|| format!("cannot reach the page server at \"{}\"", path.display()))
-            .help("start it before loading the snapshot")?;
-        Ok(Self {
-            _faults: faults,
-            _socket: socket,
+/// Registers the regions, and sends the userfaultfd to the server at `path`. Returns it, and the connection.
+pub(super) fn hand_over(path: &Path, regions: &[Region]) -> Result<(OwnedFd, UnixStream)> {
+    let faults = create()
+        .context(|| "cannot create a userfaultfd")
+        .help("give this user access to /dev/userfaultfd, or load with the File backend")?;
+    register(&faults, regions).context(|| "cannot register the guest's memory for page faults")?;
+    let describe = |region: &Region| {
+        json!({
+            "base_host_virt_addr": region.host_start().addr(),
+            "size": region.size(),
+            "offset": region.offset,
+            "page_size": region.page_size,
+            // In bytes too, whatever its name says.
+            "page_size_kib": region.page_size,
         })
-    }
+    };
+    let regions: Value = regions.iter().map(describe).collect();
+    let greet = |socket: UnixStream| {
+        socket.send_with_fd(regions.to_string().as_bytes(), faults.as_raw_fd())?;
+        Ok(socket)
+    };
+    let socket = UnixStream::connect(path)
+        .and_then(greet)
+        .context(|| format!("cannot reach the page server at \"{}\"", path.display()))
+        .help("start it before loading the snapshot")?;
+    Ok((faults, socket))
 }
 
 /// Either way gives one that covers faults in the kernel, where KVM takes them.
@@ -80,7 +69,7 @@ fn create() -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
 }
 
-fn register(faults: &OwnedFd, placement: &Placement) -> io::Result<()> {
+fn register(faults: &OwnedFd, regions: &[Region]) -> io::Result<()> {
     // The server must hear of pages that a balloon has taken.
     let mut api = uffdio_api {
         api: API_VERSION,
@@ -89,14 +78,17 @@ fn register(faults: &OwnedFd, placement: &Placement) -> io::Result<()> {
     };
     // SAFETY: the request reads and writes this structure alone.
     check_call(unsafe { ioctl_with_mut_ref(faults, UFFDIO_API.into(), &mut api) })?;
-    let mut ram = uffdio_register {
-        range: uffdio_range {
-            start: placement.host_address as u64,
-            len: placement.size() as u64,
-        },
-        mode: UFFDIO_REGISTER_MODE_MISSING.into(),
-        ioctls: 0,
-    };
-    // SAFETY: likewise, and the range is guest RAM, whose bytes may change at any time anyway.
-    check_call(unsafe { ioctl_with_mut_ref(faults, UFFDIO_REGISTER.into(), &mut ram) }).map(drop)
+    for region in regions {
+        let mut request = uffdio_register {
+            range: uffdio_range {
+                start: region.host_start().addr() as u64,
+                len: region.size() as u64,
+            },
+            mode: UFFDIO_REGISTER_MODE_MISSING.into(),
+            ioctls: 0,
+        };
+        // SAFETY: likewise, and the range is guest RAM, whose bytes may change at any time anyway.
+        check_call(unsafe { ioctl_with_mut_ref(faults, UFFDIO_REGISTER.into(), &mut request) })?;
+    }
+    Ok(())
 }

@@ -2,13 +2,13 @@
 //! checksum of each page that they hold.
 
 use jumpjack_error::{Error, Result};
-use serde::{Deserialize, Serialize};
+use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::marks::{MERGE_IN_ORDER, Marks, Ram, Stamp, is_mark, page_of};
+pub(super) use super::schema::{Chain, PageSum};
+use crate::arch::memory_map::{DIFF_TRAIL, PAGE};
 use crate::memory::{Memory, PageSet};
-use crate::memory_map::{DIFF_TRAIL, PAGE};
 use crate::to_usize;
 
 /// Each page costs a round trip to a page server.
@@ -16,13 +16,6 @@ const SAMPLE_SIZE: usize = 64;
 /// So many pages of the trail are signed in turn. Of the others, each diff signs a few at random.
 const TURNS: u64 = 16;
 const RANDOM_SIGNATURES: usize = 4;
-
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(super) struct PageSum {
-    number: U32,
-    checksum: U32,
-}
 
 /// The checksums of the pages in `bytes`, which begin at `offset`.
 pub(super) fn page_sums(bytes: &[u8], offset: usize) -> impl Iterator<Item = PageSum> {
@@ -38,16 +31,6 @@ pub(super) fn page_sums(bytes: &[u8], offset: usize) -> impl Iterator<Item = Pag
 
 pub(super) fn digest(sums: &[PageSum]) -> U32 {
     crc32fast::hash(sums.as_bytes()).into()
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Chain {
-    pub(super) origin: Stamp,
-    /// How many diffs follow that.
-    pub(super) length: u32,
-    /// In ascending order. They follow the JSON in the file.
-    #[serde(skip)]
-    pub(super) sums: Vec<PageSum>,
 }
 
 /// How many of a chain's pages are compared with their checksums.

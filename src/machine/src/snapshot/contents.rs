@@ -7,8 +7,8 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use super::marks::page_of;
+use crate::arch::memory_map::SNAPSHOT_LABEL;
 use crate::memory::{Memory, PageSet};
-use crate::memory_map::SNAPSHOT_LABEL;
 use crate::sparse;
 
 /// No run is longer.

@@ -10,7 +10,7 @@ use super::plan::{History, Plan};
 use super::replacement::{Replacement, is_descriptor};
 use super::state_file::Record;
 use super::target::{Readers, Target};
-use super::{Snapshot, SnapshotKind};
+use super::{SnapshotKind, State};
 use crate::FileLock;
 use crate::file_lock::FileId;
 use crate::memory::{Memory, PageSet};
@@ -59,7 +59,7 @@ impl Destination {
 
     pub fn write(
         mut self,
-        mut snapshot: Snapshot,
+        mut snapshot: State,
         kind: SnapshotKind,
         ram: (&Memory, &PageSet),
         history: &mut History,

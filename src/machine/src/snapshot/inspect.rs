@@ -11,6 +11,7 @@ use super::chain::Scrutiny;
 use super::load::{cannot_use, open_memory_file};
 use super::marks::{MAGIC, Marks, Stamp};
 use super::{MemorySource, Snapshot, snapshot_version};
+use crate::arch::vm;
 
 type Facts = Vec<(&'static str, String)>;
 
@@ -30,7 +31,7 @@ pub fn describe_snapshot_file(path: &Path) -> Result<Facts> {
 /// Fails as a load of these two files would, for all that is not the host's.
 pub fn check_snapshot(state: &Path, memory: &Path) -> Result<()> {
     let snapshot = Snapshot::read(state)?.matching(&MemorySource::File(memory.into()));
-    let mib = snapshot.setup["machine-config"]["mem_size_mib"].as_u64();
+    let mib = snapshot.state.setup["machine-config"]["mem_size_mib"].as_u64();
     let check = || match snapshot.needs_memory_file() {
         true => {
             let lock = open_memory_file(memory, mib.unwrap_or(0))?;
@@ -42,20 +43,26 @@ pub fn check_snapshot(state: &Path, memory: &Path) -> Result<()> {
 }
 
 fn describe_state(snapshot: &Snapshot, format: u32) -> Facts {
-    let kind = match &snapshot.chain {
+    let kind = match &snapshot.state.chain {
         Some(chain) if chain.length > 0 => format!("diff {} since {}", chain.length, chain.origin),
         _ => "whole".into(),
     };
-    let memory = &snapshot.setup["machine-config"]["mem_size_mib"];
+    let memory = &snapshot.state.setup["machine-config"]["mem_size_mib"];
     let mut facts = vec![
         ("file", format!("state, format {format}")),
-        ("snapshot", format!("{}, {kind}", snapshot.stamp)),
-        ("age", format!("{} s", snapshot.vm.age().as_secs())),
-        ("vCPUs", snapshot.vcpus.len().to_string()),
+        ("snapshot", format!("{}, {kind}", snapshot.state.stamp)),
+        (
+            "age",
+            format!("{} s", vm::age(&snapshot.state.vm).as_secs()),
+        ),
+        ("vCPUs", snapshot.state.vcpus.len().to_string()),
         ("memory", format!("{memory} MiB")),
-        ("randomization", snapshot.randomization.mode.to_string()),
+        ("randomization", snapshot.randomization().mode.to_string()),
     ];
-    let drives = snapshot.setup["drives"].as_array().into_iter().flatten();
+    let drives = snapshot.state.setup["drives"]
+        .as_array()
+        .into_iter()
+        .flatten();
     facts.extend(drives.map(|it| {
         (
             "drive",

@@ -9,14 +9,16 @@ use jumpjack_error::{Context, Error, Result};
 use super::chain::{self, Scrutiny};
 use super::marks::{Marks, Ram};
 use super::{MemorySource, Snapshot};
-use crate::memory::{FreshMemory, Memory};
+use crate::memory::{FreshMemory, Memory, PageServer};
 use crate::{Access, FileLock, MachineConfig};
 
-/// The lock keeps snapshots from changing the file that is mapped.
+/// The lock keeps snapshots from changing the file that is mapped. A page server goes to `watch` before
+/// any of its pages is touched.
 pub(crate) fn map_memory(
     config: &MachineConfig,
     source: &MemorySource,
     snapshot: &Snapshot,
+    watch: impl FnOnce(PageServer) -> Result<()>,
 ) -> Result<(Arc<Memory>, Option<FileLock>)> {
     let map = || {
         let (memory, lock, scrutiny) = match source {
@@ -29,15 +31,16 @@ pub(crate) fn map_memory(
                 (memory, Some(lock), Scrutiny::Every)
             }
             MemorySource::PageServer(path) => {
-                let memory = FreshMemory::served_from(config, path)?;
+                let (memory, server) = FreshMemory::served_from(config, path)?;
+                watch(server)?;
                 (memory, None, Scrutiny::Sample)
             }
         };
-        let memory = memory.share()?;
+        let memory = memory.share();
         snapshot.check_memory(&*memory, scrutiny)?;
         if let Some(journal) = &snapshot.journal {
             journal.replay(&memory)?;
-            (snapshot.chain.iter()).try_for_each(|chain| chain.verify(&*memory, scrutiny))?;
+            (snapshot.state.chain.iter()).try_for_each(|chain| chain.verify(&*memory, scrutiny))?;
         }
         Ok::<_, Error>((memory, lock))
     };
@@ -69,25 +72,27 @@ pub(super) fn open_memory_file(path: &Path, mib: u64) -> Result<FileLock> {
 impl Snapshot {
     /// False if its journal has all of the RAM.
     pub(super) fn needs_memory_file(&self) -> bool {
-        self.journal.is_none() || !self.journal_bases.is_empty()
+        self.journal.is_none() || !self.state.journal_bases.is_empty()
     }
 
     /// Fails unless `ram` is this snapshot's, or will be once its journal is replayed.
     pub(super) fn check_memory(&self, ram: &impl Ram, scrutiny: Scrutiny) -> Result<()> {
         if self.journal.is_none() {
-            return chain::check(ram, (self.stamp, self.chain.as_ref()), scrutiny);
+            return chain::check(ram, (self.state.stamp, self.state.chain.as_ref()), scrutiny);
         }
         if !self.needs_memory_file() {
             return Ok(());
         }
         let marks = Marks::read(ram)?;
-        let base = (self.journal_bases.iter()).find(|base| **base == marks.stamp());
-        match &self.chain {
+        let base = (self.state.journal_bases.iter()).find(|base| **base == marks.stamp());
+        match &self.state.chain {
             // A merge in place gives the file a new origin, and was killed before or after that.
             None if base.is_some() && !marks.lacks_base() => Ok(()),
             chain => marks.check(
-                *base.unwrap_or(&self.stamp),
-                chain.as_ref().map_or(self.stamp, |chain| chain.origin),
+                *base.unwrap_or(&self.state.stamp),
+                chain
+                    .as_ref()
+                    .map_or(self.state.stamp, |chain| chain.origin),
             ),
         }
     }

@@ -9,12 +9,12 @@ use std::os::unix::fs::FileExt;
 
 use jumpjack_base::PhysAddr;
 use jumpjack_error::{Error, Result};
-use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+pub(super) use super::schema::Stamp;
+use crate::arch::memory_map::{PAGE, SNAPSHOT_LABEL, SNAPSHOT_ORIGIN, SNAPSHOT_OWNER};
 use crate::memory::Memory;
-use crate::memory_map::{PAGE, SNAPSHOT_LABEL, SNAPSHOT_ORIGIN, SNAPSHOT_OWNER};
 use crate::{random_bytes, to_usize};
 
 /// Format 1 has this as its whole label, in every file but a diff that needs a base.
@@ -43,11 +43,6 @@ impl Ram for Memory {
         Ok(())
     }
 }
-
-/// The random name of a snapshot, which both of its files have.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, FromBytes, IntoBytes, Immutable)]
-#[repr(transparent)]
-pub(crate) struct Stamp([u8; 16]);
 
 impl Stamp {
     pub(super) const BLANK: Self = Self([0; 16]);

@@ -14,7 +14,7 @@ use super::contents::MAX_RUN;
 use super::load::open_memory_file;
 use super::marks::{MAGIC, Marks, Ram, Stamp, is_mark, page_of};
 use super::target::{Readers, Target};
-use crate::memory_map::{PAGE, SNAPSHOT_LABEL, SNAPSHOT_ORIGIN};
+use crate::arch::memory_map::{PAGE, SNAPSHOT_LABEL, SNAPSHOT_ORIGIN};
 use crate::{FileLock, sparse, to_usize};
 
 struct Diff<'a> {

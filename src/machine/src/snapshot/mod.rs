@@ -10,12 +10,12 @@ mod marks;
 mod merge;
 mod plan;
 mod replacement;
+pub(crate) mod schema;
 mod state_file;
 mod target;
 
 use std::path::{Path, PathBuf};
 
-use chain::Chain;
 pub(crate) use destination::Destination;
 pub use inspect::{check_snapshot, describe_snapshot_file};
 use journal::Journal;
@@ -23,16 +23,13 @@ use jumpjack_base::InputFile;
 use jumpjack_error::{Context, Result};
 pub(crate) use load::map_memory;
 use marks::Marks;
-pub(crate) use marks::Stamp;
 pub use merge::merge_diffs;
 pub(crate) use plan::History;
-use serde::{Deserialize, Serialize};
-pub use state_file::{SNAPSHOT_VERSION, snapshot_version};
+use schema::State;
+pub use schema::VERSION as SNAPSHOT_VERSION;
+pub use state_file::snapshot_version;
 
 use crate::Randomization;
-use crate::cpu::VcpuState;
-use crate::devices::BusState;
-use crate::kvm::VmState;
 
 /// How much of the guest's RAM a snapshot holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -55,25 +52,11 @@ pub enum MemorySource {
 }
 
 /// A state file that has been read.
-#[derive(Serialize, Deserialize)]
 pub struct Snapshot {
-    pub(crate) setup: serde_json::Value,
-    pub(crate) stamp: Stamp,
-    pub(crate) randomization: Randomization,
-    pub(crate) vm: VmState,
-    pub(crate) vcpus: Vec<VcpuState>,
-    pub(crate) devices: BusState,
-    /// Set for a diff in a file of its own.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) chain: Option<Chain>,
-    /// The memory files that the journal completes. With none, it holds all of the RAM.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(crate) journal_bases: Vec<Stamp>,
-    #[serde(skip)]
-    pub(crate) journal: Option<Journal>,
-    /// In format 1, the snapshot that this one was replacing when its monitor was killed.
-    #[serde(default, skip_serializing)]
-    pub(crate) former: Option<Box<Snapshot>>,
+    pub(crate) state: State,
+    journal: Option<Journal>,
+    /// In format 1, the state that this one was replacing when its monitor was killed.
+    former: Option<Box<State>>,
 }
 
 impl Snapshot {
@@ -87,22 +70,22 @@ impl Snapshot {
     #[must_use]
     pub fn matching(mut self, memory: &MemorySource) -> Self {
         let stamp_of = |path| Some(Marks::found_in(&InputFile::open(path).ok()?.into())?.stamp());
-        match (self.former.take(), memory) {
-            (Some(former), MemorySource::File(path)) if stamp_of(path) == Some(former.stamp) => {
-                *former
-            }
-            _ => self,
+        if let (Some(former), MemorySource::File(path)) = (self.former.take(), memory)
+            && stamp_of(path) == Some(former.stamp)
+        {
+            self.state = *former;
         }
+        self
     }
 
     /// How its guest's kernel was randomized.
-    pub fn randomization(&self) -> &Randomization {
-        &self.randomization
+    pub fn randomization(&self) -> Randomization {
+        Randomization::restore(&self.state.randomization)
     }
 
     /// What was given to [`Machine::save`](crate::Machine::save), from which the caller sets up an
     /// equal machine.
     pub fn setup(&self) -> &serde_json::Value {
-        &self.setup
+        &self.state.setup
     }
 }

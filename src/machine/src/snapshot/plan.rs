@@ -8,9 +8,9 @@ use zerocopy::IntoBytes;
 use super::chain::{self, Chain, Scrutiny};
 use super::contents::{Contents, Gaps};
 use super::marks::{Label, Marks, Stamp, page_of};
-use super::{Snapshot, SnapshotKind};
+use super::{Snapshot, SnapshotKind, State};
+use crate::arch::memory_map::{SNAPSHOT_LABEL, SNAPSHOT_ORIGIN, SNAPSHOT_OWNER};
 use crate::memory::{Memory, PageSet};
-use crate::memory_map::{SNAPSHOT_LABEL, SNAPSHOT_ORIGIN, SNAPSHOT_OWNER};
 use crate::sparse;
 
 /// What the pages that have changed are counted from.
@@ -27,7 +27,7 @@ impl History {
     pub fn after(snapshot: &Snapshot) -> Self {
         match snapshot.journal {
             Some(_) => Self::Lost,
-            None => Self::After(snapshot.stamp, snapshot.chain.clone()),
+            None => Self::After(snapshot.state.stamp, snapshot.state.chain.clone()),
         }
     }
 }
@@ -103,7 +103,7 @@ impl Plan {
     /// Puts the marks in the RAM and their other half in `snapshot`, and returns what is to be written.
     pub fn mark<'a>(
         &'a self,
-        snapshot: &mut Snapshot,
+        snapshot: &mut State,
         (memory, changed): (&'a Memory, &'a PageSet),
         begins_with_label: bool,
     ) -> Result<Contents<'a>> {

@@ -14,13 +14,11 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::Snapshot;
-use super::chain::PageSum;
 use super::contents::Contents;
 use super::journal::{self, Journal};
+use super::schema::{self, PageSum, State, VERSION as SNAPSHOT_VERSION};
 use crate::to_usize;
 
-/// The format of the state files that this release writes.
-pub const SNAPSHOT_VERSION: u32 = 2;
 const MAGIC: [u8; 16] = *b"jumpjack state\r\n";
 /// The largest machine needs about 1 MiB.
 const MAX_BODY_MIB: u64 = 16;
@@ -84,10 +82,10 @@ pub(super) struct Record {
 }
 
 impl Record {
-    pub fn of(snapshot: &Snapshot) -> Result<Self> {
-        let mut bytes = serde_json::to_vec(snapshot).map_err(Error::new)?;
+    pub fn of(state: &State) -> Result<Self> {
+        let mut bytes = serde_json::to_vec(state).map_err(Error::new)?;
         let body_length = bytes.len() as u64;
-        let sums = (snapshot.chain.as_ref()).map_or(&[][..], |chain| chain.sums.as_bytes());
+        let sums = (state.chain.as_ref()).map_or(&[][..], |chain| chain.sums.as_bytes());
         if sums.len() as u64 > MAX_SUMS_MIB * MIB {
             return Err(
                 Error::new("the diffs since the last whole snapshot exceed 256 GiB")
@@ -157,26 +155,50 @@ pub(super) fn read(path: &Path) -> Result<Snapshot> {
     let file = InputFile::open(path)?;
     let (header, bytes) = unpack(&file)?;
     let (body, sums) = bytes.split_at(to_usize(header.body_length.get()));
-    let mut snapshot: Snapshot = serde_json::from_slice(body).map_err(|error| {
-        // The parser's own message could quote a register of the guest.
-        Error::new(format!(
-            "it is damaged at byte {} of its body",
-            error.column()
-        ))
-        .help(COPY_AGAIN)
-    })?;
-    if let Some(chain) = &mut snapshot.chain {
+    let (mut state, former) = match header.version.get() {
+        SNAPSHOT_VERSION => (parse(body)?, None),
+        earlier => migrate(body, earlier)?,
+    };
+    if let Some(chain) = &mut state.chain {
         let sums = sums.chunks_exact(size_of::<PageSum>());
         chain.sums = sums.flat_map(PageSum::read_from_bytes).collect();
     }
     let length = header.journal_length.get();
-    snapshot.journal = (length > 0).then(|| Journal {
+    let journal = (length > 0).then(|| Journal {
         file: file.into(),
         position: header.extent().end - length,
         length,
         checksum: header.journal_checksum.get(),
     });
-    Ok(snapshot)
+    Ok(Snapshot {
+        state,
+        journal,
+        former,
+    })
+}
+
+fn parse<T: serde::de::DeserializeOwned>(body: &[u8]) -> Result<T> {
+    serde_json::from_slice(body).map_err(|error| {
+        // The parser's own message could quote a register of the guest.
+        let byte = error.column();
+        Error::new(format!("it is damaged at byte {byte} of its body")).help(COPY_AGAIN)
+    })
+}
+
+/// The state in a body of an earlier format, and any former state that it holds.
+fn migrate(body: &[u8], version: u32) -> Result<(State, Option<Box<State>>)> {
+    let damaged = || {
+        Error::new(format!(
+            "it is damaged: its body is not of format {version}"
+        ))
+        .help(COPY_AGAIN)
+    };
+    let states = schema::migrate(parse(body)?, version).unwrap_or_default();
+    // Going through text keeps a second parser of the schema out of the monitor.
+    let mut states =
+        (states.iter()).map(|it| parse::<State>(it.to_string().as_bytes()).map_err(|_| damaged()));
+    let state = states.next().ok_or_else(damaged)??;
+    Ok((state, states.next().transpose()?.map(Box::new)))
 }
 
 /// The format of a state file that is whole.

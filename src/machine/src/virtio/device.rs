@@ -1,0 +1,94 @@
+//! What each kind of device implements.
+
+use std::any::Any;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use jumpjack_telemetry::Counts;
+
+use super::ring::{Ring, Violation};
+use crate::snapshot::schema::virtio as schema;
+
+/// Every method is called with the device's lock held, so none may wait for the host.
+pub(crate) trait Device: Any + Send {
+    fn description(&self) -> Description;
+
+    /// Its configuration space.
+    fn config(&self) -> Vec<u8>;
+
+    /// The driver has written to its configuration space.
+    fn write_config(&mut self, _offset: u32, _value: u32) {}
+
+    /// The driver is up, with these features.
+    fn activate(&mut self, _features: u64) {}
+
+    /// Its host events are readable.
+    fn on_host_event(&mut self) {}
+
+    /// Takes a turn: does the work that is waiting. `rings` is empty unless the driver is up.
+    fn process(&mut self, rings: &mut [Ring], features: u64) -> Result<(), Violation>;
+
+    /// What brings its next turn, besides a notification from the driver. Asked after each turn.
+    fn next_turn(&mut self) -> NextTurn;
+
+    /// Forgets all that the driver knew of.
+    fn reset(&mut self) {}
+
+    /// Whether requests from before the last reset may still touch guest memory.
+    fn is_resetting(&self) -> bool {
+        false
+    }
+
+    /// Hands the host what it is still owed, once the guest has ended. It may wait briefly.
+    fn finish(&mut self) {}
+
+    /// What a snapshot needs beyond its configuration and its queues.
+    fn save(&self) -> schema::Device;
+
+    /// Gives nothing for the state of another kind of device.
+    fn restore(&mut self, saved: &schema::Device) -> Option<()>;
+}
+
+#[derive(Default, Clone, Copy)]
+pub(crate) struct NextTurn {
+    pub(super) deadline: Option<Instant>,
+    pub(super) on_host_event: bool,
+}
+
+impl NextTurn {
+    pub(super) fn at(deadline: Option<Instant>) -> Self {
+        Self {
+            deadline,
+            on_host_event: false,
+        }
+    }
+}
+
+/// What never changes about a device.
+pub(crate) struct Description {
+    /// The name of its kind, which is also the key of its metrics.
+    pub(super) group: &'static str,
+    /// The user's name for it, where a machine can have several of its kind.
+    pub(super) name: Option<String>,
+    /// Its device type in the virtio specification.
+    pub(super) kind: u32,
+    /// Its own feature bits; the core adds the common ones.
+    pub(super) features: u64,
+    pub(super) queues: usize,
+    /// Readable when the host's side has work for it.
+    pub(super) host_events: Option<Arc<dyn AsFd + Send + Sync>>,
+    /// Works without the device's lock, so that the metrics never wait.
+    pub(super) take_counts: Box<dyn Fn() -> Counts + Send + Sync>,
+}
+
+impl Description {
+    pub fn id(&self) -> String {
+        device_id(self.group, self.name.as_deref())
+    }
+}
+
+/// Names a device on the bus, in snapshots and in the log.
+pub(crate) fn device_id(group: &str, name: Option<&str>) -> String {
+    name.map_or(group.into(), |name| format!("{group} {name}"))
+}

@@ -1,0 +1,183 @@
+//! The fixed newstyle handshake, in which a client chooses an export.
+
+use std::io::{self, Read, Write};
+
+use jumpjack_error::{Error, ErrorKind, Result};
+use zerocopy::big_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::Export;
+
+/// What a server sends first: two magic numbers, and the flag for fixed newstyle.
+pub const GREETING: &[u8; 18] = b"NBDMAGICIHAVEOPT\0\x01";
+const FIXED_NEWSTYLE: u8 = 1;
+const OPTION_MAGIC: &[u8; 8] = b"IHAVEOPT";
+const OPTION_GO: u32 = 7;
+
+const REPLY_MAGIC: u64 = 0x3_e889_0455_65a9;
+const ACK: u32 = 1;
+const INFO: u32 = 3;
+const ERROR: u32 = 1 << 31;
+const ERROR_UNSUPPORTED: u32 = ERROR | 1;
+const ERROR_TLS_REQUIRED: u32 = ERROR | 5;
+const ERROR_UNKNOWN_EXPORT: u32 = ERROR | 6;
+const INFO_EXPORT: [u8; 2] = [0, 0];
+
+/// A string has at most 4096 bytes, and a server has a few kinds of information.
+const MAX_REPLY_SIZE: u32 = 8192;
+const MAX_REPLIES: usize = 64;
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct OptionReply {
+    magic: U64,
+    option: U32,
+    kind: U32,
+    length: U32,
+}
+
+/// All that a client sends, after the greeting, to choose the export `name`.
+pub fn choose(name: &str) -> Vec<u8> {
+    let length = u32::try_from(name.len()).expect("a URI's export name is short");
+    [
+        U32::new(FIXED_NEWSTYLE.into()).as_bytes(),
+        OPTION_MAGIC,
+        [OPTION_GO, length + 6, length].map(U32::new).as_bytes(),
+        name.as_bytes(),
+        // It asks for no block sizes, so the server must take any whole sectors, up to 32 MiB.
+        U16::ZERO.as_bytes(),
+    ]
+    .concat()
+}
+
+/// All that a server sends to grant that choice.
+pub fn grant(export: Export) -> Vec<u8> {
+    let info = [&INFO_EXPORT, export.as_bytes()].concat();
+    [reply(INFO, &info), reply(ACK, &[])].concat()
+}
+
+fn reply(kind: u32, data: &[u8]) -> Vec<u8> {
+    let header = OptionReply {
+        magic: REPLY_MAGIC.into(),
+        option: OPTION_GO.into(),
+        kind: kind.into(),
+        length: u32::try_from(data.len()).expect("it is short").into(),
+    };
+    [header.as_bytes(), data].concat()
+}
+
+/// The client's side. It reads nothing past the handshake.
+pub fn open(mut server: impl Read + Write, name: &str) -> Result<Export> {
+    let mut greeting = [0; GREETING.len()];
+    server.read_exact(&mut greeting).map_err(hung_up)?;
+    if greeting[..16] != GREETING[..16] || greeting[17] & FIXED_NEWSTYLE == 0 {
+        return Err(not_nbd());
+    }
+    server.write_all(&choose(name))?;
+    let mut export = None;
+    for _ in 0..MAX_REPLIES {
+        let header = OptionReply::read_from_io(&mut server).map_err(hung_up)?;
+        let length = header.length.get();
+        if header.magic != REPLY_MAGIC || header.option != OPTION_GO || length > MAX_REPLY_SIZE {
+            break;
+        }
+        let mut data = vec![0; length as usize];
+        server.read_exact(&mut data).map_err(hung_up)?;
+        match (header.kind.get(), data.strip_prefix(&INFO_EXPORT)) {
+            (INFO, Some(fields)) => export = Export::read_from_bytes(fields).ok(),
+            (INFO, None) => {}
+            (ACK, _) => return export.ok_or_else(not_nbd),
+            (kind @ ERROR.., _) => return Err(refusal(kind, name, &data)),
+            _ => break,
+        }
+    }
+    Err(not_nbd())
+}
+
+fn hung_up(error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => Error::new("the server hung up during the handshake")
+            .with_kind(ErrorKind::Unavailable)
+            .help("see the server's log"),
+        _ => error.into(),
+    }
+}
+
+fn not_nbd() -> Error {
+    Error::new("the server does not speak fixed newstyle NBD")
+        .with_kind(ErrorKind::Unsupported)
+        .help("give the socket of an NBD server, such as qemu-nbd")
+}
+
+fn refusal(reply: u32, name: &str, message: &[u8]) -> Error {
+    let (kind, help) = match reply {
+        ERROR_UNKNOWN_EXPORT => (
+            ErrorKind::NotFound,
+            "`qemu-nbd --list --socket PATH` shows the names that it has",
+        ),
+        ERROR_TLS_REQUIRED => (
+            ErrorKind::Unsupported,
+            "serve it without TLS, on a socket that only the monitor can reach",
+        ),
+        ERROR_UNSUPPORTED => (ErrorKind::Unsupported, "use a server that knows NBD_OPT_GO"),
+        _ => (ErrorKind::Other, "see the server's log"),
+    };
+    let message = String::from_utf8_lossy(message);
+    let error = Error::new(format!(
+        "the server refuses the export \"{name}\": {message}"
+    ));
+    error.with_kind(kind).help(help)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    /// Also gives what the client has left unread.
+    fn open_after(answer: &[u8]) -> (Result<Export>, Vec<u8>) {
+        let (mut client, mut server) = UnixStream::pair().unwrap();
+        server.write_all(answer).unwrap();
+        server.shutdown(std::net::Shutdown::Write).unwrap();
+        let (opened, mut rest) = (open(&mut client, "disk"), Vec::new());
+        client.read_to_end(&mut rest).unwrap();
+        (opened, rest)
+    }
+
+    #[test]
+    fn information_that_was_not_asked_for_is_passed_over() {
+        let export = Export::new(1 << 40, Export::SEND_TRIM);
+        let answer = [
+            &GREETING[..],
+            &reply(INFO, b"\0\x02about"),
+            &grant(export),
+            b"next",
+        ];
+        assert_eq!(open_after(&answer.concat()), (Ok(export), b"next".to_vec()));
+    }
+
+    #[test]
+    fn a_server_that_is_wrong_or_endless_gets_an_error_of_its_kind() {
+        let greeted = |rest: Vec<u8>| [&GREETING[..], &rest].concat();
+        for (answer, kind) in [
+            (
+                b"HTTP/1.1 400 Bad Request\r\n".to_vec(),
+                ErrorKind::Unsupported,
+            ),
+            (greeted(vec![]), ErrorKind::Unavailable),
+            (greeted(reply(ACK, &[])), ErrorKind::Unsupported),
+            (greeted(reply(INFO, &[1; 9000])), ErrorKind::Unsupported),
+            (
+                greeted(reply(INFO, &[1; 2]).repeat(100)),
+                ErrorKind::Unsupported,
+            ),
+            (
+                greeted(reply(ERROR_UNKNOWN_EXPORT, b"no")),
+                ErrorKind::NotFound,
+            ),
+        ] {
+            assert_eq!(open_after(&answer).0.unwrap_err().kind(), kind);
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! The Network Block Device (NBD) protocol: the fixed newstyle handshake, and simple replies.
+//!
+//! The messages are plain structures in the wire's byte order, which a client and a server share.
+//! Nothing here opens a socket.
+#![forbid(unsafe_code)]
+
+pub mod handshake;
+mod transmission;
+mod uri;
+
+pub use transmission::{Command, Export, Reply, Request};
+pub use uri::Uri;
