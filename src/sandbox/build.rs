@@ -39,7 +39,13 @@ fn main() {
 
     let programs = target_folder.join(TARGET).join("release");
     println!("cargo::rustc-env=GUEST_PROGRAMS={}", programs.display());
-    for input in ["../init", "../error", "../http", "../../Cargo.lock"] {
+    for input in [
+        "../init",
+        "../error",
+        "../http",
+        "../netif",
+        "../../Cargo.lock",
+    ] {
         println!("cargo::rerun-if-changed={input}");
     }
 }

@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use jumpjack_init::interface::{Interface, create_tap};
+use jumpjack_netif::{Interface, create_tap};
 use rustix::fs::{Mode, OFlags};
 
 use crate::stage::repeat_test;

@@ -1,6 +1,6 @@
 //! Entry points for the fuzz targets. No path, socket or TAP that an input names is ever opened.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
@@ -109,24 +109,24 @@ pub fn connection(bytes: &[u8]) -> bool {
     client.set_nonblocking(true).expect("it is a socket");
     let mut connection =
         Connection::new(server, Server::DEFAULT_PAYLOAD_LIMIT).expect("it is a socket");
-    let (monitor, understood) = (RefCell::new(DryRun::new()), std::cell::Cell::new(false));
-    let ask = |method: &str, path: &str, body: &[u8]| {
-        let call = routes::parse(method, path, body);
-        understood.set(understood.get() | call.request.is_ok());
-        let answer = call
-            .request
-            .and_then(|request| monitor.borrow_mut().handle(request));
-        Some(Response::to_call(
-            &answer.map_err(Into::into),
-            call.is_deprecated,
-        ))
-    };
+    let (mut monitor, mut understood, asked) = (DryRun::new(), false, Cell::new(None));
+    let ask =
+        |method: &str, path: &str, body: &[u8]| asked.set(Some(routes::parse(method, path, body)));
     let mut answers = Vec::new();
     for piece in bytes.chunks(32 << (bytes.len() % 8)) {
         let _ = client.write_all(piece);
         connection.advance(ask);
+        while let Some(call) = asked.take() {
+            understood |= call.request.is_ok();
+            let answer = call.request.and_then(|request| monitor.handle(request));
+            connection.respond(&Response::to_call(
+                &answer.map_err(Into::into),
+                call.is_deprecated,
+            ));
+            connection.advance(ask);
+        }
         let _ = client.read_to_end(&mut answers);
     }
     assert!(answers.is_empty() || answers.starts_with(b"HTTP/1."));
-    understood.get()
+    understood
 }

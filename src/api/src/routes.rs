@@ -26,20 +26,6 @@ enum Action {
 
 impl Body for ActionBody {}
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "an object with state")]
-struct StateBody {
-    state: State,
-}
-
-#[derive(Deserialize)]
-enum State {
-    Paused,
-    Resumed,
-}
-
-impl Body for StateBody {}
-
 /// A body that has yet to be parsed.
 struct Payload<'a> {
     bytes: &'a [u8],
@@ -167,8 +153,8 @@ fn put(path: &[&str], body: &mut Payload) -> Result<Option<Request>> {
 fn patch(path: &[&str], body: &mut Payload) -> Result<Option<Request>> {
     Ok(Some(match path {
         ["vm"] => AfterBoot(match body.parse::<StateBody>()?.state {
-            State::Paused => Command::Pause,
-            State::Resumed => Command::Resume,
+            VmState::Paused => Command::Pause,
+            VmState::Resumed => Command::Resume,
         }),
         ["machine-config"] => set(Setting::MachinePatch(body.parse()?)),
         ["mmds"] => Anytime(Query::Metadata(MetadataRequest::Patch(body.parse()?))),

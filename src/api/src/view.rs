@@ -1,7 +1,8 @@
 //! Answering the requests that need nothing of the machine itself.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
+use jumpjack_base::lock;
 use jumpjack_error::Error;
 use jumpjack_mmds::{Store, StoreError};
 use serde_json::{Value, json};
@@ -40,7 +41,7 @@ impl View {
             Error::new("no interface of the guest reaches the metadata service")
                 .help("send PUT /mmds/config before the boot")
         })?;
-        let mut store = store.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut store = lock(store);
         let stored = match request {
             MetadataRequest::Get => return Ok(Some(store.get())),
             MetadataRequest::Put(value) => store.put(value),

@@ -1,5 +1,6 @@
 //! Files that a user names: opened without blocking, and read at offsets or as text.
 
+use std::borrow::Cow;
 use std::fs::{File, FileType};
 use std::io;
 use std::os::unix::fs::{FileExt, FileTypeExt};
@@ -91,7 +92,8 @@ impl InputFile {
 
     /// The whole file as text; see [`decode_text`].
     pub fn text(&self, limit_mib: u64) -> Result<String> {
-        decode_text(&self.bytes(limit_mib)?).map_err(|error| about(&self.path, error))
+        let bytes = self.bytes(limit_mib)?;
+        (decode_text(&bytes).map(Cow::into_owned)).map_err(|error| about(&self.path, error))
     }
 }
 
@@ -102,9 +104,9 @@ impl From<InputFile> for File {
 }
 
 /// Reads UTF-8, or what a byte order mark names, and drops the mark.
-pub fn decode_text(bytes: &[u8]) -> Result<String> {
+pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>> {
     match encoding_rs::UTF_8.decode(bytes) {
-        (text, _, false) => Ok(text.into_owned()),
+        (text, _, false) => Ok(text),
         _ => Err(Error::new("it is neither UTF-8 nor UTF-16 text")
             .with_kind(ErrorKind::Invalid)
             .help("save it as UTF-8")),

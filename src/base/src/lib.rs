@@ -15,4 +15,4 @@ pub use environment::{path_from_env, xdg_folder};
 pub use input::{InputFile, decode_text};
 pub use memory_size::MemorySize;
 pub use temp_folder::TempFolder;
-pub use threads::spawn_beside;
+pub use threads::{lock, spawn_beside};

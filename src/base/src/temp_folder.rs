@@ -11,7 +11,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::thread::{self, JoinHandle};
 
 use jumpjack_error::{Context, Result};
@@ -25,8 +25,17 @@ const MARK: &str = ".jumpjack-state";
 /// `read` returns when the pipe closes, which not even SIGKILL can prevent. A folder with cgroups is
 /// left to the sweep, because their processes may not have ended yet.
 const JANITOR: &str = r#"read -r _; [ -s "$1/$2" ] || command -p rm -rf -- "$1""#;
-/// The types of NFS and 9p. A folder's lock there does not show to other hosts.
-const SHARED_FILE_SYSTEMS: [i64; 2] = [0x6969, 0x0102_1997];
+/// The types of ext4, XFS, Btrfs, tmpfs, overlayfs, ZFS and F2FS. Any other may be shared with hosts that
+/// do not see a folder's lock.
+const LOCAL_FILE_SYSTEMS: [i64; 7] = [
+    0xef53,
+    0x5846_5342,
+    0x9123_683e,
+    0x0102_1994,
+    0x794c_7630,
+    0x2fc1_2fc1,
+    0xf2f5_2010,
+];
 
 /// A folder that only its owner can enter.
 pub struct TempFolder {
@@ -102,7 +111,7 @@ impl TempFolder {
 
     /// Makes it again if it has been removed. It never uses one that another has put in its place.
     pub fn restore(&self) -> Result<()> {
-        let mut held = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut held = crate::lock(&self.lock);
         let mut restore = || {
             let identity = |status: fs::Metadata| (status.dev(), status.ino());
             if self.path.symlink_metadata().map(identity).ok() != Some(identity(held.metadata()?)) {
@@ -163,7 +172,7 @@ fn remove(folder: &Path, cgroups: &[u8]) {
 
 /// Removes the folders whose owners have ended. `parent` may be open to all, so only this user's count.
 fn sweep(parent: &Path) {
-    if rustix::fs::statfs(parent).is_ok_and(|it| SHARED_FILE_SYSTEMS.contains(&it.f_type)) {
+    if !rustix::fs::statfs(parent).is_ok_and(|it| LOCAL_FILE_SYSTEMS.contains(&it.f_type)) {
         return;
     }
     let remove_if_abandoned = |path: &Path| {

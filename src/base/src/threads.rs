@@ -1,9 +1,15 @@
 //! Threads that run at the same time as their parent from their first moment.
 
 use std::io;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Scope, ScopedJoinHandle};
 
 use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
+
+/// Locks a mutex. A panic in one thread ends the program, so poison has nothing to protect.
+pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Starts `work` on another core than the caller's, if the process may use one.
 ///

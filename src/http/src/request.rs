@@ -26,6 +26,14 @@ pub enum BodyLength {
     Chunked,
 }
 
+/// The one number that all Content-Length headers give, or 0 if there are none.
+pub(crate) fn content_length(headers: &[httparse::Header]) -> Option<usize> {
+    let mut lengths = (headers.iter()).filter(|it| it.name.eq_ignore_ascii_case("Content-Length"));
+    let digits = lengths.next().map_or(&b"0"[..], |it| it.value);
+    let length = str::from_utf8(digits).ok()?.parse().ok()?;
+    lengths.all(|it| it.value == digits).then_some(length)
+}
+
 /// The request line and the headers.
 pub struct RequestHead<'a> {
     /// Such as `GET`.
@@ -87,11 +95,7 @@ impl<'a> RequestHead<'a> {
 
     /// Where the body ends. A chunked coding overrides a Content-Length (RFC 9112, section 6.3).
     pub fn body_length(&self) -> Result<BodyLength, Error> {
-        let digits = self.header("Content-Length").unwrap_or(b"0");
-        let length = (str::from_utf8(digits).ok())
-            .and_then(|digits| digits.parse().ok())
-            .filter(|_| self.values("Content-Length").all(|other| other == digits))
-            .ok_or(Error::ContentLength)?;
+        let length = content_length(&self.headers).ok_or(Error::ContentLength)?;
         let mut codings =
             (self.values("Transfer-Encoding")).filter(|it| !it.eq_ignore_ascii_case(b"identity"));
         match (codings.next(), codings.next()) {

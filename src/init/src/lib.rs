@@ -7,8 +7,6 @@
 pub mod account;
 pub mod function;
 pub mod http;
-#[expect(unsafe_code, reason = "it wraps ioctls")]
-pub mod interface;
 #[expect(unsafe_code, reason = "it writes to a port")]
 pub mod marker;
 pub mod protocol;

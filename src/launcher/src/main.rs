@@ -18,7 +18,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use jumpjack_error::Result;
 use jumpjack_sandbox::emulated::{Task, received};
-use jumpjack_sandbox::terminal;
+use jumpjack_sandbox::{self_test, terminal};
 
 /// The status of our own failures where the others belong to a command, as with `env` or `docker`.
 const LAUNCHER_FAILED: u8 = 125;
@@ -87,7 +87,7 @@ fn second_half(task: Task, folder: &Path) -> (Result<u8>, u8) {
         }
         Task::Serve => (jumpjack_serve::second_half(folder), 1),
         Task::SelfTest => (
-            received(folder).and_then(|it| doctor::self_test(it, folder)),
+            received(folder).and_then(|it| self_test::run_guests(it, folder)),
             1,
         ),
     }

@@ -36,7 +36,7 @@ mod virtio;
 mod wakeup;
 
 use std::io;
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Mutex, MutexGuard, TryLockError};
 
 pub use arch::cpu::{BitChange, CpuTemplate, LeafChange};
 pub use arch::memory_map::MemoryMap;
@@ -47,6 +47,7 @@ pub use config::{
 pub use console::Console;
 pub use exit::Exit;
 pub use file_lock::{Access, FileLock};
+use jumpjack_base::lock;
 use jumpjack_error::{Context, Result};
 pub use limiter::{RateLimit, TokenBucket};
 pub use machine::{Confine, Machine, ThreadKind};
@@ -81,11 +82,6 @@ fn check_call(result: i32) -> io::Result<i32> {
     } else {
         Ok(result)
     }
-}
-
-/// Locks a mutex. A panic in one thread ends the machine, so poison has nothing to protect.
-fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// As [`lock`], unless another thread holds it.

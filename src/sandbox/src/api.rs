@@ -1,36 +1,25 @@
 //! A small blocking client for the monitor's API.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use jumpjack_api::bodies::RandomizationBody;
+use jumpjack_api::bodies::{
+    Backend, BackendType, CreateSnapshotBody, LoadSnapshotBody, StateBody, VmState,
+};
 use jumpjack_error::{Context, Error, Result};
+pub use jumpjack_http::Response;
 use serde_json::{Value, json};
 
 use crate::socket::with_short_path;
-
-const MAX_HEAD: u64 = 64 << 10;
-const MAX_HEADERS: usize = 32;
-const MAX_BODY: u64 = 16 << 20;
 
 /// The API on one socket. Each request has a connection of its own.
 #[derive(Clone)]
 pub struct ApiClient {
     socket: PathBuf,
     timeout: Duration,
-}
-
-/// An HTTP response.
-#[derive(Debug)]
-pub struct Response {
-    /// The status code.
-    pub status: u16,
-    /// Names and values, as they were sent.
-    pub headers: Vec<(String, String)>,
-    /// The body.
-    pub text: String,
 }
 
 impl ApiClient {
@@ -62,7 +51,7 @@ impl ApiClient {
         let mut stream = self.connect()?;
         // The monitor may refuse and hang up before it has read everything.
         let _ = stream.write_all(request.as_bytes());
-        Response::read(&mut BufReader::new(stream))
+        Ok(Response::read(&mut BufReader::new(stream))?)
     }
 
     /// How the guest's kernel was randomized.
@@ -72,22 +61,31 @@ impl ApiClient {
 
     /// Pauses the guest.
     pub fn pause(&self) -> Result<()> {
-        (self.call("PATCH", "/vm", Some(json!({"state": "Paused"})))).map(drop)
+        let state = VmState::Paused;
+        (self.call("PATCH", "/vm", Some(json!(StateBody { state })))).map(drop)
     }
 
     /// Takes a full snapshot of a paused guest.
     pub fn create_snapshot(&self, state: &str, memory: &str) -> Result<()> {
-        let body = json!({"snapshot_path": state, "mem_file_path": memory});
+        let body = json!(CreateSnapshotBody {
+            snapshot_path: state.into(),
+            mem_file_path: memory.into(),
+            ..CreateSnapshotBody::default()
+        });
         self.call("PUT", "/snapshot/create", Some(body)).map(drop)
     }
 
     /// Loads a snapshot and resumes it. With `clock_realtime`, the guest's clocks catch up.
     pub fn resume_snapshot(&self, state: &str, memory: &str, clock_realtime: bool) -> Result<()> {
-        let body = json!({
-            "snapshot_path": state,
-            "mem_backend": {"backend_type": "File", "backend_path": memory},
-            "resume_vm": true,
-            "clock_realtime": clock_realtime,
+        let body = json!(LoadSnapshotBody {
+            snapshot_path: state.into(),
+            mem_backend: Some(Backend {
+                backend_type: BackendType::File,
+                backend_path: memory.into(),
+            }),
+            resume_vm: true,
+            clock_realtime,
+            ..LoadSnapshotBody::default()
         });
         self.call("PUT", "/snapshot/load", Some(body)).map(drop)
     }
@@ -104,43 +102,5 @@ impl ApiClient {
             ))
         };
         call().context(|| format!("{method} {path} failed"))
-    }
-}
-
-impl Response {
-    /// Reads one response, and nothing after it.
-    pub fn read(connection: &mut impl BufRead) -> Result<Self> {
-        let cut_short = || Error::from(io::Error::from(io::ErrorKind::UnexpectedEof));
-        let (mut limited, mut head) = (connection.take(MAX_HEAD), Vec::new());
-        while !head.ends_with(b"\r\n\r\n") {
-            if limited.read_until(b'\n', &mut head)? == 0 {
-                return Err(cut_short());
-            }
-        }
-        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
-        let mut parsed = httparse::Response::new(&mut headers);
-        parsed.parse(&head).map_err(Error::new)?;
-        let mut response = Self {
-            status: parsed.code.ok_or_else(cut_short)?,
-            headers: (parsed.headers.iter())
-                .map(|it| (it.name.into(), String::from_utf8_lossy(it.value).into()))
-                .collect(),
-            text: String::new(),
-        };
-        let length = response.header("Content-Length").unwrap_or("0");
-        let length: u64 = length.parse().map_err(Error::new)?;
-        let count = (connection.take(length.min(MAX_BODY))).read_to_string(&mut response.text)?;
-        (count as u64 == length)
-            .then_some(response)
-            .ok_or_else(cut_short)
-    }
-
-    /// The value of a header, whose name may be in any case.
-    pub fn header(&self, name: &str) -> Option<&str> {
-        let found = self
-            .headers
-            .iter()
-            .find(|it| it.0.eq_ignore_ascii_case(name));
-        found.map(|(_, value)| value.as_str())
     }
 }

@@ -5,8 +5,8 @@ use std::io::{self, IoSlice};
 use std::sync::{Arc, Condvar, Mutex};
 
 use bytes::{Buf, Bytes, BytesMut};
+use jumpjack_base::lock;
 use jumpjack_error::{Error, ErrorKind, Result};
-use jumpjack_init::lock;
 use jumpjack_init::protocol::{
     Frame, Incoming, Link, MAX_DATA, Outgoing, Parsed, Process, ProcessId, Report, Request,
     StreamId, Transport, WINDOW,
@@ -95,6 +95,11 @@ impl Connection {
         handle
     }
 
+    /// The bytes that are still queued here, because the guest has not read those before.
+    pub fn backlog(&self) -> usize {
+        lock(&self.outbox.queue).length
+    }
+
     pub(crate) fn link(&self) -> &Link {
         &self.link
     }
@@ -143,7 +148,7 @@ impl Connection {
     /// Waits until it can read or write, and does so. The frame being received has `length` bytes.
     async fn transfer(&mut self, length: usize) -> io::Result<()> {
         (self.received).reserve(length - self.received.len() + READ_SIZE);
-        let queued = lock(&self.outbox.queue).length;
+        let queued = self.backlog();
         tokio::select! {
             count = self.reader.read_buf(&mut self.received), if queued <= MAX_QUEUED => {
                 if count? == 0 {

@@ -22,6 +22,7 @@ pub mod network;
 mod output;
 pub mod places;
 mod root_watch;
+pub mod self_test;
 mod session;
 mod socket;
 pub mod terminal;

@@ -11,6 +11,8 @@ const TAIL_LINES: usize = 50;
 /// Longer lines are split.
 const MAX_CONSOLE_LINE: u64 = 4096;
 const MAX_RECORD: u64 = 64 << 10;
+/// A sound monitor logs far less in its life. One that was taken over finds the pipe closed.
+const MAX_LOG: u64 = 1 << 20;
 
 /// The last lines of an output, safe to print.
 #[derive(Default)]
@@ -52,13 +54,15 @@ pub async fn read_log(
         on_message(message);
         tail.push(message);
     };
-    each_line(source, MAX_RECORD, |line| {
-        match serde_json::from_str(line) {
+    each_line(
+        source.take(MAX_LOG),
+        MAX_RECORD,
+        |line| match serde_json::from_str(line) {
             Ok(Record::Ending(last)) => ending = Some(last),
             Ok(Record::Log { message, .. }) => pass(&message),
             Err(_) => pass(line),
-        }
-    })
+        },
+    )
     .await;
     (tail, ending)
 }

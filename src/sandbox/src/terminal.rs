@@ -3,9 +3,10 @@
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, mpsc};
+use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
+use jumpjack_base::lock;
 use jumpjack_error::{Context, Error, Result, printable};
 use jumpjack_init::protocol::WindowSize;
 use rustix::termios::{self, OptionalActions, Termios};
@@ -17,13 +18,9 @@ static IS_SERVER: AtomicBool = AtomicBool::new(false);
 /// How long a server waits for its output to be read.
 pub(crate) const READER_TIMEOUT: Duration = Duration::from_secs(2);
 
-fn saved() -> MutexGuard<'static, Option<Termios>> {
-    SAVED.lock().unwrap_or_else(|poison| poison.into_inner())
-}
-
 /// Prints a line on standard error, which may be closed or raw.
 pub fn say(line: impl Display) {
-    let is_raw = saved().is_some() && io::stderr().is_terminal();
+    let is_raw = lock(&SAVED).is_some() && io::stderr().is_terminal();
     let ending = if is_raw { "\r\n" } else { "\n" };
     let line = format!("{line}{ending}");
     let write = move || io::stderr().write_all(line.as_bytes());
@@ -89,7 +86,7 @@ impl RawMode {
         }));
         let enter = || -> io::Result<Self> {
             let mut settings = termios::tcgetattr(io::stdin())?;
-            *saved() = Some(settings.clone());
+            *lock(&SAVED) = Some(settings.clone());
             let guard = Self(());
             settings.make_raw();
             termios::tcsetattr(io::stdin(), OptionalActions::Now, &settings)?;
@@ -106,7 +103,7 @@ impl Drop for RawMode {
 }
 
 fn restore() {
-    if let Some(settings) = saved().take() {
+    if let Some(settings) = lock(&SAVED).take() {
         // This fails only when the terminal is gone.
         let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &settings);
     }

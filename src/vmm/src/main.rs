@@ -136,7 +136,17 @@ fn run(mut settings: Settings) -> Result<()> {
         env!("CARGO_PKG_VERSION")
     );
     let start_server = |listener| {
-        let confine = move || confine(&filters, seccomp::API);
+        let takes_sigterm = signals::api_thread_takes_sigterm();
+        if takes_sigterm {
+            signals::change_mask(libc::SIG_BLOCK, &[libc::SIGTERM]);
+        }
+        let confine = move || {
+            confine(&filters, seccomp::API)?;
+            if takes_sigterm {
+                signals::change_mask(libc::SIG_UNBLOCK, &[libc::SIGTERM]);
+            }
+            Ok(())
+        };
         Server::start(
             listener,
             settings.payload_limit,

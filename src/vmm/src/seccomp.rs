@@ -17,7 +17,7 @@ pub const API: &str = "api";
 /// A file must have these. The first also serves every thread that it has no filter for.
 const REQUIRED: [&str; 3] = ["vmm", API, "vcpu"];
 /// These make calls that no other thread may, and keep their built-in filters unless a file has them.
-const KEPT: [&str; 2] = ["timer", "nbd"];
+const KEPT: [&str; 3] = ["timer", "nbd", "watcher"];
 const MAX_FILE_KIB: u64 = 1024;
 /// Linux's limit.
 const MAX_INSTRUCTIONS: usize = 4096;

@@ -125,13 +125,25 @@ fn set_handler(number: c_int, handler: Handler, flags: c_int) -> Result<()> {
 
 /// Keeps the signals that need the terminal restored away from the calling thread.
 pub fn leave_to_main_thread() {
+    change_mask(libc::SIG_BLOCK, &PLAIN);
+    change_mask(libc::SIG_BLOCK, &[SIGHUP]);
+}
+
+/// The first process of a namespace ends on SIGTERM only through its handler, and the main thread runs
+/// none while it waits for a disk. So unless there is a terminal to restore, the API's thread takes it.
+pub fn api_thread_takes_sigterm() -> bool {
+    std::process::id() == 1 && !rustix::termios::isatty(io::stdin())
+}
+
+/// Blocks or unblocks signals for the calling thread.
+pub fn change_mask(how: c_int, numbers: &[c_int]) {
     // SAFETY: all zeros is an empty set, and it outlives the calls.
     unsafe {
         let mut set: libc::sigset_t = std::mem::zeroed();
-        for number in PLAIN.into_iter().chain([SIGHUP]) {
+        for &number in numbers {
             libc::sigaddset(&raw mut set, number);
         }
-        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const set, std::ptr::null_mut());
+        libc::pthread_sigmask(how, &raw const set, std::ptr::null_mut());
     }
 }
 

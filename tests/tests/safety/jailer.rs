@@ -186,11 +186,13 @@ fn namespaces_limits_a_daemon_and_the_monitors_own_flags() {
         vm.api.pause();
         vm.api.patch("/vm", json!({"state": "Resumed"})).done();
 
-        // The first process of a namespace gets only the signals that it handles.
+        // The first process of a namespace gets only the signals that it handles. Its main thread may be stuck.
+        let main_thread = crate::tracee::Tracee::seize(vm.pid);
         kill_process(Pid::from_raw(vm.pid.cast_signed()).unwrap(), Signal::TERM).unwrap();
         eventually("it has ended", || {
             UnixStream::connect(vm.api.socket()).err()
         });
+        drop(main_thread);
         assert!(
             fs::read_to_string(root_of("two").join("log"))
                 .unwrap()
@@ -200,6 +202,13 @@ fn namespaces_limits_a_daemon_and_the_monitors_own_flags() {
         // In the jailer's session, it would get SIGHUP from a terminal when the jailer ends.
         let vm = Jailed::start(stage, "three", "--new-pid-ns");
         assert_eq!(status_field(vm.pid, "NSsid"), format!("{}\t1", vm.pid));
+
+        let failed = jailer(stage, "four", "--log-format json --netns /absent").wait();
+        let ending: serde_json::Value = serde_json::from_str(&failed.log).unwrap();
+        assert!(
+            ending["status"] == 1 && ending["error"]["kind"] == "not_found",
+            "{failed}"
+        );
     });
 }
 

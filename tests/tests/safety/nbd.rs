@@ -166,8 +166,18 @@ fn an_export_that_cannot_be_used_is_refused_with_the_way_out() {
         // The server takes one client at a time.
         put("a", &server.uri(), true).done();
         put("a", &server.uri(), true).done();
-        assert!(put("b", &server.uri(), true).fault().contains("--shared"));
         put("b", "tiny", true).done();
+        // A start that fails keeps the connection, which a server may take only once.
+        let memory = |mib: u32| {
+            monitor
+                .api
+                .patch("/machine-config", json!({"mem_size_mib": mib}))
+                .done()
+        };
+        memory(1);
+        monitor.api.action("InstanceStart").fault();
+        assert!(put("b", &server.uri(), true).fault().contains("--shared"));
+        memory(128);
         monitor.api.action("InstanceStart").done();
         for (id, path) in [("a", "tiny"), ("b", &server.uri())] {
             let answer = monitor.api.patch(

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
 
 use jumpjack_tests::small::on_network;
-use jumpjack_tests::{Answer, NbdServer};
+use jumpjack_tests::{Answer, NbdServer, Stage};
 use serde_json::json;
 
 use crate::driver::{Driver, Kind, STATUS};
@@ -47,7 +47,8 @@ fn assert_only_the_pause_fails(driver: &Driver) {
     );
     assert_eq!(api.get("/").ok()["state"], "Running");
     assert_eq!(puppet.run(&[Access::Write.at(0x50_0000, 7)]), 7);
-    assert_eq!(puppet.monitor.metric("/put_api_requests/mmds_count"), 1);
+    // The other one configured the service.
+    assert_eq!(puppet.monitor.metric("/put_api_requests/mmds_count"), 2);
 }
 
 #[test]
@@ -66,18 +67,18 @@ fn with_a_file_that_does_not_answer_a_pause_fails_and_later_works() {
     });
 }
 
-fn with_stopped_server(body: impl FnOnce(Puppet)) {
+fn with_stopped_server(body: impl FnOnce(&Stage, Puppet)) {
     on_network(|stage| {
         let server = NbdServer::start(&stage.path("disk"), "--format raw");
         let puppet = puppet_with(stage, json!({"path_on_host": server.uri()}));
         server.signal(libc::SIGSTOP);
-        body(puppet);
+        body(stage, puppet);
     });
 }
 
 #[test]
 fn with_an_nbd_server_that_does_not_answer_a_pause_fails_and_sigterm_ends_the_monitor() {
-    with_stopped_server(|mut puppet| {
+    with_stopped_server(|_, mut puppet| {
         let mut driver = Driver::start(&puppet, Kind::Block);
         offer(&mut driver, READ, 0, 512);
         assert_only_the_pause_fails(&driver);
@@ -90,10 +91,13 @@ fn with_an_nbd_server_that_does_not_answer_a_pause_fails_and_sigterm_ends_the_mo
 
 #[test]
 fn a_guest_that_reboots_ends_its_monitor_though_a_request_is_never_answered() {
-    with_stopped_server(|puppet| {
+    with_stopped_server(|stage, puppet| {
         offer(&mut Driver::start(&puppet, Kind::Block), READ, 0, 512);
+        let socket = stage.path("vsock");
+        assert!(socket.exists());
         puppet.begin(&[Access::Output.at(0x64, 0xfe)]);
         let outcome = puppet.monitor.wait();
+        assert!(!socket.exists());
         assert!(
             outcome.status == Some(0) && outcome.log.contains("block root"),
             "{outcome}"
@@ -104,7 +108,7 @@ fn a_guest_that_reboots_ends_its_monitor_though_a_request_is_never_answered() {
 #[test]
 #[ignore = "scripts/test --long runs it"]
 fn a_snapshot_fails_when_its_flush_is_never_answered() {
-    with_stopped_server(|puppet| {
+    with_stopped_server(|_, puppet| {
         puppet.monitor.api.pause();
         let fault = snapshot(&puppet.monitor.api, "Full", ".").fault();
         assert!(

@@ -1,6 +1,6 @@
 //! The JSON objects of the API and the config file, and what each becomes in a machine.
 //!
-//! Those that can be written too are in `GET /vm/config` and in snapshots.
+//! The public ones can be written too: for `GET /vm/config`, for snapshots, and by the API's clients.
 #![allow(
     missing_docs,
     reason = "docs/openapi.json describes each object and field"
@@ -33,7 +33,7 @@ pub use machine_config::{HugePagesName, MachineSettings};
 pub use mmds::{MmdsConfigBody, VersionName};
 pub(crate) use output::{LoggerBody, MetricsBody, SerialBody};
 pub use randomization::RandomizationBody;
-pub(crate) use snapshot::{CreateSnapshotBody, LoadSnapshotBody};
+pub use snapshot::*;
 pub use vsock::VsockBody;
 
 /// A request's body.

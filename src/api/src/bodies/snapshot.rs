@@ -1,27 +1,41 @@
-//! `snapshot/create` and `snapshot/load`.
+//! Pausing, `snapshot/create` and `snapshot/load`.
 
 use std::path::PathBuf;
 
 use jumpjack_error::{Error, Result};
 use jumpjack_machine::{MemorySource, SnapshotKind};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::Body;
 use super::machine_config::HugePagesName;
 use crate::description::Description;
 use crate::refuse_if;
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a snapshot object")]
-pub(crate) struct CreateSnapshotBody {
-    snapshot_type: Option<SnapshotType>,
-    pub snapshot_path: PathBuf,
-    pub mem_file_path: PathBuf,
-    version: Option<String>,
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object with state")]
+pub struct StateBody {
+    pub state: VmState,
 }
 
-#[derive(Deserialize)]
-enum SnapshotType {
+#[derive(Serialize, Deserialize)]
+pub enum VmState {
+    Paused,
+    Resumed,
+}
+
+impl Body for StateBody {}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a snapshot object")]
+pub struct CreateSnapshotBody {
+    pub snapshot_type: Option<SnapshotType>,
+    pub snapshot_path: PathBuf,
+    pub mem_file_path: PathBuf,
+    pub version: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum SnapshotType {
     Full,
     Diff,
 }
@@ -29,7 +43,7 @@ enum SnapshotType {
 impl Body for CreateSnapshotBody {}
 
 impl CreateSnapshotBody {
-    pub fn kind(&self) -> Result<SnapshotKind> {
+    pub(crate) fn kind(&self) -> Result<SnapshotKind> {
         let names_a_release = self
             .version
             .as_ref()
@@ -45,51 +59,51 @@ impl CreateSnapshotBody {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a snapshot object")]
-pub(crate) struct LoadSnapshotBody {
+pub struct LoadSnapshotBody {
     pub snapshot_path: PathBuf,
-    mem_backend: Option<Backend>,
-    mem_file_path: Option<PathBuf>,
+    pub mem_backend: Option<Backend>,
+    pub mem_file_path: Option<PathBuf>,
     #[serde(default)]
-    track_dirty_pages: bool,
-    enable_diff_snapshots: Option<bool>,
+    pub track_dirty_pages: bool,
+    pub enable_diff_snapshots: Option<bool>,
     #[serde(default)]
     pub resume_vm: bool,
     #[serde(default)]
     pub clock_realtime: bool,
-    network_overrides: Option<Vec<NetworkOverride>>,
-    vsock_override: Option<VsockOverride>,
-    huge_pages: Option<LoadHugePages>,
+    pub network_overrides: Option<Vec<NetworkOverride>>,
+    pub vsock_override: Option<VsockOverride>,
+    pub huge_pages: Option<LoadHugePages>,
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a mem_backend object")]
-struct Backend {
-    backend_type: BackendType,
-    backend_path: PathBuf,
+pub struct Backend {
+    pub backend_type: BackendType,
+    pub backend_path: PathBuf,
 }
 
-#[derive(Deserialize)]
-enum BackendType {
+#[derive(Serialize, Deserialize)]
+pub enum BackendType {
     File,
     Uffd,
 }
 
 // Firecracker lets unknown fields through in the overrides, so clients may send some.
-#[derive(Deserialize)]
-struct NetworkOverride {
-    iface_id: String,
-    host_dev_name: String,
+#[derive(Serialize, Deserialize)]
+pub struct NetworkOverride {
+    pub iface_id: String,
+    pub host_dev_name: String,
 }
 
-#[derive(Deserialize)]
-struct VsockOverride {
-    uds_path: PathBuf,
+#[derive(Serialize, Deserialize)]
+pub struct VsockOverride {
+    pub uds_path: PathBuf,
 }
 
-#[derive(Deserialize)]
-enum LoadHugePages {
+#[derive(Serialize, Deserialize)]
+pub enum LoadHugePages {
     Snapshot,
     None,
     Transparent,
@@ -104,7 +118,7 @@ impl Body for LoadSnapshotBody {
 }
 
 impl LoadSnapshotBody {
-    pub fn memory(&self) -> Result<MemorySource> {
+    pub(crate) fn memory(&self) -> Result<MemorySource> {
         match (&self.mem_backend, &self.mem_file_path) {
             (
                 Some(Backend {
@@ -128,7 +142,7 @@ impl LoadSnapshotBody {
     }
 
     /// Makes the saved machine into the one that is asked for.
-    pub fn change(&self, saved: &mut Description) -> Result<()> {
+    pub(crate) fn change(&self, saved: &mut Description) -> Result<()> {
         let machine = &mut saved.machine_config;
         machine.track_dirty_pages =
             self.track_dirty_pages || self.enable_diff_snapshots == Some(true);

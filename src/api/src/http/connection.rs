@@ -64,11 +64,11 @@ impl Connection {
         }
     }
 
-    /// Does what can be done now, and returns false once it is over. `ask` answers each request, at once
-    /// or through [`Connection::respond`].
+    /// Does what can be done now, and returns false once it is over. `ask` gets each request, and
+    /// [`Connection::respond`] must follow.
     // It has a stack frame of its own, so that the caller can wipe it.
     #[inline(never)]
-    pub fn advance(&mut self, ask: impl Fn(&str, &str, &[u8]) -> Option<Response>) -> bool {
+    pub fn advance(&mut self, ask: impl Fn(&str, &str, &[u8])) -> bool {
         let result = self.exchange(ask);
         self.last_active = Instant::now();
         match result {
@@ -80,7 +80,7 @@ impl Connection {
         }
     }
 
-    fn exchange(&mut self, ask: impl Fn(&str, &str, &[u8]) -> Option<Response>) -> io::Result<()> {
+    fn exchange(&mut self, ask: impl Fn(&str, &str, &[u8])) -> io::Result<()> {
         if self.output.is_empty() {
             let mut bytes = [0; 8192];
             match self.stream.read(&mut bytes)? {
@@ -111,10 +111,10 @@ impl Connection {
         }
     }
 
-    /// Answers the first request in the input. Returns `None` until more of it, or its response, arrives.
+    /// Passes on the first request in the input once it is whole. Returns an interim response, if one is due.
     fn next_output(
         &mut self,
-        ask: impl Fn(&str, &str, &[u8]) -> Option<Response>,
+        ask: impl Fn(&str, &str, &[u8]),
     ) -> Result<Option<Vec<u8>>, Box<dyn Error>> {
         let Some(head) = RequestHead::parse(&self.input, MAX_HEAD_SIZE)? else {
             return Ok(None);
@@ -131,10 +131,9 @@ impl Connection {
             return Ok(is_due.then(|| CONTINUE.to_vec()));
         };
         (self.has_sent_continue, self.is_closing) = (false, !head.keep_alive());
-        let response = ask(head.method, head.path, body);
-        self.unanswered = response.is_none().then_some(head.minor_version);
-        let output = response.map(|it| it.encode(head.minor_version, !self.is_closing));
+        ask(head.method, head.path, body);
+        self.unanswered = Some(head.minor_version);
         self.input = self.input.split_off(head.size + size);
-        Ok(output)
+        Ok(None)
     }
 }

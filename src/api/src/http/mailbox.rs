@@ -1,8 +1,10 @@
 //! What passes between the API's thread and the main thread. Neither ever waits for the other.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
+use std::time::Duration;
 
+use jumpjack_base::lock;
 use jumpjack_error::{Error, Result};
 use jumpjack_machine::Wakeup;
 
@@ -10,6 +12,9 @@ use super::message::Response;
 use crate::metrics::RequestCounts;
 use crate::request::{Call, Request};
 use crate::view::View;
+
+/// How long a call may wait behind another. Reading a kernel or writing a snapshot cannot be given up.
+const QUEUE_PATIENCE: Duration = Duration::from_secs(60);
 
 /// Names a connection. Each has one call in the mailbox at most.
 pub(super) type ClientId = u64;
@@ -43,7 +48,7 @@ impl Mailbox {
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Contents> {
-        self.contents.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.contents)
     }
 }
 
@@ -56,6 +61,14 @@ impl Contents {
                     .help("start a new monitor")
                     .into()),
                 (Ok(Request::Anytime(query)), Some(view)) => view.answer(query),
+                (_, Some(_)) if call.received.elapsed() > QUEUE_PATIENCE => {
+                    let seconds = QUEUE_PATIENCE.as_secs();
+                    Err(Error::new(format!(
+                        "an earlier request has kept the monitor busy for {seconds} s"
+                    ))
+                    .help("check the disk or the page server that it uses, and try again")
+                    .into())
+                }
                 (request, _) => {
                     self.calls.push_back((client, Call { request, ..call }));
                     continue;
@@ -68,5 +81,38 @@ impl Contents {
             self.responses
                 .push((client, Response::to_call(&answer, call.is_deprecated)));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn behind_a_request_that_never_ends_a_query_is_answered_and_a_change_fails_in_time() {
+        let view = Some(View {
+            id: "a",
+            state: "Paused",
+            description: Default::default(),
+            store: None,
+        });
+        let mut contents = Contents {
+            view,
+            ..Contents::default()
+        };
+        let resume = || crate::routes::parse("PATCH", "/vm", br#"{"state": "Resumed"}"#);
+        let (mut old, query) = (resume(), crate::routes::parse("GET", "/", b""));
+        old.received -= QUEUE_PATIENCE + Duration::from_millis(1);
+        contents.calls.extend([(1, old), (2, resume()), (3, query)]);
+        contents.answer_without_main_thread();
+        let status = |(client, response): &(_, Response)| (*client, response.encode(1, true)[9]);
+        assert!(
+            contents
+                .responses
+                .iter()
+                .map(status)
+                .eq([(1, b'4'), (3, b'2')])
+        );
+        assert_eq!(contents.calls.len(), 1);
     }
 }

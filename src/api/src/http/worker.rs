@@ -97,7 +97,6 @@ impl Worker {
             let call = routes::parse(method, path, body);
             self.mailbox.lock().calls.push_back((id, call));
             self.mailbox.has_call.wake();
-            None
         });
         if !is_open {
             clients.remove(index);

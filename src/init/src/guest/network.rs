@@ -1,8 +1,8 @@
 //! A microVM's network card, set up as the host says.
 
 use jumpjack_error::{Context, Result};
-use jumpjack_init::interface::Interface;
 use jumpjack_init::protocol::Network;
+use jumpjack_netif::Interface;
 
 use crate::system::await_device;
 

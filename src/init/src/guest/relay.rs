@@ -4,8 +4,8 @@
 use std::{fs, io};
 
 use jumpjack_error::{Context, Result};
-use jumpjack_init::interface::{create_bridge, create_tap};
 use jumpjack_init::protocol::{Network, RELAYED_TAP};
+use jumpjack_netif::{create_bridge, create_tap};
 
 use crate::network::find_card;
 

@@ -76,10 +76,11 @@ fn explain(cause: &io::Error, role: Role) -> Error {
             error.help("a function is an ordinary user, so run chmod -R a+rX on its files, and chmod a+x on this one"),
         ),
         (io::ErrorKind::PermissionDenied, _) => (ErrorKind::PermissionDenied, error),
-        _ => (
+        _ if cause.raw_os_error() == Some(libc::ENOEXEC) => (
             ErrorKind::Unsupported,
             error.help("it must be a program for Linux on x86-64, or a script that begins with #!"),
         ),
+        _ => (ErrorKind::Unsupported, error),
     };
     error.with_kind(kind)
 }

@@ -6,9 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, Instant};
 
 use jumpjack_error::{Context, Result};
-use jumpjack_init::interface::Interface;
 use jumpjack_init::marker;
 use jumpjack_init::protocol::BootOptions;
+use jumpjack_netif::Interface;
 use rustix::system::RebootCommand;
 
 pub const HOST_NAME: &str = "jumpjack";

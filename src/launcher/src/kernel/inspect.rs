@@ -89,9 +89,11 @@ fn open(arguments: &Arguments, report: &mut Report) -> Result<Option<Kernel>> {
 fn prepared(arguments: &Arguments) -> Result<Kernel> {
     let mut options = Options::default();
     options.table = arguments.relocs.clone();
-    let file = tempfile::NamedTempFile::new()?;
-    std::fs::write(&file, prepare(&arguments.kernel, &options)?)?;
-    Ok(Kernel::open(&file)?)
+    let folder = jumpjack_base::TempFolder::new()?;
+    Ok(Kernel::open(folder.write(
+        "kernel",
+        &prepare(&arguments.kernel, &options)?,
+    )?)?)
 }
 
 fn entropy(kernel: &Kernel, memory: MemoryMap, report: &mut Report) {

@@ -2,15 +2,20 @@
 
 use std::ffi::OsString;
 use std::path::Path;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
 
 use jumpjack_base::TempFolder;
 use jumpjack_error::{Result, printable};
 use jumpjack_sandbox::protocol::{Process, Setup};
 use jumpjack_sandbox::terminal::say;
 use jumpjack_sandbox::{Cell, Session, Vm, VmConfig};
+use jumpjack_trace::{Recording, Report};
 use serde::{Deserialize, Serialize};
 
-use crate::trace::{Recording, Report};
+/// How long the monitor's last warnings may wait for a reader.
+const LAST_WARNINGS: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
 pub struct Boot {
@@ -30,16 +35,24 @@ impl Boot {
             forwards: Vec::new(),
             boot_files,
         };
+        // On a thread of their own, so that a full standard error holds up no signal or timer.
+        let ((warnings, to_print), (done, printed)) = (mpsc::channel(), mpsc::channel());
+        let print = move || {
+            (to_print.iter()).for_each(|text| say(format_args!("warning: {text}")));
+            done.send(())
+        };
+        thread::Builder::new().spawn(print)?;
         let mut recording = None;
         let status = session.run(|| {
             let mut cell = Cell::in_folder(self.monitor.as_ref(), folder);
             if self.trace.is_some() {
                 recording = Some(Recording::start(&mut cell.command)?);
             }
-            Vm::boot(cell, self.config, |text| {
-                say(format_args!("warning: {}", printable(text)))
+            Vm::boot(cell, self.config, move |text| {
+                let _ = warnings.send(printable(text));
             })
         });
+        let _ = printed.recv_timeout(LAST_WARNINGS);
         // The trace of a boot that failed shows how far it came.
         let show = |(report, recording): (Report, Recording)| report.show(&recording.finish()?);
         let shown = self.trace.zip(recording).map_or(Ok(()), show);

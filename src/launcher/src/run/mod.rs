@@ -20,10 +20,10 @@ use jumpjack_sandbox::network::Uplink;
 use jumpjack_sandbox::protocol::{self, BootOptions, Process, Setup, User, disk_device};
 use jumpjack_sandbox::terminal::{say, warn};
 use jumpjack_sandbox::{Console, RootWatch, VmConfig, initramfs, kvm, places};
+use jumpjack_trace::Report;
 use network::NetworkOptions;
 
 use crate::seed::SeedOptions;
-use crate::trace::Report;
 
 const GUEST_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 

@@ -25,7 +25,7 @@ use crate::memory::Memory;
 use crate::snapshot::History;
 use crate::virtio::core::VirtioDevice;
 use crate::virtio::transport::Transport;
-use crate::{Exit, FileLock, Metrics, Randomization, wait};
+use crate::{Exit, FileLock, Metrics, Randomization, Vsock, wait};
 
 /// A microVM that has started. Dropping it stops the guest.
 pub struct Machine {
@@ -35,6 +35,7 @@ pub struct Machine {
     /// On the memory file that the guest runs from.
     mapped: Option<FileLock>,
     drive_locks: DriveLocks,
+    vsock: Option<Vsock>,
 }
 
 /// What the machine's threads share.
@@ -89,6 +90,8 @@ impl Machine {
         if !self.threads.stop() {
             // A write may still be on its way, so the images stay locked until the process is gone.
             std::mem::forget(std::mem::take(&mut self.drive_locks));
+            // The thread that is stuck keeps the devices from being dropped.
+            self.vsock.take().inspect(|it| it.endpoint.unlink());
         }
     }
 

@@ -107,6 +107,7 @@ impl Machine {
             history: History::Fresh,
             mapped: None,
             drive_locks,
+            vsock: config.vsock.clone(),
         })
     }
 
@@ -151,6 +152,7 @@ impl Machine {
             history: History::after(snapshot),
             mapped,
             drive_locks: DriveLocks::take_free(&config.drives),
+            vsock: config.vsock.clone(),
         })
     }
 }

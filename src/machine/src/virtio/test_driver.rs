@@ -43,7 +43,8 @@ struct QueueState {
 
 pub struct Driver {
     pub transport: Arc<MmioTransport>,
-    worker: Box<dyn Worker>,
+    pub worker: Box<dyn Worker>,
+    pub has_ended: bool,
     memory: Arc<Memory>,
     queues: Vec<QueueState>,
     next_buffer: u64,
@@ -86,6 +87,7 @@ impl Driver {
         let queues = vec![QueueState::default(); device.description().queues];
         let mut driver = Self {
             worker: worker_for(&device.description()),
+            has_ended: false,
             transport: attach(device, &memory, &interrupts),
             memory,
             queues,
@@ -126,19 +128,17 @@ impl Driver {
     pub fn take_turn(&mut self, host_is_ready: bool) -> NextTurn {
         let turn = Turn {
             host_is_ready,
-            may_take_requests: true,
+            may_take_requests: !self.has_ended,
+            has_ended: self.has_ended,
         };
         self.worker.take_turn(self.transport.device(), turn)
     }
 
     /// Takes turns until no request is in flight, as the device's thread does before a pause or a reset.
     pub fn drain(&mut self) {
-        let turn = Turn {
-            host_is_ready: false,
-            may_take_requests: false,
-        };
         while self.worker.has_requests_in_flight() {
-            self.worker.take_turn(self.transport.device(), turn);
+            self.worker
+                .take_turn(self.transport.device(), Turn::default());
         }
     }
 

@@ -13,11 +13,12 @@ use crate::gate::Gate;
 use crate::wait;
 
 /// Why a worker has a turn.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Turn {
     pub host_is_ready: bool,
     /// Unset while the machine pauses, is paused or has ended. Requests in flight may still be completed.
     pub may_take_requests: bool,
+    pub has_ended: bool,
 }
 
 /// The part of a device that its thread owns. The defaults suit a device that never waits for the
@@ -74,9 +75,10 @@ pub(crate) fn serve(
         let turn = Turn {
             host_is_ready: host_is_ready && host.is_some(),
             may_take_requests: pass.is_some() && !gate.is_closed() && !has_ended,
+            has_ended: has_ended || is_ending,
         };
         next = worker.take_turn(device, turn);
-        has_ended |= is_ending;
+        has_ended = turn.has_ended;
         if worker.has_requests_in_flight() {
             continue;
         }

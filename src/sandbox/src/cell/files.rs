@@ -6,10 +6,10 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
+use jumpjack_base::lock;
 use jumpjack_base::output::{PRIVATE, fill_atomically};
 use jumpjack_error::{Context, Result};
 use jumpjack_image::{cache, copy_sparsely};
-use jumpjack_init::lock;
 
 #[derive(Default)]
 pub struct HeldFiles(HashMap<PathBuf, Mutex<Held>>);

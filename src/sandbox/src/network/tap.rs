@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 
 use ipnet::Ipv4Net;
 use jumpjack_error::{Context, Error, ErrorKind, Result};
-use jumpjack_init::interface::{Interface, TUN_DEVICE, attach_tap, check};
+use jumpjack_netif::{Interface, TUN_DEVICE, attach_tap, check};
 
 /// What the help suggests for the host's end.
 const EXAMPLE_ADDRESS: &str = "172.16.0.1/24";

@@ -6,11 +6,12 @@ mod folder;
 mod store;
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use database::micros;
 pub use folder::EventFolder;
+use jumpjack_base::lock;
 use jumpjack_error::{Error, Result};
 use serde_json::json;
 pub use store::Store;
@@ -235,7 +236,7 @@ impl Events {
     }
 
     fn reserve(&self, length: u32) -> bool {
-        let mut usage = self.usage.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut usage = lock(&self.usage);
         let next = (usage.0 + 1, usage.1.saturating_add(length));
         let fits = next.0 <= MAX_EVENTS && next.1 <= MAX_MIB << 20;
         *usage = if fits { next } else { *usage };
@@ -243,7 +244,7 @@ impl Events {
     }
 
     fn release(&self, length: u32) {
-        let mut usage = self.usage.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut usage = lock(&self.usage);
         *usage = (usage.0 - 1, usage.1.saturating_sub(length));
     }
 

@@ -1,5 +1,6 @@
 //! `POST /2015-03-31/functions/NAME/invocations`.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -160,16 +161,17 @@ impl Front {
 }
 
 fn checked_json(event: Bytes) -> Result<Bytes, Refusal> {
-    let event = event.slice_ref(event.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&event));
-    if event.trim_ascii().is_empty() {
-        return Ok(Bytes::from_static(b"{}"));
-    }
     let refuse = |cause: &dyn std::fmt::Display| {
         Refusal::bad_content(format!("Could not parse request body into json: {cause}"))
     };
-    let text = str::from_utf8(&event).map_err(|error| refuse(&error))?;
+    let Ok(Cow::Borrowed(text)) = jumpjack_base::decode_text(&event) else {
+        return Err(refuse(&"it is not UTF-8"));
+    };
+    if text.trim_ascii().is_empty() {
+        return Ok(Bytes::from_static(b"{}"));
+    }
     serde_json::from_str::<IgnoredAny>(text).map_err(|error| refuse(&error))?;
-    Ok(event)
+    Ok(event.slice_ref(text.as_bytes()))
 }
 
 /// Written afresh in plain ASCII, since it goes into a header.

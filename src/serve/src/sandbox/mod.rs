@@ -29,6 +29,11 @@ const DELIVERY_LIMIT: Duration = Duration::from_secs(30);
 /// The most of a monitor's log that reaches ours. A sound monitor writes far less.
 const MAX_MONITOR_LOG: usize = 64 << 10;
 
+/// Room for the few small frames that may follow an event.
+const MAX_BACKLOG: usize = 64 << 10;
+/// Of a guest's account of a failed start, which is logged at each try.
+const MAX_ERROR: usize = 64 << 10;
+
 /// What a sandbox tells its pool.
 pub enum Progress {
     /// Its runtime asks for an event.
@@ -231,7 +236,9 @@ impl Sandbox {
                 (Report::Ready, _) => continue,
                 (Report::Waiting, _) => Ok(()),
                 (Report::Answered { is_error: true, .. }, why) => Err(Fault::Reported(why)),
-                (Report::Failed(error) | Report::NotStarted(_, error), _) => {
+                (Report::Failed(error) | Report::NotStarted(_, error), _)
+                    if error.in_one_line().len() <= MAX_ERROR =>
+                {
                     Err(Fault::Setup(error))
                 }
                 _ => Err(out_of_turn()),
@@ -273,12 +280,9 @@ impl Sandbox {
         guest
             .connection
             .send_with(request, call.request.event.clone());
-        if self
-            .next_by(guest, Instant::now() + DELIVERY_LIMIT)
-            .await?
-            .0
-            != Report::Taken
-        {
+        let (report, _) = self.next_by(guest, Instant::now() + DELIVERY_LIMIT).await?;
+        // An event that the guest claims but has not read would stay in memory, outside the budget.
+        if report != Report::Taken || guest.connection.backlog() > MAX_BACKLOG {
             return Err(out_of_turn());
         }
         let deadline = *self.taken.insert(Instant::now()) + timeout;

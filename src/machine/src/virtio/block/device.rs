@@ -1,7 +1,7 @@
 //! The part of a drive that is under the device's lock: its queue, and the requests in flight.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
@@ -11,7 +11,7 @@ use zerocopy::IntoBytes;
 use super::request::{
     Action, BlockRequest, MAX_DISCARD_SECTORS, MAX_SEGMENT_SIZE, MAX_SEGMENTS, SECTOR,
 };
-use super::storage::{Completion, Engine, Operation, Storage, Tag};
+use super::storage::{Completion, NewEngine, Operation, Storage, Tag};
 use crate::limiter::Limiter;
 use crate::log_budget::LogBudget;
 use crate::snapshot::schema::virtio as schema;
@@ -40,6 +40,8 @@ pub(crate) struct Block {
     in_flight: Vec<Option<InFlight>>,
     pub(super) handover: Handover,
     pub(super) drain: Drain,
+    /// A drain ends when the main thread drops this, which it can do without the device's lock.
+    pub(super) drainer: Weak<()>,
     counters: Arc<Counters>,
     log: LogBudget,
 }
@@ -50,8 +52,8 @@ pub(super) struct Handover {
     pub may_take_requests: bool,
     pub completions: Vec<Completion>,
     pub submissions: Vec<(Tag, Operation)>,
-    /// The engine of new storage. Nothing is in flight on the former one.
-    pub engine: Option<Box<dyn Engine>>,
+    /// For new storage. Nothing is in flight on the former one.
+    pub new_engine: Option<NewEngine>,
 }
 
 /// The main thread's wish to have the storage idle and flushed. No request is taken until it is `Off`.
@@ -95,6 +97,7 @@ impl Block {
             in_flight: Vec::new(),
             handover: Handover::default(),
             drain: Drain::Off,
+            drainer: Weak::new(),
             counters: Arc::default(),
             log: LogBudget::default(),
         };
@@ -118,7 +121,7 @@ impl Block {
     }
 
     fn start_engine(&mut self) {
-        self.handover.engine = Some((self.drive.storage.new_engine)());
+        self.handover.new_engine = Some(self.drive.storage.new_engine.clone());
         let (spare, id) = (self.drive.storage.size % SECTOR, &self.drive.id);
         if spare != 0 {
             log::warn!(
@@ -266,6 +269,9 @@ impl Block {
     }
 
     fn advance_drain(&mut self) {
+        if self.drainer.strong_count() == 0 {
+            self.drain = Drain::Off;
+        }
         if !matches!(self.drain, Drain::Wanted) || !self.is_idle() {
             return;
         }

@@ -14,6 +14,7 @@ mod worker;
 
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 
 use device::Drain;
 pub(crate) use device::{Block, Counters, GROUP};
@@ -70,20 +71,27 @@ fn drain(
 ) -> Result<()> {
     // A disk may need long for a large cache of writes.
     let patience = 3 * PATIENCE;
-    drive.control(|block: &mut Block| block.drain = Drain::Wanted)?;
+    let drainer = Arc::new(());
+    drive.control(|block: &mut Block| {
+        (block.drain, block.drainer) = (Drain::Wanted, Arc::downgrade(&drainer));
+    })?;
     let is_pending = |block: &mut Block| !matches!(block.drain, Drain::Done(_));
     poll_until(patience, || {
         (drive.control(is_pending) != Ok(true)).then_some(())
     });
-    drive.control(
-        |block: &mut Block| match std::mem::replace(&mut block.drain, Drain::Off) {
-            Drain::Done(flushed) => then(block, flushed),
-            _ => Err(Error::new(format!(
-                "its storage has not answered for {} s",
-                patience.as_secs()
-            ))
-            .with_kind(ErrorKind::TimedOut)
-            .help("check the disk or the NBD server, and try again")),
-        },
-    )?
+    let result =
+        drive.control(
+            |block: &mut Block| match std::mem::replace(&mut block.drain, Drain::Off) {
+                Drain::Done(flushed) => then(block, flushed),
+                _ => Err(Error::new(format!(
+                    "its storage has not answered for {} s",
+                    patience.as_secs()
+                ))
+                .with_kind(ErrorKind::TimedOut)
+                .help("check the disk or the NBD server, and try again")),
+            },
+        );
+    drop(drainer);
+    drive.notify();
+    result?
 }

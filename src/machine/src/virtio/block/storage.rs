@@ -19,8 +19,11 @@ pub struct Storage {
     pub(super) is_read_only: bool,
     pub(super) can_discard: bool,
     pub(super) place: Place,
-    pub(super) new_engine: Arc<dyn Fn() -> Box<dyn Engine> + Send + Sync>,
+    pub(super) new_engine: NewEngine,
 }
+
+/// Only a drive's thread calls it, so that a start which fails uses up no connection.
+pub(super) type NewEngine = Arc<dyn Fn() -> Box<dyn Engine> + Send + Sync>;
 
 #[derive(Clone)]
 pub(super) enum Place {
@@ -84,6 +87,11 @@ pub(super) trait Engine: Send {
 
     /// When `complete` should next be called, at the latest.
     fn deadline(&self) -> Option<Instant>;
+
+    /// Hands over the completed writes that would be lost with the engine. Returns whether any remain.
+    fn wind_up(&mut self) -> bool {
+        false
+    }
 
     /// A descriptor whose events call for `complete`.
     fn events(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {

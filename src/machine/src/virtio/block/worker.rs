@@ -26,14 +26,14 @@ impl BlockWorker {
             handover.completions.append(&mut self.completions);
         });
         let next = device.take_turn(false);
-        let (engine, submissions) = device.with(|block: &mut Block| {
+        let (new_engine, submissions) = device.with(|block: &mut Block| {
             self.is_busy = !block.is_idle();
             (
-                block.handover.engine.take(),
+                block.handover.new_engine.take(),
                 std::mem::take(&mut block.handover.submissions),
             )
         });
-        self.engine = engine.or(self.engine.take());
+        self.engine = new_engine.map(|new| new()).or(self.engine.take());
         for (tag, operation) in submissions {
             self.engine
                 .as_mut()
@@ -52,6 +52,9 @@ impl Worker for BlockWorker {
         }
         if !self.completions.is_empty() {
             next = self.exchange(device, turn);
+        }
+        if turn.has_ended && !self.is_busy {
+            self.is_busy = self.engine.as_mut().is_some_and(|it| it.wind_up());
         }
         let engine = self.engine.as_ref().and_then(|engine| engine.deadline());
         NextTurn {

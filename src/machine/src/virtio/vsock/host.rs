@@ -53,13 +53,17 @@ impl Endpoint {
         path.push(format!("_{port}"));
         connect(path.as_ref())
     }
+
+    pub fn unlink(&self) {
+        if inode(&self.path) == self.inode {
+            let _ = std::fs::remove_file(&self.path);
+        }
+    }
 }
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        if inode(&self.path) == self.inode {
-            let _ = std::fs::remove_file(&self.path);
-        }
+        self.unlink();
     }
 }
 

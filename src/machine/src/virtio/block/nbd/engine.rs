@@ -40,6 +40,10 @@ pub(super) struct NbdEngine {
     unflushed: Unflushed,
     /// Whether `complete` has work that no event will announce.
     has_submissions: bool,
+    /// Set once the machine has ended, after which every write is flushed.
+    is_winding_up: bool,
+    /// Why the server cannot be used, as it was last logged.
+    outage: String,
     retry_at: Instant,
     retry_delay: Duration,
     log: LogBudget,
@@ -146,6 +150,8 @@ impl NbdEngine {
             last_cookie: 0,
             unflushed: Unflushed::default(),
             has_submissions: false,
+            is_winding_up: false,
+            outage: String::new(),
             retry_at: Instant::now(),
             retry_delay: FIRST_RETRY,
             log: LogBudget::default(),
@@ -163,7 +169,7 @@ impl NbdEngine {
         };
         match Connection::open(&self.uri) {
             Ok((connection, export)) if traits(export) == traits(self.export) => {
-                self.connection = Some(connection);
+                (self.connection, self.outage) = (Some(connection), String::new());
                 if self.log.allows() {
                     log::info!(
                         "the NBD server at \"{}\" is back",
@@ -171,21 +177,21 @@ impl NbdEngine {
                     );
                 }
             }
-            Ok(_) => self.back_off(Some(
-                &"it is back with an export of another size or other flags",
-            )),
-            // Its loss has been logged.
-            Err(_) => self.back_off(None),
+            Ok(_) => {
+                self.back_off("it is back with an export of another size or other flags".into())
+            }
+            Err(error) => self.back_off(error.to_string()),
         }
     }
 
-    fn back_off(&mut self, cause: Option<&dyn std::fmt::Display>) {
+    fn back_off(&mut self, cause: String) {
         self.retry_at = Instant::now() + self.retry_delay;
         self.retry_delay = (2 * self.retry_delay).min(LONGEST_RETRY);
-        if let Some(cause) = cause.filter(|_| self.log.allows()) {
+        if cause != self.outage && self.log.allows() {
             let socket = self.uri.socket.display();
             log::warn!("the guest's requests wait for the NBD server at \"{socket}\": {cause}");
         }
+        self.outage = cause;
     }
 
     /// Has the next connection do all that this one has not confirmed.
@@ -210,7 +216,12 @@ impl NbdEngine {
             return None;
         }
         let is_flushing = self.sent.iter().any(|(_, it)| it.command == Command::Flush);
-        if self.unflushed.bytes >= MAX_UNFLUSHED / 2 && !is_flushing {
+        let threshold = if self.is_winding_up {
+            1
+        } else {
+            MAX_UNFLUSHED / 2
+        };
+        if self.unflushed.bytes >= threshold && !is_flushing {
             return Some(Part::new(Command::Flush, 0, 0));
         }
         let is_full = self.unflushed.bytes >= MAX_UNFLUSHED;
@@ -303,6 +314,11 @@ impl NbdEngine {
                 unflushed.forget_up_to(part.covers);
                 if unflushed.has_lost_writes {
                     outcome = Err(io::Error::other("an earlier flush failed"));
+                } else if let Err(error) = &outcome {
+                    let socket = self.uri.socket.display();
+                    log::error!(
+                        "the NBD server at \"{socket}\" failed a flush, and may have lost writes: {error}"
+                    );
                 }
                 unflushed.has_lost_writes = outcome.is_err();
             }
@@ -354,7 +370,7 @@ impl Engine for NbdEngine {
             Ok(()) => self.connection = Some(connection),
             Err(error) => {
                 self.start_over();
-                self.back_off(Some(&error));
+                self.back_off(error.to_string());
             }
         }
     }
@@ -364,6 +380,11 @@ impl Engine for NbdEngine {
             Some(_) => self.has_submissions.then(Instant::now),
             None => self.needs_server().then_some(self.retry_at),
         }
+    }
+
+    fn wind_up(&mut self) -> bool {
+        self.has_submissions |= !std::mem::replace(&mut self.is_winding_up, true);
+        self.unflushed.bytes > 0
     }
 
     fn events(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {

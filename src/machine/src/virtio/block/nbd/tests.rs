@@ -209,6 +209,20 @@ fn writes_that_are_kept_for_a_replay_stay_within_their_limit() {
 }
 
 #[test]
+fn when_the_machine_ends_its_unflushed_writes_are_replayed_and_flushed() {
+    let mut rig = Rig::new();
+    rig.write(0, 1);
+    rig.driver.has_ended = true;
+    rig.restart(SIZE);
+    for command in [Command::Write, Command::Flush] {
+        let (cookie, _) = rig.expect(command, 0);
+        assert!(rig.driver.worker.has_requests_in_flight());
+        rig.reply(cookie, 0, &[]);
+    }
+    assert!(!rig.driver.worker.has_requests_in_flight());
+}
+
+#[test]
 fn after_a_flush_has_failed_none_claims_success() {
     let mut rig = Rig::new();
     assert_eq!([0, NO_SPACE, 0].map(|error| rig.flush(error)), [0, 1, 1]);

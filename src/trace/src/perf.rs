@@ -8,15 +8,15 @@ use jumpjack_error::{Context, Error, Result};
 use jumpjack_sandbox::child::output_of;
 use jumpjack_telemetry::trace::{MARKER_PORT, MAX_MARKERS};
 
-use super::run_to_end;
-use super::timeline::{Marker, Timeline};
+use crate::run_to_end;
+use crate::timeline::{Marker, Timeline};
 
 const EXEC: &str = "sched:sched_process_exec";
 const PORT_ACCESS: &str = "kvm:kvm_pio";
 const WAY_OUT: &str = "perf must be installed (linux-perf on Debian) and run as root; without --perf, jumpjack-vmm takes the timestamps itself";
 
 /// Runs `monitor`, and returns its status too. Only its own process is traced.
-pub fn trace(monitor: &[OsString]) -> Result<(u8, Timeline)> {
+pub fn run_under_perf(monitor: &[OsString]) -> Result<(u8, Timeline)> {
     output_of(Command::new("perf").arg("--version")).help(WAY_OUT)?;
     let scratch = TempFolder::new()?;
     let data = scratch.path().join("perf.data");

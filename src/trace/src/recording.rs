@@ -9,7 +9,7 @@ use jumpjack_error::{Context, Result};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde_json::Value;
 
-use super::timeline::{Marker, Phase, Timeline};
+use crate::timeline::{Marker, Phase, Timeline};
 
 /// A file in memory, which goes away however the launcher ends.
 pub struct Recording {
@@ -31,6 +31,7 @@ impl Recording {
         })
     }
 
+    /// Reads the trace, once the monitor has ended.
     pub fn finish(self) -> Result<Timeline> {
         let mut timeline = Timeline::from(self.origin);
         for line in BufReader::new(self.file).lines() {

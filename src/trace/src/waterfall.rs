@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::timeline::{Step, Timeline};
+use crate::timeline::{Step, Timeline};
 
 const NAME_WIDTH: usize = 26;
 const BAR_WIDTH: usize = 30;

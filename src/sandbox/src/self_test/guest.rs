@@ -8,9 +8,10 @@ use std::{fs, thread};
 
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_init::self_test::{DATA_BYTES, ECHO};
-use jumpjack_sandbox::kernel::Randomization;
-use jumpjack_sandbox::{Cell, Console, Vm, VmConfig, initramfs};
 use tokio::runtime::Runtime;
+
+use crate::kernel::Randomization;
+use crate::{Cell, Console, Vm, VmConfig, initramfs};
 
 pub const KERNEL: &str = "kernel";
 pub const DRIVE: &str = "drive";

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde_json::{Value, json};
 
-use super::timeline::{Step, Timeline};
+use crate::timeline::{Step, Timeline};
 
 const PROCESS: u64 = 1;
 const GUEST_TRACK: u64 = 1;

@@ -3,6 +3,8 @@
 //! The report names the processor and the versions. It has no host name, no path of the user's and
 //! no seed, and its guests end with it.
 
+mod guest;
+
 use std::ffi::OsString;
 use std::fs;
 use std::io::{self, Write};
@@ -11,6 +13,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
+use guest::{DRIVE, Guest, KERNEL, OUTPUT, Place};
 use jumpjack_base::TempFolder;
 use jumpjack_error::{Error, Result, printable};
 use jumpjack_init::self_test::{
@@ -18,10 +21,9 @@ use jumpjack_init::self_test::{
     READ_CLOCKS,
 };
 use jumpjack_rando::prepare::Facts;
-use jumpjack_sandbox::emulated::{HandOff, Task};
-use jumpjack_sandbox::{initramfs, kvm, places};
 
-use super::test_guest::{DRIVE, Guest, KERNEL, OUTPUT, Place};
+use crate::emulated::{HandOff, Task};
+use crate::{initramfs, kvm, places};
 
 const VCPU_COUNTS: [u8; 2] = [1, 4];
 /// How long a guest stays in its snapshot. A clock that misses this is off by more than the slack.
@@ -55,7 +57,7 @@ pub fn run_guests(monitor: OsString, folder: &Path) -> Result<u8> {
     let place = Place {
         monitor: monitor.as_ref(),
         folder,
-        runtime: jumpjack_sandbox::runtime()?,
+        runtime: crate::runtime()?,
     };
     describe_host(Facts::read(&folder.join(KERNEL))?.release)?;
     let (mut layouts, mut has_failed) = (Vec::new(), false);

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use jumpjack_error::printable;
 use jumpjack_init::marker::{self, COMMAND_STARTS, INIT_STARTS, ROOT_IS_READY};
 
-use super::timeline::{Step, Timeline};
+use crate::timeline::{Step, Timeline};
 
 /// The paper's markers, which kernels/patches write: a step's first, its last, its depth and its name.
 const BRACKETS: [(u8, u8, usize, &str); 6] = [
@@ -86,8 +86,8 @@ pub fn steps(timeline: &Timeline, named: &[NamedMarker]) -> Vec<Step> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::timeline::Marker;
     use super::*;
+    use crate::timeline::Marker;
 
     fn described(bytes: &[u8], named: &[&str]) -> Vec<String> {
         let markers = (bytes.iter().zip(1..)).map(|(&byte, at)| Marker { byte, at });

@@ -6,12 +6,12 @@ use std::ops::Range;
 #[derive(Default)]
 pub struct Timeline {
     /// The start of the monitor's process.
-    pub origin: u64,
+    pub(crate) origin: u64,
     /// The monitor's own, if it took the timestamps.
-    pub phases: Vec<Phase>,
-    pub markers: Vec<Marker>,
-    pub has_lost_markers: bool,
-    pub is_emulated: bool,
+    pub(crate) phases: Vec<Phase>,
+    pub(crate) markers: Vec<Marker>,
+    pub(crate) has_lost_markers: bool,
+    pub(crate) is_emulated: bool,
 }
 
 /// A phase may come in many pieces, on several threads.
@@ -37,7 +37,7 @@ pub struct Step {
 }
 
 impl Timeline {
-    pub fn from(origin: u64) -> Self {
+    pub(crate) fn from(origin: u64) -> Self {
         Self {
             origin,
             is_emulated: jumpjack_telemetry::trace::clock_is_emulated(),
@@ -45,7 +45,7 @@ impl Timeline {
         }
     }
 
-    pub fn clock(&self) -> &'static str {
+    pub(crate) fn clock(&self) -> &'static str {
         if self.is_emulated {
             "emulated"
         } else {

@@ -1,16 +1,12 @@
 //! `jumpjack doctor`: what this host has, and how to fix what it lacks.
 
-mod self_test;
-mod test_guest;
-
 use std::fs;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
 use jumpjack_error::{Error, Result, printable};
 use jumpjack_sandbox::emulated::{Emulator, host_kernel};
-use jumpjack_sandbox::{kvm, places};
-pub use self_test::run_guests as self_test;
+use jumpjack_sandbox::{kvm, places, self_test};
 
 const HUGE_PAGES: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
 

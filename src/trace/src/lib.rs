@@ -1,4 +1,5 @@
-//! Where a boot's time goes: `jumpjack trace`, and what `jumpjack run --trace` shares with it.
+//! Where a boot's time goes: recording the monitor's phases and the guest's markers, and showing them.
+#![forbid(unsafe_code)]
 
 mod markers;
 mod perf;
@@ -23,20 +24,9 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use markers::NamedMarker;
+pub use perf::run_under_perf;
 pub use recording::Recording;
-use timeline::Timeline;
-
-#[derive(clap::Args)]
-pub struct Options {
-    /// Take the timestamps with perf, which works with any monitor but shows none of its phases
-    #[arg(long)]
-    perf: bool,
-    #[command(flatten)]
-    report: Report,
-    /// The monitor and its arguments
-    #[arg(required = true, trailing_var_arg = true)]
-    command: Vec<OsString>,
-}
+pub use timeline::Timeline;
 
 /// What to make of a trace.
 #[derive(clap::Args, Clone, Serialize, Deserialize)]
@@ -49,23 +39,16 @@ pub struct Report {
     marker: Vec<NamedMarker>,
 }
 
-impl Options {
-    pub fn run(self) -> Result<u8> {
-        self.report.check()?;
-        let (status, timeline) = if self.perf {
-            perf::trace(&self.command)?
-        } else {
-            let mut command = Command::new(&self.command[0]);
-            let recording = Recording::start(&mut command)?;
-            let status = run_to_end(command.args(&self.command[1..]))?;
-            (status, recording.finish()?)
-        };
-        self.report.show(&timeline)?;
-        Ok(status)
-    }
+/// Runs a `jumpjack-vmm` that takes the timestamps itself, and returns its status too.
+pub fn run(monitor: &[OsString]) -> Result<(u8, Timeline)> {
+    let mut command = Command::new(&monitor[0]);
+    let recording = Recording::start(&mut command)?;
+    let status = run_to_end(command.args(&monitor[1..]))?;
+    Ok((status, recording.finish()?))
 }
 
 impl Report {
+    /// Whether any of its options is given.
     pub fn is_asked_for(&self) -> bool {
         self.trace_output.is_some() || !self.marker.is_empty()
     }
@@ -76,12 +59,14 @@ impl Report {
         (self.trace_output.iter()).try_for_each(|path| writing(path, open(path).map(drop)))
     }
 
+    /// Prints the trace, and saves it.
     pub fn show(&self, timeline: &Timeline) -> Result<()> {
         let steps = markers::steps(timeline, &self.marker);
         waterfall::lines(timeline, &steps).iter().for_each(say);
         self.save(perfetto::document(timeline, &steps).to_string().as_bytes())
     }
 
+    /// Writes the file, if one is asked for.
     pub fn save(&self, document: &[u8]) -> Result<()> {
         let write = |path| File::create(path)?.write_all(document);
         (self.trace_output.iter()).try_for_each(|path| writing(path, write(path)))
