@@ -35,10 +35,8 @@ impl NbdServer {
     /// Sends it a signal, such as SIGSTOP.
     pub fn signal(&self, signal: i32) {
         // SAFETY: the call takes no pointers, and the child keeps its id until it is waited for.
-        assert_eq!(
-            unsafe { libc::kill(self.child.id().cast_signed(), signal) },
-            0
-        );
+        let result = unsafe { libc::kill(self.child.id().cast_signed(), signal) };
+        assert_eq!(result, 0);
     }
 
     /// Ends it with SIGKILL, so that it flushes nothing.
