@@ -20,7 +20,9 @@ use crate::virtio::block::storage::{Completion, Engine, Operation, Tag};
 use crate::virtio::buffers::{Buffers, OwnedBuffers};
 
 /// A transfer is cut into requests of this size, so that the server reads one while it sends another.
-pub(super) const CHUNK: usize = 256 << 10;
+pub(super) const CHUNK: usize = 512 << 10;
+/// The longest read that is ever sent whole. Every server takes 32 MiB.
+const MAX_WHOLE_READ: usize = 4 << 20;
 const MAX_SENT: usize = 64;
 /// Writes wait while so many bytes are kept for a replay. At half of it, the engine flushes by itself.
 pub(super) const MAX_UNFLUSHED: usize = 16 << 20;
@@ -37,6 +39,8 @@ pub(super) struct NbdEngine {
     /// Parts that await their replies, with their cookies.
     sent: Vec<(u64, Part)>,
     last_cookie: u64,
+    /// Of those that this server has been sent whole.
+    longest_read: usize,
     unflushed: Unflushed,
     /// Whether `complete` has work that no event will announce.
     has_submissions: bool,
@@ -148,6 +152,7 @@ impl NbdEngine {
             waiting: VecDeque::new(),
             sent: Vec::new(),
             last_cookie: 0,
+            longest_read: 0,
             unflushed: Unflushed::default(),
             has_submissions: false,
             is_winding_up: false,
@@ -196,7 +201,7 @@ impl NbdEngine {
 
     /// Has the next connection do all that this one has not confirmed.
     fn start_over(&mut self) {
-        self.unflushed.on_server = 0;
+        (self.unflushed.on_server, self.longest_read) = (0, 0);
         for (_, part) in self
             .sent
             .drain(..)
@@ -342,7 +347,12 @@ impl Engine for NbdEngine {
             Operation::Flush => (Command::Flush, 0, 0, None),
             Operation::Discard { offset, length } => (Command::Trim, offset, length as usize, None),
         };
-        let step = if buffers.is_some() { CHUNK } else { usize::MAX };
+        let mut step = if buffers.is_some() { CHUNK } else { usize::MAX };
+        // qemu-nbd allocates a buffer for each request, and glibc keeps freed memory only up to twice the
+        // largest block so far. Sending each new longest read whole saves it most of its page faults.
+        if command == Command::Read && (self.longest_read + 1..=MAX_WHOLE_READ).contains(&length) {
+            (self.longest_read, step) = (length, length);
+        }
         let job = Arc::new(Job {
             tag,
             buffers,

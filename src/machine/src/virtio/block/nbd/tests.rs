@@ -134,6 +134,13 @@ impl Rig {
 #[test]
 fn a_read_is_put_together_from_replies_in_any_order_and_across_a_restart() {
     let mut rig = Rig::new();
+    // The longest so far goes whole.
+    rig.driver
+        .offer(0, &[&header(VIRTIO_BLK_T_IN, 0)], &[3 * CHUNK + 1]);
+    let (cookie, _) = rig.expect(Command::Read, 0);
+    rig.reply(cookie, 0, &vec![0; 3 * CHUNK]);
+    assert_eq!(rig.driver.collect(0), Some(3 * CHUNK + 1));
+
     let buffer = rig.driver.offer(
         0,
         &[&header(VIRTIO_BLK_T_IN, 0)],
