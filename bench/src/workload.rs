@@ -14,7 +14,6 @@ use crate::host::GUEST_PROGRAM;
 
 const MMDS: &str = "169.254.77.2";
 /// One image serves all guests, which then work on the same pages of the host.
-const IMAGE: &str = "image";
 const IMAGE_BYTES: usize = 32 << 20;
 
 /// What a guest does beside taking orders.
@@ -45,10 +44,6 @@ impl<'a> Workload<'a> {
         let tcp = TcpListener::bind((host, PORT)).expect("the network is ours");
         let vsock = UnixListener::bind(stage.path(&format!("{name}.vsock_{PORT}")));
         let vsock = vsock.expect("the stage takes sockets");
-        if !stage.path(IMAGE).exists() {
-            // Not sparse, since holes are read and filled in another way.
-            stage.write(IMAGE, vec![1; IMAGE_BYTES]);
-        }
 
         let api = Api::at(stage.path(&format!("{name}.api")));
         let mut command = Command::new(stage.path(monitor));
@@ -56,11 +51,13 @@ impl<'a> Workload<'a> {
         let mut running = Running::spawn(stage, &format!("{name}."), &mut command);
         let outcome = running.until(|_| UnixStream::connect(api.socket()).is_ok());
         assert!(outcome.status.is_none(), "the {monitor} ended: {outcome}");
-        let mut config = describe(stage, &name, host, setup).config;
+        // Each guest locks its image, so each has its own. It has no holes, which are read in another way.
+        let image = format!("image{number}");
+        stage.write(&image, vec![1; IMAGE_BYTES]);
+        let guest = describe(stage, &name, host, setup);
+        let mut config = guest.drive(&image, json!({})).config;
         let server = (setup == Setup::Nbd).then(|| {
-            // A copy, since the other guest has a lock on the image.
-            stage.write("exported", vec![1; IMAGE_BYTES]);
-            let server = NbdServer::start(&stage.path("exported"), "--format raw");
+            let server = NbdServer::start(&stage.path(&image), "--format raw");
             config["drives"][0]["path_on_host"] = server.uri().into();
             server
         });
@@ -125,7 +122,6 @@ impl<'a> Workload<'a> {
 fn describe<'a>(stage: &'a Stage, name: &str, host: Ipv4Addr, setup: Setup) -> Guest<'a> {
     let own = Ipv4Addr::from_bits(host.to_bits() + 1);
     let guest = Guest::new(stage, "microvm")
-        .drive(IMAGE, json!({}))
         .with(
             "network-interfaces",
             json!([{"iface_id": "eth0", "host_dev_name": name}]),
