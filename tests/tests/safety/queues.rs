@@ -165,6 +165,7 @@ fn a_reset_waits_for_the_request_in_progress() {
     with_puppet(|_, puppet| {
         let mut driver = Driver::start(puppet, Kind::Block);
         let mut thread = Tracee::thread(&puppet.monitor, "block");
+        puppet.store(DATA.0, b"unread");
         let status = driver.block_request(0, 0, Descriptor(DATA.0, 512, WRITABLE, 0));
         driver.offer(0, [0, 0, 0]);
         thread.run_to_call(libc::SYS_preadv2);
@@ -174,10 +175,12 @@ fn a_reset_waits_for_the_request_in_progress() {
         soon("the vCPU waits", || {
             jumpjack_tests::status_field(vcpu, "State").starts_with('S')
         });
-        assert!(!puppet.is_done() && puppet.load(status, 1) == [0xff]);
+        assert!(!puppet.is_done() && puppet.load(DATA.0, 6) == b"unread");
         drop(thread);
         soon("the reset is done", || puppet.is_done());
-        assert_eq!(puppet.load(status, 1), [0]);
+        // The data has arrived, and a driver that has been reset gets no answer.
+        assert_ne!(puppet.load(DATA.0, 6), b"unread");
+        assert_eq!(puppet.load(status, 1), [0xff]);
         driver.restart();
         driver.assert_works();
     });
