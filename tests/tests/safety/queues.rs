@@ -175,7 +175,8 @@ fn a_reset_waits_for_the_request_in_progress() {
         soon("the vCPU waits", || {
             jumpjack_tests::status_field(vcpu, "State").starts_with('S')
         });
-        assert!(!puppet.is_done() && puppet.load(DATA.0, 6) == b"unread");
+        assert!(!puppet.is_done() && puppet.load(status, 1) == [0xff]);
+        assert_eq!(puppet.load(DATA.0, 6), b"unread");
         drop(thread);
         soon("the reset is done", || puppet.is_done());
         // The data has arrived, and a driver that has been reset gets no answer.
