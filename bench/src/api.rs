@@ -2,9 +2,8 @@
 
 use std::io::{BufReader, Write};
 use std::num::NonZeroUsize;
-use std::os::unix::net::UnixStream;
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use jumpjack_tests::{Answer, PATIENCE, Running, Stage};
 
@@ -13,8 +12,6 @@ use crate::rounds::{Spread, interleave, verdict};
 use crate::stopwatch::WARM_UPS;
 
 const TARGET_MS: f64 = 3.0;
-/// Between attempts to connect. Spinning would take a core from the monitor.
-const PAUSE: Duration = Duration::from_micros(20);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -30,7 +27,7 @@ pub fn run(options: &Options) -> bool {
     let (names, runs) = (options.monitors.names(), options.runs.get());
     let times = crate::host::in_memory(|stage| {
         options.monitors.put_on(stage);
-        interleave(names, WARM_UPS, runs, |name, _| {
+        interleave(&names, WARM_UPS, runs, |name, _| {
             first_answer_ms(stage, name)
         })
     });
@@ -39,11 +36,11 @@ pub fn run(options: &Options) -> bool {
     );
     let times: Vec<_> = times.into_iter().map(Spread::of).collect();
     let is_met = times[0].median <= TARGET_MS;
-    for ((name, time), verdict) in names
-        .iter()
-        .zip(&times)
-        .zip([&verdict(TARGET_MS, is_met), ""])
-    {
+    for ((name, time), verdict) in names.iter().zip(&times).zip(
+        [verdict(TARGET_MS, is_met)]
+            .into_iter()
+            .chain(std::iter::repeat(String::new())),
+    ) {
         println!("  {name:<8}{time:.2}{verdict}");
     }
     is_met
@@ -60,17 +57,8 @@ fn first_answer_ms(stage: &Stage, monitor: &str) -> f64 {
 
     let started = Instant::now();
     let mut running = Running::spawn(stage, "", &mut command);
-    let mut connection = loop {
-        if let Ok(connection) = UnixStream::connect(&socket) {
-            break connection;
-        }
-        let is_alive = matches!(running.child.try_wait(), Ok(None));
-        assert!(
-            is_alive && started.elapsed() < PATIENCE,
-            "the {monitor} never listened: {}",
-            running.outcome()
-        );
-        std::thread::sleep(PAUSE);
+    let Some(mut connection) = crate::watch::connect(&socket, &mut running.child) else {
+        panic!("the {monitor} never listened: {}", running.outcome());
     };
     (connection.set_read_timeout(Some(PATIENCE)))
         .and_then(|()| connection.write_all(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"))

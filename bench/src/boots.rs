@@ -40,7 +40,7 @@ struct Job {
 
 pub fn run(options: &Options) -> bool {
     if options.emulated && !host::is_emulated_half() {
-        let mut command = host::emulated(Clock::Instructions);
+        let mut command = host::emulated(1, Clock::Instructions);
         let this = std::env::current_exe().expect("this program has a path");
         // A guest that spins would keep QEMU busy for hours after `bench/run` was killed.
         set_parent_process_death_signal(Some(Signal::KILL)).expect("it is a signal");

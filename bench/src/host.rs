@@ -60,6 +60,16 @@ pub fn with_guests(
     set_up: impl FnOnce(&Stage),
     measure: impl FnOnce(&Stage, Host) -> bool + Send,
 ) -> bool {
+    with_guests_on(1, clock, set_up, measure)
+}
+
+/// As [`with_guests`]. An emulated host has so many `cpus`.
+pub fn with_guests_on(
+    cpus: u8,
+    clock: Clock,
+    set_up: impl FnOnce(&Stage),
+    measure: impl FnOnce(&Stage, Host) -> bool + Send,
+) -> bool {
     if let Some(files) = env::var_os(STAGE_VARIABLE) {
         let host = if is_emulated_half() {
             Host::Emulated(clock)
@@ -85,7 +95,7 @@ pub fn with_guests(
         let mut command = if clock == Clock::Wall && is_native() {
             as_root()
         } else {
-            emulated(clock)
+            emulated(cpus, clock)
         };
         let status = (command.arg(this).args(env::args_os().skip(1)))
             .current_dir(stage.folder())
@@ -117,7 +127,7 @@ fn as_root() -> Command {
     command
 }
 
-pub fn emulated(clock: Clock) -> Command {
+pub fn emulated(cpus: u8, clock: Clock) -> Command {
     let flag = (clock == Clock::Instructions).then_some("--count-instructions");
     // With `always`, all of a guest's RAM would get huge pages, advised or not.
     let script = r#"echo madvise >/sys/kernel/mm/transparent_hugepage/enabled && exec "$0" "$@""#;
@@ -125,6 +135,7 @@ pub fn emulated(clock: Clock) -> Command {
     command
         .arg("emulate")
         .args(flag)
+        .args((cpus > 1).then(|| format!("--cpus={cpus}")))
         .args(["--", "sh", "-c", script]);
     command.env(EMULATED_VARIABLE, "yes");
     command

@@ -3,19 +3,21 @@
 mod api;
 mod bare_copy;
 mod boots;
+mod exits;
 mod host;
 mod huge_pages;
 mod memory;
 mod monitors;
 mod page_cache;
-mod plain_read;
 mod resident;
+mod restore;
 mod rounds;
 mod serve;
 mod startup;
 mod stopwatch;
 mod throughput;
 mod watch;
+mod whole_boot;
 mod workload;
 
 use std::path::PathBuf;
@@ -28,6 +30,10 @@ use jumpjack_tests::{Stage, debian_kernel};
 enum Benchmark {
     /// Time process start to the guest's first instruction; exits with 1 if a target is missed
     Startup(startup::Options),
+    /// Count the instructions, exits and waits of a whole boot; exits with 1 if a target is missed
+    Boot(whole_boot::Options),
+    /// Time restoring a snapshot, up to the guest's first answer; exits with 1 if a peer is faster
+    Restore(restore::Options),
     /// Time process start to the API's first answer; exits with 1 if the target is missed
     Api(api::Options),
     /// Measure the monitor's memory; exits with 1 if the target is missed
@@ -42,13 +48,13 @@ enum Benchmark {
     MarkKernel { kernel: PathBuf, copy: PathBuf },
     #[command(hide = true)]
     BareCopy { kernel: PathBuf, plan: PathBuf },
-    #[command(hide = true)]
-    PlainRead { kernel: PathBuf },
 }
 
 fn main() -> ExitCode {
     let all_met = match Benchmark::parse() {
         Benchmark::Startup(options) => startup::run(&options),
+        Benchmark::Boot(options) => whole_boot::run(&options),
+        Benchmark::Restore(options) => restore::run(&options),
         Benchmark::Api(options) => api::run(&options),
         Benchmark::Memory(options) => memory::run(&options),
         Benchmark::Throughput(options) => throughput::run(&options),
@@ -60,10 +66,6 @@ fn main() -> ExitCode {
         }
         Benchmark::BareCopy { kernel, plan } => {
             bare_copy::run(&kernel, &plan);
-            true
-        }
-        Benchmark::PlainRead { kernel } => {
-            plain_read::run(&kernel);
             true
         }
     };

@@ -44,7 +44,7 @@ pub fn run(options: &Options) -> bool {
         }
     };
     with_guests(Clock::Wall, set_up, |stage, host| {
-        let is_met = !has(Part::Own) || measure(stage, host, options.monitors.names());
+        let is_met = !has(Part::Own) || measure(stage, host, &options.monitors.names());
         if has(Part::HugePages) {
             crate::huge_pages::measure(stage, host);
         }
@@ -52,7 +52,7 @@ pub fn run(options: &Options) -> bool {
     })
 }
 
-fn measure(stage: &Stage, host: Host, names: &[&str]) -> bool {
+fn measure(stage: &Stage, host: Host, names: &[String]) -> bool {
     println!(
         "\nThe monitor's own resident memory, {host}, in MiB: median (quartiles) of {BOOTS} boots"
     );

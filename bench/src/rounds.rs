@@ -1,7 +1,7 @@
 //! Repeated measurements, and what to make of them.
 
-/// Measures the cases in turn, so that a slow spell of the machine falls on all of them. Returns
-/// each case's results, less the warm-ups.
+/// Measures the cases in turn, so that a slow spell of the machine falls on all of them. Each round
+/// begins one further on, since in a virtual machine the first to touch fresh memory pays for it. Returns each case's results, less the warm-ups.
 pub fn interleave<C, T>(
     cases: &[C],
     warm_ups: usize,
@@ -10,10 +10,10 @@ pub fn interleave<C, T>(
 ) -> Vec<Vec<T>> {
     let mut results: Vec<_> = cases.iter().map(|_| Vec::new()).collect();
     for round in 0..warm_ups + rounds {
-        for (case, results) in cases.iter().zip(&mut results) {
-            let result = measure(case, round);
+        for index in (round..round + cases.len()).map(|turn| turn % cases.len()) {
+            let result = measure(&cases[index], round);
             if round >= warm_ups {
-                results.push(result);
+                results[index].push(result);
             }
         }
     }
@@ -65,6 +65,6 @@ mod tests {
     fn cases_take_turns_and_warm_ups_are_dropped() {
         let mut clock = 0..;
         let results = interleave(&['a', 'b'], 1, 2, |_, _| clock.next().unwrap());
-        assert_eq!(results, [[2, 4], [3, 5]]);
+        assert_eq!(results, [[3, 4], [2, 5]]);
     }
 }

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use crate::host::{Clock, Host, with_guests};
 use crate::rounds::{Spread, interleave, verdict};
+use crate::watch::cpu_time;
 
 /// What FG-KASLR may add to a cold start's instructions, in percent.
 const TARGET: f64 = 5.0;
@@ -186,25 +187,6 @@ fn load(stage: &Stage) {
         rate()
     );
     server.stop();
-}
-
-/// The CPU time of a whole process, its ended threads and its guest included.
-fn cpu_time(pid: i32) -> Duration {
-    let (mut clock, mut time) = (
-        0,
-        libc::timespec {
-            tv_sec: 0,
-            tv_nsec: 0,
-        },
-    );
-    // SAFETY: both pointers are to local values of the right types.
-    let failed = unsafe {
-        libc::clock_getcpuclockid(pid, &raw mut clock) != 0
-            || libc::clock_gettime(clock, &raw mut time) != 0
-    };
-    assert!(!failed, "the monitor has ended");
-    Duration::from_secs(time.tv_sec.cast_unsigned())
-        + Duration::from_nanos(time.tv_nsec.cast_unsigned())
 }
 
 fn instructions(stage: &Stage, host: Host, count: usize) -> bool {

@@ -8,25 +8,27 @@ use goblin::elf::Elf;
 use jumpjack_rando::prepare::unpack;
 use jumpjack_rando::sample::Sample;
 use jumpjack_rando::{BzImage, InputFile, Kernel};
-use jumpjack_tests::{Stage, kernel, programs};
+use jumpjack_tests::{Stage, kernel};
 use serde_json::{Value, json};
 
 use crate::bare_copy;
+use crate::monitors::{Monitors, OURS, Rival};
 use crate::rounds::verdict;
 use crate::stopwatch::{
-    Case, FIRST_INSTRUCTIONS, MEMORY_MIB, Timing, marking, marking_file, size, time,
+    Case, FIRST_INSTRUCTIONS, MEMORY_MIB, PAUSE, SOCKET, Timing, marking, marking_file, size, time,
 };
 
-const KASLR_TARGET: f64 = 0.30;
-const FGKASLR_TARGET: f64 = 0.50;
-const TARGET_NS_FOR_A_SITE: f64 = 15.0;
+// As shares of the fastest peer's time.
+const KASLR_TARGET: f64 = 0.45;
+const FGKASLR_TARGET: f64 = 0.70;
+const INSTANCE_START_TARGET: f64 = 0.15;
+const CROWD_TARGET: f64 = 1.4;
 const CROWD: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A monitor with Firecracker's flags, as the baseline [default: a plain read into 4 KiB pages]
-    #[arg(long, value_name = "MONITOR")]
-    peer: Option<PathBuf>,
+    #[command(flatten)]
+    monitors: Monitors,
     /// Timed starts of each case
     #[arg(long, value_name = "N", default_value = "100")]
     runs: NonZeroUsize,
@@ -35,62 +37,73 @@ pub struct Options {
     kernel: Vec<PathBuf>,
 }
 
+/// Where the clock starts, and how many monitors it waits for.
+#[derive(Clone, Copy, PartialEq)]
+enum Start {
+    Process,
+    Instance,
+    Crowd,
+}
+
 struct Row {
-    label: &'static str,
+    label: String,
     case: Case,
     /// The most that it may take, as a share of the baseline.
     target: Option<f64>,
 }
 
 impl Row {
-    fn new(label: &'static str, case: Case) -> Self {
+    fn new(label: impl Into<String>, case: Case) -> Self {
         Self {
-            label,
+            label: label.into(),
             case,
             target: None,
         }
+    }
+
+    fn within(self, target: Option<f64>) -> Self {
+        Self { target, ..self }
+    }
+
+    fn on_one_core(mut self) -> Self {
+        (self.label, self.case.one_core) = (self.label + ", one core", true);
+        self
     }
 }
 
 struct Bench<'a> {
     stage: &'a Stage,
-    options: &'a Options,
-    peer: Option<PathBuf>,
+    runs: usize,
+    rivals: Vec<Rival>,
     all_met: bool,
 }
 
 /// Returns whether every target is met.
 pub fn run(options: &Options) -> bool {
     Stage::here(|stage| {
-        let peer = options
-            .peer
-            .as_ref()
-            .map(|peer| peer.canonicalize().unwrap_or_else(|_| peer.clone()));
+        options.monitors.put_on(stage);
         let microvm = kernel("microvm");
         crate::prepare_debian(stage);
         stage.write("empty", Sample::with_code(&FIRST_INSTRUCTIONS).prepared());
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         println!(
-            "Process start to first guest instruction, native, in ms: median (quartiles) of {} runs, share of the baseline, CPU time",
+            "To the first guest instruction, native, in ms: median (quartiles) of {} runs, share of the fastest peer, CPU time",
             options.runs
         );
         println!(
-            "1 vCPU, {MEMORY_MIB} MiB; the host has {cores} cores and huge pages set to {}",
+            "1 vCPU, {MEMORY_MIB} MiB; the host has {cores} cores and huge pages set to {}; peers do not randomize",
             crate::huge_page_policy()
         );
 
         let mut bench = Bench {
             stage,
-            options,
-            peer,
+            runs: options.runs.get(),
+            rivals: options.monitors.rivals(stage),
             all_met: true,
         };
         bench.debian();
-        bench.shuffled(&microvm, Some(FGKASLR_TARGET));
-        options
-            .kernel
-            .iter()
-            .for_each(|kernel| bench.shuffled(kernel, None));
+        bench.shuffled(&microvm, true);
+        (options.kernel.iter()).for_each(|kernel| bench.shuffled(kernel, false));
         bench.all_met
     })
 }
@@ -111,160 +124,153 @@ impl Bench<'_> {
         self.stage
             .write("prepared", marking_file(&self.stage.path("debian")));
 
-        let prepared = || {
-            self.ours(
-                "kaslr",
-                json!({"kernel_image_path": "prepared", "randomization": "kaslr"}),
-            )
-        };
-        let plain = self.ours("relocs", json!({"kernel_image_path": "vmlinux", "relocs_path": "relocs", "randomization": "kaslr"}));
+        let prepared = |bench: &Self, start| bench.ours("kaslr", "prepared", start);
+        let mut without_huge_pages = prepared(self, Start::Process);
+        without_huge_pages.label += ", no huge pages";
+        without_huge_pages.case.huge_pages = false;
+        let mut listed = config("vmlinux");
+        listed["boot-source"]["relocs_path"] = "relocs".into();
         println!("\nDebian's cloud kernel 6.12");
-        let target = Some(KASLR_TARGET);
-        let rows = vec![
-            self.baseline("vmlinux"),
-            Row {
-                target,
-                ..Row::new("kaslr, prepared", prepared())
-            },
-            Row {
-                target,
-                ..Row::new("kaslr, relocs_path", plain)
-            },
+        let mut rows = vec![
+            prepared(self, Start::Process).within(Some(KASLR_TARGET)),
             Row::new(
-                "kaslr, prepared, one core",
-                Case {
-                    one_core: true,
-                    ..prepared()
-                },
+                "kaslr, relocs_path",
+                self.confined("relocs", listed, Start::Process),
             ),
-            Row::new(
-                "kaslr, prepared, no huge pages",
-                Case {
-                    huge_pages: false,
-                    ..prepared()
-                },
-            ),
+            prepared(self, Start::Process).on_one_core(),
+            without_huge_pages,
         ];
-        let crowded = prepared();
-        self.report_with_floor(rows, "vmlinux");
-        self.crowd("vmlinux", crowded);
+        rows.extend(self.floors("vmlinux"));
+        self.report("vmlinux", Start::Process, rows);
+        for start in [Start::Instance, Start::Crowd] {
+            self.report("vmlinux", start, vec![prepared(self, start)]);
+        }
     }
 
-    fn shuffled(&mut self, path: &Path, target: Option<f64>) {
-        self.stage.write("shuffleable", marking_file(path));
+    fn shuffled(&mut self, path: &Path, has_targets: bool) {
+        const FILE: &str = "shuffleable";
+        self.stage.write(FILE, marking_file(path));
         let sites = Kernel::open(path)
             .unwrap_or_else(|error| panic!("{error}"))
             .shuffled_sites();
-        let case = |mode, one_core| Case {
-            one_core,
-            ..self.ours(
-                mode,
-                json!({"kernel_image_path": "shuffleable", "randomization": mode}),
-            )
-        };
         println!(
             "\n{}, {sites} sites",
             path.file_name().unwrap_or_default().display()
         );
-        let rows = vec![
-            self.baseline("shuffleable"),
-            Row::new("kaslr", case("kaslr", false)),
-            Row {
-                target,
-                ..Row::new("fgkaslr", case("fgkaslr", false))
-            },
-            Row::new("kaslr, one core", case("kaslr", true)),
-            Row::new("fgkaslr, one core", case("fgkaslr", true)),
-        ];
-        let crowded = case("fgkaslr", false);
-        let timings = self.report_with_floor(rows, "shuffleable");
-        let cost = |kaslr: usize| {
-            (timings[kaslr + 1].wall.median - timings[kaslr].wall.median) * 1e6 / sites as f64
+        let both = |bench: &Self, start, target| {
+            let [plain, shuffled] = ["kaslr", "fgkaslr"].map(|mode| bench.ours(mode, FILE, start));
+            vec![plain, shuffled.within(has_targets.then_some(target))]
         };
-        let verdict = self.judge(cost(1), Some(TARGET_NS_FOR_A_SITE));
-        println!(
-            "  the shuffle costs {:.1} ns for each site{verdict}; on one core, {:.1} ns",
-            cost(1),
-            cost(3)
+        let mut rows = both(self, Start::Process, FGKASLR_TARGET);
+        rows.extend(
+            ["kaslr", "fgkaslr"].map(|mode| self.ours(mode, FILE, Start::Process).on_one_core()),
         );
-        self.crowd("shuffleable", crowded);
+        rows.extend(self.floors(FILE));
+        let timings = self.report(FILE, Start::Process, rows);
+        let [cost, on_one_core] = [0, 2].map(|kaslr| {
+            (timings[kaslr + 1].wall.median - timings[kaslr].wall.median) * 1e6 / sites as f64
+        });
+        println!(
+            "    the shuffle costs {cost:.1} ns for each site; on one core, {on_one_core:.1} ns"
+        );
+        for (start, target) in [
+            (Start::Instance, INSTANCE_START_TARGET),
+            (Start::Crowd, CROWD_TARGET),
+        ] {
+            self.report(FILE, start, both(self, start, target));
+        }
     }
 
-    fn crowd(&mut self, kernel: &str, ours: Case) {
-        println!("  {CROWD} at once, until the last has started:");
-        let mut rows = [self.baseline(kernel), Row::new("randomized", ours)];
-        rows.iter_mut().for_each(|row| row.case.at_once = CROWD);
-        self.report(&rows, self.options.runs.get().div_ceil(10));
-    }
-
-    fn report_with_floor(&mut self, mut rows: Vec<Row>, kernel: &str) -> Vec<Timing> {
+    fn floors(&self, kernel: &str) -> [Row; 2] {
         self.stage
             .write("plan", bare_copy::plan(&read(&self.stage.path(kernel))));
-        let empty = self.ours("empty", json!({"kernel_image_path": "empty"}));
-        rows.extend([
+        [
             Row::new(
                 "floor: a bare copy, no VM",
                 this_program(&["bare-copy", kernel, "plan"]),
             ),
-            Row::new("floor: an empty VM", empty),
-        ]);
-        self.report(&rows, self.options.runs.get())
+            Row::new(
+                "floor: an empty VM",
+                self.confined("empty", config("empty"), Start::Process),
+            ),
+        ]
     }
 
-    fn monitor(&self, program: &Path, name: &str, mut source: Value) -> Case {
-        source["boot_args"] = "reboot=k panic=1".into();
-        let config = json!({"boot-source": source, "drives": [], "machine-config": {"vcpu_count": 1, "mem_size_mib": MEMORY_MIB}});
-        let file = format!("{name}.json");
+    /// `name` is that of its config file.
+    fn case(&self, program: &str, name: &str, config: Value, start: Start) -> Case {
+        let (program, file) = (self.stage.path(program), format!("{name}.json"));
+        if start == Start::Instance {
+            return Case {
+                settings: Some(config),
+                ..Case::new(&program, &["--api-sock", SOCKET])
+            };
+        }
         self.stage.write(&file, config.to_string());
-        Case::new(program, &["--no-api", "--config-file", &file])
+        Case {
+            at_once: if start == Start::Crowd { CROWD } else { 1 },
+            ..Case::new(&program, &["--no-api", "--config-file", &file])
+        }
     }
 
-    fn ours(&self, name: &str, source: Value) -> Case {
-        let mut case = self.monitor(&programs().monitor, name, source);
-        // With all the confinement that it has: seccomp is on by default.
+    /// Ours, with all the confinement that it has: seccomp is on by default.
+    fn confined(&self, name: &str, config: Value, start: Start) -> Case {
+        let mut case = self.case(OURS, name, config, start);
         case.arguments.extend(["--allow-path", "."].map(Into::into));
         case
     }
 
-    fn baseline(&self, kernel: &str) -> Row {
-        match &self.peer {
-            Some(peer) => Row::new(
-                "the peer, not randomized",
-                self.monitor(peer, "peer", json!({"kernel_image_path": kernel})),
-            ),
-            None => Row::new(
-                "a plain read into 4 KiB pages",
-                Case {
-                    huge_pages: false,
-                    ..this_program(&["plain-read", kernel])
-                },
-            ),
-        }
+    fn ours(&self, mode: &str, kernel: &str, start: Start) -> Row {
+        let mut config = config(kernel);
+        config["boot-source"]["randomization"] = mode.into();
+        Row::new(mode, self.confined(mode, config, start))
     }
 
-    /// Times and prints `rows`, of which the first is the baseline.
-    fn report(&mut self, rows: &[Row], runs: usize) -> Vec<Timing> {
-        let timings = time(
-            &rows.iter().map(|row| &row.case).collect::<Vec<_>>(),
-            runs,
-            self.stage.folder(),
-        );
+    /// Times `rows` in turn with the peers on `kernel`, and prints them all. Returns the timings of `rows`.
+    fn report(&mut self, kernel: &str, start: Start, mut rows: Vec<Row>) -> Vec<Timing> {
+        let ours = rows.len();
+        rows.extend(self.rivals.iter().map(|rival| {
+            let (label, config) = (rival.label(), rival.adapt(config(kernel)));
+            Row::new(&label, self.case(&rival.program, &label, config, start))
+        }));
+        let (heading, runs) = match start {
+            Start::Process => ("From process start".into(), self.runs),
+            Start::Instance => (
+                format!("From InstanceStart, {PAUSE:?} after the settings"),
+                self.runs,
+            ),
+            Start::Crowd => (
+                format!("{CROWD} at once, until the last has started"),
+                self.runs.div_ceil(10),
+            ),
+        };
+        println!("  {heading}:");
+        let cases: Vec<_> = rows.iter().map(|row| &row.case).collect();
+        let mut timings = time(&cases, runs, self.stage.folder());
+        let fastest = (timings[ours..].iter().map(|it| it.wall.median)).min_by(f64::total_cmp);
         for (row, timing) in rows.iter().zip(&timings) {
-            let ratio = timing.wall.median / timings[0].wall.median;
-            let verdict = self.judge(ratio, row.target);
-            let (label, wall, cpu) = (row.label, &timing.wall, timing.cpu.median);
-            println!("  {label:<32}{wall:.1}\t{ratio:.2}\t{cpu:>5.1}{verdict}");
+            let share = fastest.map(|fastest| timing.wall.median / fastest);
+            let judged = share.zip(row.target).map(|(share, target)| {
+                self.all_met &= share <= target;
+                verdict(target, share <= target)
+            });
+            let share = share.map(|share| format!("{share:.2}")).unwrap_or_default();
+            let (label, wall, cpu) = (&row.label, &timing.wall, timing.cpu.median);
+            println!(
+                "    {label:<28}{wall:.1}\t{share}\t{cpu:>5.1}{}",
+                judged.unwrap_or_default()
+            );
         }
+        timings.truncate(ours);
         timings
     }
+}
 
-    fn judge(&mut self, value: f64, target: Option<f64>) -> String {
-        let Some(target) = target else {
-            return String::new();
-        };
-        self.all_met &= value <= target;
-        verdict(target, value <= target)
-    }
+fn config(kernel: &str) -> Value {
+    json!({
+        "boot-source": {"kernel_image_path": kernel, "boot_args": "reboot=k panic=1"},
+        "drives": [],
+        "machine-config": {"vcpu_count": 1, "mem_size_mib": MEMORY_MIB},
+    })
 }
 
 fn this_program(arguments: &[&str]) -> Case {

@@ -10,7 +10,9 @@ use goblin::elf::Elf;
 use goblin::elf::program_header::PT_LOAD;
 use jumpjack_bench::MARK;
 use jumpjack_rando::{BzImage, Format, InputFile};
+use jumpjack_tests::Api;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use serde_json::Value;
 
 use crate::rounds::{Spread, interleave};
 use crate::watch;
@@ -21,6 +23,9 @@ pub const FIRST_INSTRUCTIONS: [u8; 8] = [0x66, 0xba, 0xf8, 0x03, 0xb0, MARK, 0xe
 /// The type of Xen's note that gives the PVH entry, which other monitors prefer.
 const PVH_ENTRY: u32 = 18;
 const BZIMAGE_ENTRY_64: usize = 0x200;
+pub const SOCKET: &str = "api";
+/// What a platform may spend on a network between the settings and the start.
+pub const PAUSE: Duration = Duration::from_millis(30);
 pub const WARM_UPS: usize = 3;
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -89,6 +94,8 @@ pub struct Case {
     pub one_core: bool,
     /// How many are started together. The clock stops when the last has printed the mark.
     pub at_once: usize,
+    /// Settings to put through the API at [`SOCKET`]. The clock then starts with `InstanceStart`.
+    pub settings: Option<Value>,
 }
 
 impl Case {
@@ -99,6 +106,7 @@ impl Case {
             huge_pages: true,
             one_core: false,
             at_once: 1,
+            settings: None,
         }
     }
 }
@@ -139,7 +147,27 @@ fn once(case: &Case, folder: &Path) -> [Duration; 2] {
     let start = || {
         let mut command = Command::new(&case.program);
         command.args(&case.arguments).current_dir(folder);
-        let watched = watch::until(MARK, &mut command, PATIENCE);
+        let (socket, mut connection) = (folder.join(SOCKET), None);
+        let _ = case
+            .settings
+            .as_ref()
+            .map(|_| std::fs::remove_file(&socket));
+        let watched = watch::after(MARK, &mut command, PATIENCE, |child| {
+            let settings = case.settings.as_ref()?;
+            let connection = connection.insert(watch::connect(&socket, child)?);
+            Api::at(&socket).configure(settings);
+            std::thread::sleep(PAUSE);
+            let body = r#"{"action_type": "InstanceStart"}"#;
+            let request = format!(
+                "PUT /actions HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}",
+                body.len()
+            );
+            let started = Instant::now();
+            connection
+                .write_all(request.as_bytes())
+                .expect("the monitor takes a request");
+            Some(started)
+        });
         (
             watched.unwrap_or_else(|error| panic!("{command:?}: {error}")),
             Instant::now(),

@@ -7,12 +7,12 @@ use clap::ValueEnum;
 use jumpjack_bench::{Flow, Order};
 use jumpjack_tests::Stage;
 
-use crate::host::{Clock, Host, with_guests};
-use crate::monitors::Monitors;
+use crate::host::{Clock, Host, with_guests_on};
+use crate::monitors::{Monitors, OURS};
 use crate::rounds::{Spread, interleave, verdict};
 use crate::workload::{Setup, Workload};
 
-/// The least share of the peer's throughput.
+/// The least share of the fastest peer's throughput.
 const TARGET: f64 = 1.0;
 /// The least share of a plain file's throughput, for reads through NBD.
 const NBD_TARGET: f64 = 0.5;
@@ -31,6 +31,9 @@ pub struct Options {
     /// The emulated host's clock, where this host cannot boot Linux
     #[arg(long, default_value = "wall")]
     clock: Clock,
+    /// The emulated host's processors
+    #[arg(long, value_name = "N", default_value = "1", conflicts_with = "clock")]
+    cpus: u8,
     /// Compare reads of a drive on qemu-nbd with those of a plain file, and measure nothing else
     #[arg(long, conflicts_with = "cases")]
     nbd: bool,
@@ -41,7 +44,8 @@ pub struct Options {
 
 /// Returns whether every target is met.
 pub fn run(options: &Options) -> bool {
-    with_guests(
+    with_guests_on(
+        options.cpus,
         options.clock,
         |stage| options.monitors.put_on(stage),
         |stage, host| options.measure(stage, host),
@@ -60,16 +64,13 @@ impl Options {
         let (monitors, rounds) = (self.monitors.names(), self.rounds.get());
         let (contenders, target): (Vec<_>, _) = match self.nbd {
             true => (
-                vec![
-                    ("nbd", monitors[0], Setup::Nbd),
-                    ("file", monitors[0], Setup::Plain),
-                ],
+                vec![("nbd", OURS, Setup::Nbd), ("file", OURS, Setup::Plain)],
                 NBD_TARGET,
             ),
             false => (
                 monitors
                     .iter()
-                    .map(|&name| (name, name, Setup::Plain))
+                    .map(|name| (&**name, &**name, Setup::Plain))
                     .collect(),
                 TARGET,
             ),
@@ -104,7 +105,7 @@ impl Options {
 
         let columns: String = names.iter().map(|name| format!("{name:<26}")).collect();
         let last = if names.len() > 1 {
-            names.join(" / ")
+            format!("{} / the fastest other", names[0])
         } else {
             String::new()
         };
@@ -127,8 +128,12 @@ fn report(flow: Flow, rounds: &[Vec<f64>], target: f64) -> bool {
     }
     let mut is_met = true;
     if rounds[0].len() > 1 {
+        let median = |monitor: usize| Spread::of(rounds.iter().map(|rates| rates[monitor])).median;
+        let fastest =
+            (1..rounds[0].len()).max_by(|&one, &other| median(one).total_cmp(&median(other)));
+        let fastest = fastest.expect("there is another");
         // Within a round, where the two met the same conditions.
-        let share = Spread::of(rounds.iter().map(|rates| rates[0] / rates[1]));
+        let share = Spread::of(rounds.iter().map(|rates| rates[0] / rates[fastest]));
         is_met = share.median >= target;
         line += &format!("{share:.2}{}", verdict(target, is_met));
     }

@@ -1,23 +1,49 @@
 //! Running a monitor until its guest prints a certain byte.
 
 use std::io::Read;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use jumpjack_tests::PATIENCE;
 use rustix::event::{PollFd, PollFlags, poll};
 
 /// A monitor whose guest has printed the byte. It runs on until this is dropped.
 pub struct Watched {
     child: Child,
-    /// From the start of the process.
+    /// From the start of the clock.
     pub took: Duration,
     /// Of all its threads.
     pub cpu_time: Duration,
     pub console: Vec<u8>,
 }
 
+/// Connects to `socket` as soon as `child` listens there, unless it ends first.
+pub fn connect(socket: &Path, child: &mut Child) -> Option<UnixStream> {
+    let started = Instant::now();
+    while matches!(child.try_wait(), Ok(None)) && started.elapsed() < PATIENCE {
+        if let Ok(connection) = UnixStream::connect(socket) {
+            return Some(connection);
+        }
+        // Spinning would take a core from the monitor.
+        std::thread::sleep(Duration::from_micros(20));
+    }
+    None
+}
+
 /// The error says what happened instead.
 pub fn until(byte: u8, command: &mut Command, patience: Duration) -> Result<Watched, String> {
+    after(byte, command, patience, |_| None)
+}
+
+/// As [`until`]. `drive` gets the new process first, and may give a later start for the clock.
+pub fn after(
+    byte: u8,
+    command: &mut Command,
+    patience: Duration,
+    drive: impl FnOnce(&mut Child) -> Option<Instant>,
+) -> Result<Watched, String> {
     command
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
@@ -30,10 +56,12 @@ pub fn until(byte: u8, command: &mut Command, patience: Duration) -> Result<Watc
         cpu_time: Duration::ZERO,
         console: Vec::new(),
     };
+    let started = drive(&mut watched.child).unwrap_or(started);
     match watched.read_until(byte, started + patience) {
         Ok(()) => {
             watched.took = started.elapsed();
-            watched.cpu_time = cpu_time(&watched.child);
+            // Now, since closing a VM costs more than starting one.
+            watched.cpu_time = cpu_time(watched.child.id());
             Ok(watched)
         }
         Err(what) => Err(format!("{what}: {}", watched.last_words())),
@@ -77,13 +105,14 @@ impl Drop for Watched {
     }
 }
 
-/// Read while the process lives, since closing a VM costs more than starting one.
-fn cpu_time(child: &Child) -> Duration {
+/// Of a whole process, its ended threads and its guest included. It must not have been reaped.
+pub fn cpu_time(pid: u32) -> Duration {
     let (mut clock, mut time) = (0, libc::timespec::default());
     // SAFETY: both pointers are to live values of the right type.
-    unsafe {
-        libc::clock_getcpuclockid(child.id().cast_signed(), &raw mut clock);
-        libc::clock_gettime(clock, &raw mut time);
-    }
+    let failed = unsafe {
+        libc::clock_getcpuclockid(pid.cast_signed(), &raw mut clock) != 0
+            || libc::clock_gettime(clock, &raw mut time) != 0
+    };
+    assert!(!failed, "the monitor is gone");
     Duration::from_nanos((time.tv_sec * 1_000_000_000 + time.tv_nsec).cast_unsigned())
 }

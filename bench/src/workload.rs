@@ -3,7 +3,6 @@
 use std::io;
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::process::Command;
 use std::time::Instant;
 
 use jumpjack_bench::{Flow, Order, PORT, Pump, read_number};
@@ -11,6 +10,7 @@ use jumpjack_tests::{Api, Guest, NbdServer, PATIENCE, Running, Stage, make_tap};
 use serde_json::json;
 
 use crate::host::GUEST_PROGRAM;
+use crate::monitors::listening;
 
 const MMDS: &str = "169.254.77.2";
 /// One image serves all guests, which then work on the same pages of the host.
@@ -45,12 +45,7 @@ impl<'a> Workload<'a> {
         let vsock = UnixListener::bind(stage.path(&format!("{name}.vsock_{PORT}")));
         let vsock = vsock.expect("the stage takes sockets");
 
-        let api = Api::at(stage.path(&format!("{name}.api")));
-        let mut command = Command::new(stage.path(monitor));
-        command.arg("--api-sock").arg(api.socket());
-        let mut running = Running::spawn(stage, &format!("{name}."), &mut command);
-        let outcome = running.until(|_| UnixStream::connect(api.socket()).is_ok());
-        assert!(outcome.status.is_none(), "the {monitor} ended: {outcome}");
+        let (mut running, api) = listening(stage, monitor, &name);
         // Each guest locks its image, so each has its own. It has no holes, which are read in another way.
         let image = format!("image{number}");
         stage.write(&image, vec![1; IMAGE_BYTES]);

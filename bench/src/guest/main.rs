@@ -1,4 +1,4 @@
-//! Carries out the benchmarks' orders in a guest. Its argument is the host's IP address.
+//! Carries out the benchmarks' orders in a guest. Its argument is the host's IP address, or `answer`.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::time::{Duration, Instant};
 
-use jumpjack_bench::{Flow, Order, PORT, Pump, write_number};
+use jumpjack_bench::{END_MARK, Flow, Order, PORT, Pump, write_number};
 use memmap2::MmapMut;
 use socket2::{Domain, SockAddr, Socket, Type};
 
@@ -15,6 +15,9 @@ const BLOCK: usize = 1 << 20;
 
 fn main() -> io::Result<()> {
     let host = std::env::args().nth(1).ok_or(io::ErrorKind::InvalidInput)?;
+    if host == "answer" {
+        return answer();
+    }
     let tcp = TcpStream::connect((host, PORT))?;
     tcp.set_nodelay(true)?;
     let vsock = Socket::new(Domain::VSOCK, Type::STREAM, None)?;
@@ -32,6 +35,20 @@ fn main() -> io::Result<()> {
             Flow::VsockSend => pump.send(&vsock, duration),
         };
         write_number(&vsock, count?)?;
+    }
+}
+
+/// Sends one byte to each caller on vsock.
+fn answer() -> io::Result<()> {
+    let listener = Socket::new(Domain::VSOCK, Type::STREAM, None)?;
+    listener.bind(&SockAddr::vsock(libc::VMADDR_CID_ANY, PORT.into()))?;
+    listener.listen(8)?;
+    println!("listening=yes");
+    loop {
+        // A caller may have been dropped with the connections from before the snapshot.
+        let _ = listener
+            .accept()
+            .and_then(|(caller, _)| caller.send(&[END_MARK]));
     }
 }
 

@@ -169,6 +169,11 @@ impl Monitor {
                 ([_, true, _], Some(server)) => {
                     server.answer(self.view(), |call| self.take_call(call))?;
                     self.reporter.add_counts(server.take_counts());
+                    // After the answer, so that the client does not wait for it.
+                    if let Phase::Setup(setup) = &mut self.phase {
+                        setup.work_ahead();
+                        (self.options.after_request)();
+                    }
                 }
                 _ => {}
             }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_machine::{
-    Balloon, BootSource, Console, Machine, MachineConfig, MemorySource, Snapshot, Vsock,
+    Balloon, BootSource, Console, HeadStart, Machine, MachineConfig, MemorySource, Snapshot, Vsock,
 };
 use jumpjack_mmds::{Service, Store};
 use jumpjack_rando::Mode;
@@ -25,6 +25,9 @@ pub(crate) struct Setup {
     least_randomization: Mode,
     /// Whether any setting has been taken, which rules a snapshot out.
     is_configured: bool,
+    /// Whether the size of the memory has been given, and so is unlikely to change.
+    is_sized: bool,
+    head_start: HeadStart,
 }
 
 impl Setup {
@@ -39,6 +42,8 @@ impl Setup {
             boot: None,
             least_randomization: options.least_randomization,
             is_configured: false,
+            is_sized: false,
+            head_start: HeadStart::default(),
         }
     }
 
@@ -80,6 +85,14 @@ impl Setup {
         Ok(())
     }
 
+    /// Has the kernel loaded and the VM made in the background, once enough is known for that.
+    #[inline(never)]
+    pub fn work_ahead(&mut self) {
+        if let Some(boot) = self.boot.as_ref().filter(|_| self.is_sized) {
+            self.head_start.update(&self.machine, boot);
+        }
+    }
+
     pub fn sockets(&self) -> (Option<&Path>, Vec<&Path>) {
         let vsock = self.description.vsock.as_ref().map(|it| &*it.uds_path);
         let drives = self.machine.drives.iter();
@@ -91,7 +104,7 @@ impl Setup {
 
     fn set_machine(&mut self, settings: MachineSettings) -> Result<()> {
         settings.apply(&mut self.machine)?;
-        self.description.machine_config = settings;
+        (self.description.machine_config, self.is_sized) = (settings, true);
         Ok(())
     }
 
@@ -200,7 +213,8 @@ impl Setup {
         let mmds = self.connect_mmds(store)?;
         let no_kernel =
             || Error::new("the microVM has no kernel").help("give it one with PUT /boot-source");
-        let machine = Machine::start(
+        let machine = Machine::start_from(
+            &mut self.head_start,
             &self.machine,
             self.boot.as_ref().ok_or_else(no_kernel)?,
             console,

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod address;
+mod cores;
 mod environment;
 mod input;
 mod memory_size;
@@ -11,8 +12,9 @@ mod temp_folder;
 mod threads;
 
 pub use address::{GIB, MIB, PhysAddr, PhysRange};
+pub use cores::{spare_cores, watch_cores};
 pub use environment::{path_from_env, xdg_folder};
 pub use input::{InputFile, decode_text};
 pub use memory_size::MemorySize;
 pub use temp_folder::TempFolder;
-pub use threads::{lock, spawn_beside};
+pub use threads::{lock, spawn_beside, wiping_stack};

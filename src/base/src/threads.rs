@@ -23,14 +23,19 @@ pub fn spawn_beside<'scope, T: Send + 'scope>(
     let thread = thread::Builder::new().spawn_scoped(scope, move || {
         // Where it cannot leave, it is only slower.
         let _ = leave_core(parents_core);
-        let result = in_own_frame(work);
-        // The C library keeps the top of an ended thread's stack, and a loader's holds addresses.
-        zeroize::zeroize_stack::<{ 16 << 10 }>();
-        result
+        wiping_stack(work)
     })?;
     // If it is queued behind us, this lets it leave.
     thread::yield_now();
     Ok(thread)
+}
+
+/// For all of a thread's work, if that handles a layout: the C library keeps the top of an ended
+/// thread's stack.
+pub fn wiping_stack<T>(work: impl FnOnce() -> T) -> T {
+    let result = in_own_frame(work);
+    zeroize::zeroize_stack::<{ 16 << 10 }>();
+    result
 }
 
 #[inline(never)]

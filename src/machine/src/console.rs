@@ -1,13 +1,15 @@
 //! The host's ends of the serial port.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jumpjack_error::{Context, Result};
 use rustix::event::PollFlags;
+use rustix::fs::makedev;
 
 use crate::limiter::Limiter;
 use crate::log_budget::LogBudget;
@@ -46,8 +48,14 @@ impl Console {
                 .map(|stream| Arc::new(stream.into()))
                 .context(|| "cannot use the standard streams")
         };
+        // Platforms mostly give /dev/null, which is not worth a thread.
+        let is_null = |file: &Arc<File>| {
+            let is_it =
+                |it: Metadata| it.file_type().is_char_device() && it.rdev() == makedev(1, 3);
+            file.metadata().is_ok_and(is_it)
+        };
         Ok(Self {
-            input: Some(duplicate(&io::stdin())?),
+            input: Some(duplicate(&io::stdin())?).filter(|file| !is_null(file)),
             output: duplicate(&io::stdout())?,
             waits_for_reader: true,
             limit: None,

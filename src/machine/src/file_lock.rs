@@ -132,19 +132,25 @@ fn on_byte(file: &File, command: c_int, kind: c_int, byte: i64) -> io::Result<c_
 /// Whether `file`, which is open for reading, is open or mapped elsewhere, but nowhere for writing.
 /// That finds programs which take no lock. Linux tells only the file's owner and root.
 pub(crate) fn has_only_readers(file: &File) -> bool {
+    try_lease(file, F_WRLCK).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+        && try_lease(file, F_RDLCK).is_ok()
+}
+
+/// Whether Linux tells that `file` is open or mapped for writing somewhere.
+pub(crate) fn has_writers(file: &File) -> bool {
+    try_lease(file, F_RDLCK).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+}
+
+fn try_lease(file: &File, kind: c_int) -> io::Result<()> {
     const F_SETSIG: c_int = linux_raw_sys::general::F_SETSIG.cast_signed();
     let control = |command, value: c_int| {
         // SAFETY: these commands take a number, and no pointer.
-        check_call(unsafe { libc::fcntl(file.as_raw_fd(), command, value) })
+        check_call(unsafe { libc::fcntl(file.as_raw_fd(), command, value) }).map(drop)
     };
-    let try_lease = |kind| {
-        // Whoever opens the file during the lease sends a signal, and the usual one is fatal.
-        control(F_SETSIG, libc::SIGURG)?;
-        control(libc::F_SETLEASE, kind)?;
-        control(libc::F_SETLEASE, F_UNLCK)
-    };
-    try_lease(F_WRLCK).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
-        && try_lease(F_RDLCK).is_ok()
+    // Whoever opens the file during the lease sends a signal, and the usual one is fatal.
+    control(F_SETSIG, libc::SIGURG)?;
+    control(libc::F_SETLEASE, kind)?;
+    control(libc::F_SETLEASE, F_UNLCK)
 }
 
 #[cfg(test)]

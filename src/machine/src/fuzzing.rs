@@ -25,13 +25,14 @@ pub fn boot(kernel: &[u8]) -> bool {
     // With a seed, a bzImage is refused before it is loaded.
     source.seed = kernel.starts_with(b"\x7fELF").then(|| [7; 32].into());
     let platform = Platform {
-        memory: config.memory,
+        traits: source.traits(),
         topology: config.topology,
         devices: Vec::new(),
         root: None,
     };
     let mut memory = FreshMemory::new(&config).expect("it is small");
-    boot::load(&source, &platform, &mut memory, &config.trace).is_ok()
+    let loaded = boot::load(&source, config.memory, &mut memory, 1, &config.trace);
+    loaded.is_ok_and(|loaded| boot::describe(&platform, &loaded, &mut memory).is_ok())
 }
 
 /// A snapshot's state file. Its checksum and length are put right after a first try, since they

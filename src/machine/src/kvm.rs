@@ -29,17 +29,17 @@ pub(crate) struct IoEvent {
     pub wakeup: Arc<Wakeup>,
 }
 
-pub(crate) fn create_vm(
-    kvm: &Kvm,
-    slots: &[kvm_userspace_memory_region],
-    io_events: &[IoEvent],
-) -> Result<VmFd> {
+pub(crate) fn create_vm(kvm: &Kvm, slots: &[kvm_userspace_memory_region]) -> Result<VmFd> {
     let vm = until_uninterrupted(|| kvm.create_vm()).map_err(failed("create a VM"))?;
     for &slot in slots {
         // SAFETY: the slots describe the guest's own mappings. KVM touches them only while a vCPU
         // runs, and each vCPU's thread keeps them alive.
         unsafe { vm.set_user_memory_region(slot) }.map_err(failed("take the guest's memory"))?;
     }
+    Ok(vm)
+}
+
+pub(crate) fn add_io_events(vm: &VmFd, io_events: &[IoEvent]) -> Result<()> {
     for io_event in io_events {
         let address = IoEventAddress::Mmio(io_event.address.0);
         let event = io_event.wakeup.event();
@@ -49,7 +49,7 @@ pub(crate) fn create_vm(
         }
         .map_err(failed("connect a device"))?;
     }
-    Ok(vm)
+    Ok(())
 }
 
 /// Making a VM locks every mapping of the process. That gives up whenever the thread has work

@@ -50,7 +50,7 @@ pub use file_lock::{Access, FileLock};
 use jumpjack_base::lock;
 use jumpjack_error::{Context, Result};
 pub use limiter::{RateLimit, TokenBucket};
-pub use machine::{Confine, Machine, ThreadKind};
+pub use machine::{Confine, HeadStart, Machine, ThreadKind};
 pub use metrics::Metrics;
 pub use randomization::{EntropyBits, Randomization};
 use rustix::rand::{GetRandomFlags, getrandom};

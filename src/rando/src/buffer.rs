@@ -7,11 +7,9 @@ use zerocopy::FromBytes;
 
 use crate::Result;
 
-/// How much to read at a time. It stays in a core's own cache until it is patched or checksummed.
-pub(crate) const PIECE: usize = 128 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 /// Above this, clearing one huge page costs less than faulting in the small ones.
-const WORTH_A_HUGE_PAGE: usize = 512 << 10;
+const WORTH_A_HUGE_PAGE: usize = 1 << 20;
 
 /// Zeroed, page-aligned bytes that go back to the system when dropped.
 #[derive(Debug)]
@@ -49,6 +47,12 @@ impl Buffer {
         })
     }
 
+    pub fn holding(bytes: &[u8]) -> Result<Self> {
+        let mut buffer = Self::new(bytes.len())?;
+        buffer.copy_from_slice(bytes);
+        Ok(buffer)
+    }
+
     /// The whole words in the buffer.
     pub fn words(&self) -> &[u32] {
         <[u32]>::ref_from_prefix(self).expect("pages are aligned").0
@@ -56,6 +60,21 @@ impl Buffer {
 
     pub fn words_mut(&mut self) -> &mut [u32] {
         <[u32]>::mut_from_prefix(self).expect("pages are aligned").0
+    }
+}
+
+/// One thread's working memory, reused so that it is faulted in once.
+#[derive(Default)]
+pub(crate) struct Scratch(Option<Buffer>);
+
+impl Scratch {
+    pub fn of_at_least(&mut self, length: usize) -> Result<&mut Buffer> {
+        // The slack spares a new mapping for each piece that is a little longer than the last.
+        let buffer = match self.0.take() {
+            Some(buffer) if buffer.len() >= length => buffer,
+            _ => Buffer::new((length + 1).next_multiple_of(48 << 10))?,
+        };
+        Ok(self.0.insert(buffer))
     }
 }
 

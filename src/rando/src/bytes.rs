@@ -1,5 +1,6 @@
 //! Little-endian fields at any alignment, and conversions that cannot lose anything here.
 
+use safe_arch::{m128i, sub_i32_m128i, zeroed_m128i};
 use zerocopy::FromZeros;
 
 use crate::MIB;
@@ -15,22 +16,29 @@ pub(crate) fn u32_at(bytes: &[u8], at: usize) -> Option<u32> {
     Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?))
 }
 
-/// Adds `amount` to the word at `at`, wrapping, and returns what it held.
-#[inline]
-pub(crate) fn add_u32(bytes: &mut [u8], at: usize, amount: u32) -> u32 {
-    let word: &mut [u8; 4] = (&mut bytes[at..at + 4]).try_into().expect("four bytes");
-    let old = u32::from_le_bytes(*word);
-    *word = old.wrapping_add(amount).to_le_bytes();
-    old
-}
-
-/// As [`add_u32`], for eight bytes.
-#[inline]
-pub(crate) fn add_u64(bytes: &mut [u8], at: usize, amount: u64) -> u64 {
-    let word: &mut [u8; 8] = (&mut bytes[at..at + 8]).try_into().expect("eight bytes");
-    let old = u64::from_le_bytes(*word);
-    *word = old.wrapping_add(amount).to_le_bytes();
-    old
+/// Whether each value is at least `step` above the one before, and below 2^31.
+pub(crate) fn rises_by(values: &[u32], step: u32) -> bool {
+    // Only a bad pair sets the sign bit. This takes four at a time.
+    let (lows, highs) = (
+        values.as_chunks::<4>().0,
+        values.get(1..).unwrap_or_default().as_chunks::<4>().0,
+    );
+    let steps = m128i::from([step; 4]);
+    let signs = lows
+        .iter()
+        .zip(highs)
+        .fold(zeroed_m128i(), |signs, (&low, &high)| {
+            let (low, high) = (m128i::from(low), m128i::from(high));
+            signs | low | high | sub_i32_m128i(sub_i32_m128i(high, low), steps)
+        });
+    let rest = &values[4 * highs.len()..];
+    let differences = rest
+        .windows(2)
+        .map(|pair| pair[1].wrapping_sub(pair[0]).wrapping_sub(step));
+    let mut all = differences
+        .chain(rest.iter().copied())
+        .chain(<[u32; 4]>::from(signs));
+    all.all(|value| value.cast_signed() >= 0)
 }
 
 #[expect(clippy::cast_possible_truncation, reason = "usize is 64 bits wide")]
@@ -54,4 +62,23 @@ pub(crate) fn zeroed(length: u64) -> Result<Vec<u8>> {
         let needs_mib = length.div_ceil(MIB);
         ErrorKind::OutOfMemory { needs_mib }.into()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fall_is_found_wherever_it_is() {
+        for length in 0..14 {
+            let sound: Vec<u32> = (1..=length).collect();
+            assert!(rises_by(&sound, 1));
+            for at in 1..sound.len() {
+                let with = |value| [&sound[..at], &[value], &sound[at + 1..]].concat();
+                let level = with(sound[at - 1]);
+                assert!(rises_by(&level, 0) && !rises_by(&level, 1));
+                assert!(!rises_by(&with(sound[at - 1] - 1), 0) && !rises_by(&with(1 << 31), 0));
+            }
+        }
+    }
 }

@@ -6,10 +6,11 @@ use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
 use rustix::fs::{MemfdFlags, memfd_create};
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::buffer::Buffer;
 use crate::bytes::{index, word};
+use crate::index::{Entry, checksum};
 pub use crate::prepare::functions::fuzzing::{link_map, link_map_seeds};
 use crate::prepare::{Census, Facts, Options, Symbols, Vmlinux, elf_writer, prepare};
 use crate::sample::{self, Sample};
@@ -61,7 +62,7 @@ fn load(kernel: &[u8], table: Option<&[u8]>) -> Result<Mode> {
     if kernel.footprint() <= LARGEST_KERNEL {
         let ram = FreeRam::new([PhysAddr(MIB)..PhysAddr(2 * GIB)]);
         let layout = Layout::choose(&kernel, &ram, &Seed::from([7; 32]))?;
-        let entry = kernel.load_on_threads(&layout, &mut Window(None), 1)?;
+        let entry = kernel.load_on_threads(&layout, &mut Window(None), 1, None)?;
         assert!(layout.range().contains(&entry));
         let _ = (
             layout.fingerprint(),
@@ -106,6 +107,7 @@ pub fn elf_seeds() -> Vec<Vec<u8>> {
         Sample::new().prepared(),
         noted.prepared(),
         with_parts(&section_seeds()[0]),
+        with_parts(&section_seeds()[1]),
     ]
 }
 
@@ -176,41 +178,50 @@ pub fn table_seeds() -> Vec<Vec<u8>> {
     ]
 }
 
-/// The arrays of a prepared section, as words with their lengths before them. The checksums are
-/// put right, since they would stop nearly every input. Says whether functions were shuffled.
+/// A prepared section's version, and then its arrays as words with their lengths before them. With an
+/// index, the first array is the sites. The checksums are put right, since they would stop nearly every
+/// input. Says whether functions were shuffled.
 pub fn prepared_section(bytes: &[u8]) -> bool {
     load(&with_parts(bytes), None).is_ok_and(|mode| mode == Mode::Fgkaslr)
 }
 
 fn with_parts(bytes: &[u8]) -> Vec<u8> {
-    let words: Vec<u32> = bytes
-        .as_chunks()
-        .0
-        .iter()
-        .copied()
-        .map(u32::from_le_bytes)
-        .collect();
+    let words: Vec<u32> = (bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes)).collect();
     let (mut rest, mut arrays) = (&words[..], Vec::new());
+    let version = rest
+        .split_off_first()
+        .map_or(0, |version| version % (section::VERSION + 1));
     while let Some(&count) = rest.split_off_first() {
         arrays.extend(rest.split_off(..rest.len().min(count as usize)));
     }
-    let (bases, functions) = arrays.split_at(arrays.len().min(4));
-    let kernel = Vmlinux::parse(
-        Sample {
-            bss: 0,
-            ..Sample::new()
+    let section = match &arrays[..] {
+        [body, traits, entries, functions @ ..] if version == section::VERSION => {
+            let entries = with_checksums(entries.to_vec(), body.as_bytes());
+            section::encode(version, [&[traits, &entries], functions], body.as_bytes())
         }
-        .elf(),
-    )
-    .expect("a sample is sound");
-    elf_writer::with_section(
-        &kernel,
-        &section::encode(section::VERSION, [bases, functions]),
-    )
-    .expect("it has few sections")
+        _ => section::encode(version, arrays.split_at(arrays.len().min(4)).into(), &[]),
+    };
+    let sample = Sample {
+        bss: 0,
+        ..Sample::new()
+    };
+    let kernel = Vmlinux::parse(sample.elf()).expect("a sample is sound");
+    elf_writer::with_section(&kernel, &section).expect("it has few sections")
 }
 
-/// A sound input for [`prepared_section`]: three functions, with a row in each table.
+fn with_checksums(mut entries: Vec<u32>, mut body: &[u8]) -> Vec<u32> {
+    let records =
+        <[Entry]>::mut_from_prefix(entries.as_mut_bytes()).expect("they are made of words");
+    for entry in records.0 {
+        let sites = body.split_off(..entry.size(true)).unwrap_or_default();
+        let slid = sites.get(..entry.size(false)).unwrap_or_default();
+        entry.checksums = [slid, sites].map(checksum);
+    }
+    entries
+}
+
+/// Sound inputs for [`prepared_section`], without an index and with one: three functions, with a row in
+/// each table.
 pub fn section_seeds() -> Vec<Vec<u8>> {
     let places = Places {
         text_start: 0x100,
@@ -244,9 +255,22 @@ pub fn section_seeds() -> Vec<Vec<u8>> {
         sites.as_bytes(),
     ];
     let arrays = bases.into_iter().chain(plan).chain([rows.as_bytes(); 5]);
-    vec![
-        arrays
-            .flat_map(|array| [word(array.len() / 4).as_bytes(), array].concat())
-            .collect(),
-    ]
+    let counted = |array: &[u8]| [word(array.len() / 4).as_bytes(), array].concat();
+    let listed: Vec<u8> = (1_u32.to_le_bytes().into_iter())
+        .chain(arrays.flat_map(counted))
+        .collect();
+
+    let old = MemoryFile::new(&with_parts(&listed));
+    let new = prepare(&old.path(), &Options::default()).expect("the seed is sound");
+    let image = crate::image::Image::read(new.as_slice()).expect("it has just been written");
+    let header = image
+        .section(section::NAME)
+        .expect("it has just been written");
+    let section = section::Section::find(new.as_slice(), &image)
+        .ok()
+        .flatten();
+    let body = section.expect("it has just been written").body();
+    let parts = &new[index(header.sh_offset) + section::HEADER_SIZE..index(body.start)];
+    let body = counted(&new[index(body.start)..index(body.end)]);
+    vec![listed, [section::VERSION.as_bytes(), &body, parts].concat()]
 }

@@ -10,7 +10,7 @@ use goblin::elf::program_header::{PT_DYNAMIC, PT_INTERP, PT_LOAD, PT_NOTE};
 use goblin::elf::section_header::{SHF_ALLOC, SHF_EXECINSTR, SHT_NOBITS};
 use goblin::elf::{Elf, Header, ProgramHeader, SectionHeader};
 
-use crate::address::{KERNEL_MAP, KERNEL_WINDOW};
+use crate::address::{KERNEL_MAP, KERNEL_WINDOW, SLOT_SIZE};
 use crate::bytes::{index, word};
 use crate::error::{ErrorKind, Result, damaged};
 use crate::file::Source;
@@ -126,6 +126,10 @@ impl Image {
         KERNEL_MAP + self.link_address.0
     }
 
+    pub fn can_slide(&self) -> bool {
+        self.link_address.0.is_multiple_of(SLOT_SIZE)
+    }
+
     pub fn section_name(&self, section: &SectionHeader) -> &[u8] {
         let rest = self
             .section_names
@@ -207,29 +211,6 @@ pub(crate) fn copy_extents(
         }
     }
     Ok(())
-}
-
-/// What is left of `extents` without the ranges in `holes`.
-pub(crate) fn without(
-    extents: &[Extent],
-    holes: impl IntoIterator<Item = Range<usize>>,
-) -> Vec<Extent> {
-    let mut left = extents.to_vec();
-    for hole in holes.into_iter().filter(|hole| !hole.is_empty()) {
-        let around = |extent: &Extent| {
-            let Range { start, end } = extent.offsets;
-            [start..end.min(hole.start), start.max(hole.end)..end].map(|offsets| Extent {
-                file_position: extent.file_position + (offsets.start - start) as u64,
-                offsets,
-            })
-        };
-        left = left
-            .iter()
-            .flat_map(around)
-            .filter(|extent| !extent.offsets.is_empty())
-            .collect();
-    }
-    left
 }
 
 fn read_header(source: &(impl Source + ?Sized)) -> Result<Header> {

@@ -4,19 +4,16 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use crate::InputFile;
-use crate::PhysAddr;
 use crate::address::SLOT_SIZE;
 use crate::error::{Error, ErrorKind, Result};
-use crate::file::Format;
-use crate::file::KernelFile;
-use crate::image::{Extent, Image, without};
+use crate::file::{Format, KernelFile};
+use crate::image::Image;
+use crate::index::Index;
+use crate::pieces::{self, MAX_RUNS, Piece, Run};
 use crate::section::{Part, Section};
 use crate::shuffle::Plan;
 use crate::table::Table;
-
-/// No real kernel has nearly so many runs of zeros; the limit bounds the work of skipping them.
-pub(crate) const MAX_ZERO_RUNS: usize = 256;
+use crate::{InputFile, PhysAddr};
 
 /// How much of a layout is random, from weakest to strongest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,18 +47,28 @@ impl FromStr for Mode {
     }
 }
 
-/// An uncompressed kernel, with every place to be patched known to lie inside it.
+/// An uncompressed kernel whose headers are sound.
 #[derive(Debug)]
 pub struct Kernel {
     pub(crate) file: InputFile,
     pub(crate) image: Image,
-    /// The segments, less what is known to be zero.
-    pub(crate) extents: Vec<Extent>,
-    pub(crate) table: Option<Table>,
+    /// All of the segments, in ascending order.
+    pub(crate) pieces: Vec<Piece>,
+    /// Nothing, if the kernel is not to be randomized.
+    pub(crate) relocations: Option<Relocations>,
     /// Set where the table came in a file of its own, and has yet to be held against the code.
     pub(crate) unproven_table: Option<PathBuf>,
     pub(crate) plan: Option<Plan>,
-    section: Option<Section>,
+    is_prepared: bool,
+}
+
+/// Where a kernel's sites are.
+#[derive(Debug)]
+pub(crate) enum Relocations {
+    /// In memory: in this table, and in the plan.
+    Listed(Table),
+    /// In the file, piece by piece.
+    Indexed(Index),
 }
 
 impl Kernel {
@@ -97,91 +104,66 @@ impl Kernel {
         }
         let image = Image::read(&file)?;
         let section = Section::find(&file, &image)?;
-        let mut kernel = Self {
-            extents: without(
-                &image.segments,
-                image.blank_sections().into_iter().take(MAX_ZERO_RUNS),
-            ),
-            table: None,
-            unproven_table: None,
-            plan: None,
-            section: None,
-            file,
-            image,
-        };
-        if let Some(section) = &section {
-            kernel.read_bases(section, limit)?;
-        }
-        kernel.section = section;
-        if limit >= Mode::Fgkaslr {
-            kernel.allow_shuffling()?;
-        }
-        if let Some(table_file) = table_file.filter(|_| limit > Mode::None) {
-            kernel.read_table(table_file)?;
-        }
-        Ok(kernel)
-    }
-
-    fn read_bases(&mut self, section: &Section, limit: Mode) -> Result<()> {
-        let (words, [wide, inverse, narrow, zero_runs]) = section.read(&self.file, Part::Bases)?;
-        let (zero_runs, _) = words.words()[zero_runs].as_chunks::<2>();
-        let zero_runs = zero_runs
-            .iter()
-            .take(MAX_ZERO_RUNS)
-            .map(|&[start, end]| start as usize..end as usize);
-        self.extents = without(&self.image.segments, zero_runs);
-        if limit >= Mode::Kaslr {
-            let table = Table::new(words, [wide, inverse, narrow], &self.image);
-            self.table = Some(
-                table.map_err(|_| ErrorKind::BadSection("it lists places outside the kernel"))?,
-            );
-        }
-        Ok(())
-    }
-
-    /// Raises a limit of [`Mode::Kaslr`] to [`Mode::Fgkaslr`], if the kernel was prepared for that.
-    ///
-    /// This is most of the work of opening a kernel, and a seed gives the same bases with it as
-    /// without. So a monitor can choose those first, and get the memory ready meanwhile.
-    pub fn allow_shuffling(&mut self) -> Result<()> {
-        if self.mode() == Mode::Kaslr
-            && self.is_shuffleable()
-            && let Some(section) = &self.section
-        {
-            let read = section.read(&self.file, Part::Functions);
-            let plan = read.and_then(|(words, arrays)| Plan::new(words, arrays, &self.image));
-            self.plan = Some(plan.map_err(|error| self.file.blame(error))?);
-        }
-        Ok(())
-    }
-
-    /// Whether it was prepared for [`Mode::Fgkaslr`], whatever limit it was read with.
-    pub fn is_shuffleable(&self) -> bool {
-        self.section
-            .as_ref()
-            .is_some_and(|it| it.has(Part::Functions))
-    }
-
-    fn read_table(&mut self, file: &InputFile) -> Result<()> {
-        let table = Table::read(file, &self.image, &self.file)?;
-        match &self.table {
-            Some(own) if own.lists() == table.lists() => {}
-            Some(_) => {
-                return Err(file.blame(ErrorKind::ForeignTable(
+        let plan = (section.as_ref())
+            .filter(|section| limit >= Mode::Fgkaslr && section.has(Part::Functions))
+            .map(|section| Plan::read(&file, section, &image))
+            .transpose()?;
+        let given = (table_file.filter(|_| limit > Mode::None))
+            .map(|given| Table::read(given, &image, &file).map(|table| (given, table)))
+            .transpose()?;
+        let agree_with = |own: &Table| match &given {
+            Some((given, table)) if table.sites().slid() != own.sites().slid() => {
+                Err(given.blame(ErrorKind::ForeignTable(
                     "the kernel is prepared, and has a different table in it".into(),
-                )));
+                )))
+            }
+            _ => Ok(()),
+        };
+        let cut = |runs: &[Run], table: Option<&Table>| {
+            let sites = table.map(|table| table.sites_with(plan.as_ref()));
+            pieces::cut(&image, runs, plan.as_ref(), sites.unwrap_or_default())
+        };
+
+        let mut unproven_table = None;
+        let (pieces, relocations) = match &section {
+            Some(section) if section.is_indexed() => {
+                let (index, pieces) = Index::read(&file, section, &image)?;
+                if given.is_some() {
+                    agree_with(&index.join(&file, &image)?.0)?;
+                }
+                (pieces, Some(Relocations::Indexed(index)))
+            }
+            Some(section) => {
+                let (table, runs) = section.listed_bases(&file, &image)?;
+                agree_with(&table)?;
+                (cut(&runs, Some(&table)), Some(Relocations::Listed(table)))
             }
             None => {
-                self.table = Some(table);
-                self.unproven_table = Some(file.path().to_owned());
+                let blank = image.blank_sections().into_iter().take(MAX_RUNS);
+                let runs: Vec<Run> = blank.map(|offsets| (offsets, 0)).collect();
+                let (given, table) = given.unzip();
+                unproven_table = given.map(|given| given.path().to_owned());
+                (cut(&runs, table.as_ref()), table.map(Relocations::Listed))
             }
+        };
+        let mut rebuilt = plan.iter().flat_map(Plan::rebuilt_ranges);
+        if rebuilt.any(|(offsets, _)| pieces::making_up(&pieces, &offsets).is_none()) {
+            return Err(ErrorKind::BadSection("its index does not fit its plan").into());
         }
-        Ok(())
+        Ok(Self {
+            relocations: relocations.filter(|_| limit > Mode::None),
+            is_prepared: section.is_some(),
+            file,
+            image,
+            pieces,
+            unproven_table,
+            plan,
+        })
     }
 
     /// The randomization that its layouts get.
     pub fn mode(&self) -> Mode {
-        match (&self.table, &self.plan) {
+        match (&self.relocations, &self.plan) {
             (None, _) => Mode::None,
             (Some(_), None) => Mode::Kaslr,
             (Some(_), Some(_)) => Mode::Fgkaslr,
@@ -190,7 +172,7 @@ impl Kernel {
 
     /// Whether `jumpjack kernel prepare` wrote this file.
     pub fn is_prepared(&self) -> bool {
-        self.section.is_some()
+        self.is_prepared
     }
 
     /// The physical address that it was linked for, and the lowest that it is put at.
@@ -205,11 +187,19 @@ impl Kernel {
 
     /// How many places the slide changes.
     pub fn slid_sites(&self) -> usize {
-        self.table.as_ref().map_or(0, Table::len)
+        match &self.relocations {
+            None => 0,
+            Some(Relocations::Listed(table)) => table.len(),
+            Some(Relocations::Indexed(index)) => index.count(0..3),
+        }
     }
 
     /// How many places a new order of functions changes, the rebuilt tables aside.
     pub fn shuffled_sites(&self) -> usize {
-        self.plan.as_ref().map_or(0, |plan| plan.sites().len())
+        match (&self.plan, &self.relocations) {
+            (None, _) => 0,
+            (Some(_), Some(Relocations::Indexed(index))) => index.count(3..4),
+            (Some(plan), _) => plan.sites().len(),
+        }
     }
 }

@@ -13,7 +13,7 @@ use crate::file::KernelFile;
 use crate::free_ram::FreeRam;
 use crate::kernel::{Kernel, Mode};
 use crate::seed::{Seed, Stream};
-use crate::shuffle::{Order, Unit};
+use crate::shuffle::{Order, Plan, Unit};
 use crate::{MIB, PhysAddr, PhysRange};
 
 /// One boot's slide, physical base and order of functions.
@@ -22,6 +22,7 @@ pub struct Layout {
     slide: Slide,
     range: PhysRange,
     pub(crate) order: Option<Order>,
+    fingerprint: Option<[u8; 16]>,
 }
 
 /// How many equally likely layouts a kernel has in some memory.
@@ -57,8 +58,10 @@ impl Layout {
             .as_ref()
             .map(|plan| Order::draw(plan, seed))
             .transpose();
+        let slide = Slide(low_word(slide));
         Ok(Self {
-            slide: Slide(low_word(slide)),
+            slide,
+            fingerprint: (kernel.plan.as_ref()).and_then(|plan| fingerprint(plan, seed, slide)),
             range: base..base + kernel.footprint(),
             order: order.map_err(|error| kernel.file.blame(error))?,
         })
@@ -78,6 +81,7 @@ impl Layout {
             slide,
             range: base..base + kernel.footprint(),
             order,
+            fingerprint: None,
         })
     }
 
@@ -109,18 +113,7 @@ impl Layout {
     /// A name for the slide and the order of functions that gives neither away. A layout has none if
     /// there are so few like it that one could try them all.
     pub fn fingerprint(&self) -> Option<[u8; 16]> {
-        // There are more than 2^128 orders of so many.
-        const ENOUGH_UNITS: usize = 35;
-        let order = self
-            .order
-            .as_ref()
-            .filter(|order| order.moves.len() > ENOUGH_UNITS)?;
-        let hash =
-            Sha256::new_with_prefix("jumpjack layout 1").chain_update(self.slide.0.to_le_bytes());
-        hash.chain_update(order.moves.as_bytes())
-            .finalize()
-            .first_chunk()
-            .copied()
+        self.fingerprint
     }
 
     /// The guest RAM that the kernel takes. A secret.
@@ -180,6 +173,17 @@ impl Entropy {
             .sum::<f64>()
             .min(256.0)
     }
+}
+
+/// The order follows from the seed and the plan, so hashing those does as well as hashing it.
+fn fingerprint(plan: &Plan, seed: &Seed, slide: Slide) -> Option<[u8; 16]> {
+    // There are more than 2^128 orders of so many.
+    const ENOUGH_UNITS: usize = 35;
+    let hash = Sha256::new_with_prefix("jumpjack layout 2")
+        .chain_update(seed.reveal())
+        .chain_update([slide.0, plan.checksum].as_bytes())
+        .finalize();
+    (hash.first_chunk().copied()).filter(|_| plan.units().len() >= ENOUGH_UNITS)
 }
 
 fn slides(kernel: &Kernel) -> u32 {

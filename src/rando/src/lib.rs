@@ -48,9 +48,11 @@ mod free_ram;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod image;
+mod index;
 mod kernel;
 mod layout;
 mod load;
+mod pieces;
 #[cfg(feature = "prepare")]
 pub mod prepare;
 #[cfg(feature = "sample")]
@@ -58,7 +60,9 @@ pub mod sample;
 mod section;
 mod seed;
 mod shuffle;
+mod sites;
 mod table;
+mod traits;
 mod watch;
 
 pub use address::{SLOT_SIZE, Slide};
@@ -73,6 +77,7 @@ pub use kernel::{Kernel, Mode};
 pub use layout::{Entropy, Layout, Move};
 pub use load::GuestRam;
 pub use seed::Seed;
+pub use traits::Traits;
 pub use watch::{Step, Watcher};
 
 /// The bit of `boot_params.hdr.loadflags` that tells Linux it has been randomized.

@@ -8,17 +8,17 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::thread;
 
-use jumpjack_base::spawn_beside;
+use jumpjack_base::{spare_cores, spawn_beside};
 
 use crate::address::SLOT_SIZE;
-use crate::buffer::{PIECE, fault_in};
+use crate::buffer::{Scratch, fault_in};
 use crate::bytes::index;
 use crate::error::{Error, ErrorKind, Result};
-use crate::file::KernelFile;
-use crate::image::copy_extents;
-use crate::kernel::Kernel;
+use crate::file::{KernelFile, Source};
+use crate::kernel::{Kernel, Relocations};
 use crate::layout::Layout;
-use crate::shuffle::{self, Part, Rebuilt, Shuffle};
+use crate::pieces::{self, PIECE, Piece};
+use crate::shuffle::{Part, Patched, Plan, Rebuilt, Shuffle};
 use crate::table::Misfits;
 use crate::watch::{Step, Watcher, timed};
 use crate::{PhysAddr, PhysRange};
@@ -27,6 +27,8 @@ use crate::{PhysAddr, PhysRange};
 const PAGE: usize = index(SLOT_SIZE);
 /// More threads than this only queue for memory bandwidth.
 const MAX_THREADS: usize = 4;
+/// Linux has two or three such runs. Each may cost the monitor several mappings.
+const MAX_PADDED: usize = 8;
 
 /// A monitor's guest memory, before any vCPU runs.
 ///
@@ -57,6 +59,12 @@ pub trait GuestRam {
     /// Announces a range that is about to be written. Backing it with huge pages makes loading
     /// several times faster.
     fn will_fill(&mut self, _range: PhysRange) {}
+
+    /// Makes `range`, which is whole pages, hold `byte` without taking memory for each page. A guest
+    /// hardly ever touches such padding. If this says no, the loader writes the bytes itself.
+    fn pad(&mut self, _range: PhysRange, _byte: u8) -> bool {
+        false
+    }
 }
 
 impl GuestRam for [u8] {
@@ -65,17 +73,19 @@ impl GuestRam for [u8] {
     }
 }
 
-/// A part of the image that one thread writes.
-#[derive(Clone, Copy)]
-enum Job {
-    Copy,
-    Rebuild(Rebuilt),
+/// Consecutive pieces that one thread writes.
+struct Job {
+    pieces: Range<usize>,
+    /// Nothing, if they are copied in place.
+    rebuilt: Option<Rebuilt>,
 }
 
 struct Loader<'a> {
     kernel: &'a Kernel,
     layout: &'a Layout,
     shuffle: Option<Shuffle<'a>>,
+    /// The offsets that hold their padding already.
+    padded: Vec<Range<usize>>,
     watcher: Option<Watcher<'a>>,
 }
 
@@ -84,30 +94,12 @@ impl Kernel {
     ///
     /// A relocation table from another build is detected here: its sites do not hold addresses.
     pub fn load(&self, layout: &Layout, memory: &mut (impl GuestRam + ?Sized)) -> Result<PhysAddr> {
-        self.load_with(layout, memory, useful_threads(), None)
+        self.load_on_threads(layout, memory, 1 + spare_cores(), None)
     }
 
-    /// As [`Kernel::load`], and tells `watcher` where the time goes.
-    pub fn load_watched(
-        &self,
-        layout: &Layout,
-        memory: &mut (impl GuestRam + ?Sized),
-        watcher: Watcher,
-    ) -> Result<PhysAddr> {
-        self.load_with(layout, memory, useful_threads(), Some(watcher))
-    }
-
-    /// As [`Kernel::load`], on at most `threads` threads, the calling one included.
+    /// As [`Kernel::load`], on at most `threads` threads, the calling one included. It tells `watcher`
+    /// where the time goes.
     pub fn load_on_threads(
-        &self,
-        layout: &Layout,
-        memory: &mut (impl GuestRam + ?Sized),
-        threads: usize,
-    ) -> Result<PhysAddr> {
-        self.load_with(layout, memory, threads, None)
-    }
-
-    fn load_with(
         &self,
         layout: &Layout,
         memory: &mut (impl GuestRam + ?Sized),
@@ -123,9 +115,7 @@ impl Kernel {
         if layout.range().end - base != self.footprint() {
             return Err(ErrorKind::ForeignLayout.into());
         }
-        self.filled_ranges(layout)
-            .into_iter()
-            .for_each(|range| memory.will_fill(range));
+        let padded = self.announce(base, memory);
         let image = memory
             .bytes_mut(base..base + self.image.size as u64)
             .ok_or(ErrorKind::ForeignLayout)?;
@@ -133,9 +123,10 @@ impl Kernel {
             kernel: self,
             layout,
             shuffle,
+            padded,
             watcher,
         }
-        .write(image, threads)
+        .write(image, threads.min(MAX_THREADS))
         .map_err(|error| self.file.blame(error))?;
         if let Some(table) = &self.unproven_table {
             misfits
@@ -145,130 +136,135 @@ impl Kernel {
         Ok(base + self.image.entry as u64)
     }
 
-    /// The runs of huge pages that `layout` fills with more than a sliver of the kernel.
-    pub fn filled_ranges(&self, layout: &Layout) -> Vec<PhysRange> {
-        let mut runs: Vec<PhysRange> = Vec::new();
-        for page in (0..self.image.size).step_by(PAGE) {
-            let overlap = |offsets: &Range<usize>| {
-                offsets
-                    .end
-                    .min(page + PAGE)
-                    .saturating_sub(offsets.start.max(page))
-            };
-            if self
-                .extents
+    /// Asks for huge pages where the kernel fills more than a sliver of one. In the others, `memory`
+    /// may provide the padding. Returns the offsets at which it has.
+    fn announce(&self, base: PhysAddr, memory: &mut (impl GuestRam + ?Sized)) -> Vec<Range<usize>> {
+        let place = |offsets: &Range<usize>| base + offsets.start as u64..base + offsets.end as u64;
+        let rebuilt: Vec<_> = self.plan.iter().flat_map(Plan::rebuilt_ranges).collect();
+        let fill = |piece: &Piece| {
+            let is_rebuilt = rebuilt
                 .iter()
-                .map(|extent| overlap(&extent.offsets))
-                .sum::<usize>()
-                < PIECE
-            {
-                continue;
+                .any(|(it, _)| it.contains(&piece.offsets.start));
+            piece.fill.filter(|_| !is_rebuilt)
+        };
+        let (mut filled, mut padded) = (Vec::<Range<usize>>::new(), Vec::new());
+        for pieces in self.pieces.chunk_by(|one, next| page(one) == page(next)) {
+            let read = pieces.iter().filter(|piece| fill(piece).is_none());
+            let mut written: usize = read.map(|piece| piece.offsets.len()).sum();
+            let joins = |one: &Piece, next: &Piece| {
+                (fill(one), one.offsets.end) == (fill(next), next.offsets.start)
+            };
+            for run in pieces.chunk_by(joins) {
+                let offsets = run[0].offsets.start..run[run.len() - 1].offsets.end;
+                match fill(&run[0]) {
+                    None | Some(0) => {}
+                    Some(byte)
+                        if written < PIECE
+                            && padded.len() < MAX_PADDED
+                            && memory.pad(place(&offsets), byte) =>
+                    {
+                        padded.push(offsets)
+                    }
+                    Some(_) => written += offsets.len(),
+                }
             }
-            let start = layout.range().start + page as u64;
-            match runs.last_mut() {
-                Some(run) if run.end == start => run.end = start + SLOT_SIZE,
-                _ => runs.push(start..start + SLOT_SIZE),
+            let start = page(&pieces[0]) * PAGE;
+            match filled.last_mut() {
+                _ if written < PIECE => {}
+                Some(run) if run.end == start => run.end += PAGE,
+                _ => filled.push(start..start + PAGE),
             }
         }
-        runs
+        filled
+            .iter()
+            .for_each(|offsets| memory.will_fill(place(offsets)));
+        padded
     }
 }
 
-fn useful_threads() -> usize {
-    let cores = rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count() as usize);
-    cores.min(MAX_THREADS)
+/// The huge page that `piece` ends in. At most the first bytes of a site lie before that.
+fn page(piece: &Piece) -> usize {
+    (piece.offsets.end - 1) / PAGE
 }
 
 impl Loader<'_> {
-    fn time<T>(&self, step: Step, work: impl FnOnce() -> T) -> T {
-        timed(self.watcher, step, work)
-    }
-
     fn write(&self, image: &mut [u8], threads: usize) -> Result<Misfits> {
-        let jobs = self.jobs(image.len());
-        let mut misfits = self.run(&jobs, image, threads)?;
-        // A site across the line between two jobs was whole in neither.
-        for cut in jobs.iter().skip(1).map(|(offsets, _)| offsets.start) {
-            let end = image.len() + 1;
-            misfits += self.patch(image, 0, |width| {
-                (cut + 1).saturating_sub(width)..cut.min(end.saturating_sub(width))
-            });
-        }
+        let misfits = self.run(self.jobs(), image, threads)?;
         if let Some(shuffle) = &self.shuffle {
-            self.time(Step::Tables, || shuffle.finish(image))?;
+            timed(self.watcher, Step::Tables, || shuffle.finish(image))?;
         }
         Ok(misfits)
     }
 
-    /// Cuts the image into jobs, in ascending order.
-    fn jobs(&self, size: usize) -> Vec<(Range<usize>, Job)> {
-        let mut jobs = Vec::new();
-        let mut done = 0;
-        let rebuilt = self
-            .kernel
-            .plan
-            .iter()
-            .flat_map(shuffle::Plan::rebuilt_ranges);
-        for (offsets, what) in rebuilt
-            .map(|(offsets, what)| (offsets, Some(what)))
-            .chain([(size..size, None)])
-        {
-            while done < offsets.start {
-                let end = (done + 1).next_multiple_of(PAGE).min(offsets.start);
-                jobs.push((done..end, Job::Copy));
-                done = end;
+    /// In ascending order.
+    fn jobs(&self) -> Vec<Job> {
+        let (all, mut jobs, mut done) = (&self.kernel.pieces, Vec::new(), 0);
+        let rebuilt = self.kernel.plan.iter().flat_map(Plan::rebuilt_ranges);
+        let rebuilt = rebuilt.map(|(offsets, what)| Job {
+            pieces: pieces::making_up(all, &offsets).expect("opening the kernel saw to that"),
+            rebuilt: Some(what),
+        });
+        for next in rebuilt.map(Some).chain([None]) {
+            let end = next.as_ref().map_or(all.len(), |job| job.pieces.start);
+            for copied in all[done..end].chunk_by(|one, next| page(one) == page(next)) {
+                let (pieces, rebuilt) = (done..done + copied.len(), None);
+                done = pieces.end;
+                jobs.push(Job { pieces, rebuilt });
             }
-            done = offsets.end;
-            jobs.extend(what.map(|what| (offsets, Job::Rebuild(what))));
+            done = next.as_ref().map_or(done, |job| job.pieces.end);
+            jobs.extend(next);
         }
         jobs
     }
 
-    fn run(
-        &self,
-        jobs: &[(Range<usize>, Job)],
-        mut image: &mut [u8],
-        threads: usize,
-    ) -> Result<Misfits> {
-        let cut_out = jobs.iter().map(move |(offsets, job)| {
+    fn run(&self, jobs: Vec<Job>, mut image: &mut [u8], threads: usize) -> Result<Misfits> {
+        let (all, count, mut done) = (&self.kernel.pieces, jobs.len(), 0);
+        let cut_out = jobs.into_iter().map(|job| {
+            let (start, end) = (
+                all[job.pieces.start].offsets.start,
+                all[job.pieces.end - 1].offsets.end,
+            );
             let window = image
-                .split_off_mut(..offsets.len())
-                .expect("the jobs add up to the image");
-            (window, offsets.start, *job)
+                .split_off_mut(..end - done)
+                .expect("the pieces lie in the image");
+            (
+                &mut window[start - std::mem::replace(&mut done, end)..],
+                start,
+                job,
+            )
         });
         // The longest first, so that the threads end together.
         let mut queue: Vec<_> = cut_out.collect();
-        queue.sort_by_key(|(window, _, job)| match job {
-            Job::Rebuild(_) => Reverse(window.len()),
-            Job::Copy => Reverse(0),
-        });
+        queue.sort_by_key(|(window, _, job)| Reverse(job.rebuilt.map(|_| window.len())));
+        // A lone thread takes the text last: the working memory of the tables is then large enough.
+        queue.rotate_left(usize::from(threads == 1 && self.shuffle.is_some()));
         let queue = Mutex::new(queue.into_iter());
-        let read_patched = |window: &mut [u8], start| self.fill(window, start, false).map(drop);
         let work = || {
-            let mut misfits = Misfits::default();
-            let mut scratch = shuffle::Scratch::default();
+            let (mut reader, mut scratch) = (Reader::new(self), Scratch::default());
             loop {
                 let next = queue.lock().expect("no job runs under the lock").next();
-                match (next, &self.shuffle) {
-                    (None, _) => return Ok::<_, Error>(misfits),
-                    (Some((window, start, Job::Rebuild(what))), Some(shuffle)) => {
+                let Some((window, start, job)) = next else {
+                    return Ok::<_, Error>(reader.misfits);
+                };
+                reader.pieces = job.pieces;
+                match job.rebuilt.zip(self.shuffle.as_ref()) {
+                    Some((what, shuffle)) => {
                         let part = Part {
                             window,
                             start,
-                            read_patched: &read_patched,
+                            old: &mut reader,
                             watcher: self.watcher,
                             scratch: &mut scratch,
                         };
                         shuffle.rebuild(what, part)?
                     }
-                    (Some((window, start, _)), _) => misfits += self.copy(window, start)?,
+                    None => reader.copy(window, start)?,
                 }
             }
         };
         thread::scope(|scope| {
             // Where no thread can be had, the caller does all the work.
-            let helpers =
-                (1..threads.min(jobs.len())).filter_map(|_| spawn_beside(scope, work).ok());
+            let helpers = (1..threads.min(count)).filter_map(|_| spawn_beside(scope, work).ok());
             let helpers: Vec<_> = helpers.collect();
             let mut misfits = work()?;
             for helper in helpers {
@@ -279,62 +275,104 @@ impl Loader<'_> {
             Ok(misfits)
         })
     }
+}
 
-    fn copy(&self, window: &mut [u8], start: usize) -> Result<Misfits> {
-        if self
-            .kernel
-            .extents
-            .iter()
-            .any(|extent| extent.offsets.contains(&start))
-        {
-            self.time(Step::Copy, || fault_in(window));
+/// One thread's way through the pieces of a job.
+struct Reader<'a> {
+    loader: &'a Loader<'a>,
+    /// Those that are yet to be read.
+    pieces: Range<usize>,
+    sites: Scratch,
+    misfits: Misfits,
+}
+
+impl<'a> Reader<'a> {
+    fn new(loader: &'a Loader) -> Self {
+        Self {
+            loader,
+            pieces: 0..0,
+            sites: Scratch::default(),
+            misfits: Misfits::default(),
         }
-        self.fill(window, start, true)
     }
 
-    /// Reads the kernel's bytes from offset `start` into `window`, and patches the sites that lie
-    /// wholly in it. Zeros are skipped only if the window `is_zero` already.
-    fn fill(&self, window: &mut [u8], start: usize, is_zero: bool) -> Result<Misfits> {
-        let extents = if is_zero {
-            &self.kernel.extents
-        } else {
-            &self.kernel.image.segments
-        };
-        let mut misfits = Misfits::default();
-        for from in (0..window.len()).step_by(PIECE) {
-            let to = window.len().min(from + PIECE);
-            let (file, piece) = (&self.kernel.file, &mut window[from..to]);
-            self.time(Step::Copy, || {
-                copy_extents(file, extents, piece, start + from)
-            })?;
-            let ending_here = |width: usize| {
-                start + (from + 1).saturating_sub(width)..start + (to + 1).saturating_sub(width)
-            };
-            if self.kernel.table.is_some() {
-                misfits += self.time(Step::Relocate, || self.patch(window, start, ending_here));
+    /// Reads every piece to its place in `window`, which is still zero and begins at offset `start`.
+    fn copy(&mut self, window: &mut [u8], start: usize) -> Result<()> {
+        while let Some(offsets) = self.next_piece() {
+            self.read_one(
+                &mut window[offsets.start - start..offsets.end - start],
+                true,
+            )?;
+        }
+        Ok(())
+    }
+
+    fn read_one(&mut self, bytes: &mut [u8], are_zero: bool) -> Result<()> {
+        let (
+            Loader {
+                kernel,
+                layout,
+                padded,
+                ..
+            },
+            watcher,
+        ) = (self.loader, self.loader.watcher);
+        let number = self
+            .pieces
+            .next()
+            .expect("no more is read than the job has");
+        let piece = &kernel.pieces[number];
+        timed(watcher, Step::Copy, || {
+            match piece.fill {
+                Some(0) if are_zero => {}
+                Some(_) if padded.iter().any(|it| it.contains(&piece.offsets.start)) => {}
+                Some(byte) => bytes.fill(byte),
+                None => {
+                    fault_in(&mut bytes[piece.offsets.len() - 1..]);
+                    kernel.file.fill(bytes, piece.file_position)?;
+                }
             }
-        }
-        Ok(misfits)
+            Ok::<_, Error>(())
+        })?;
+        let Some(relocations) = &kernel.relocations else {
+            return Ok(());
+        };
+        timed(watcher, Step::Relocate, || {
+            let (plan, start) = (kernel.plan.as_ref(), piece.offsets.start);
+            let sites = match relocations {
+                Relocations::Listed(table) => table.sites_with(plan).within(&piece.offsets),
+                Relocations::Indexed(index) => {
+                    index.sites(&kernel.file, number, plan.is_some(), &mut self.sites)?
+                }
+            };
+            if kernel.unproven_table.is_some() {
+                self.misfits += Misfits::among(sites, &kernel.image, bytes, start);
+            }
+            let moves = layout.order.as_ref().map_or(&[][..], |order| &order.moves);
+            let patched = sites.patch(bytes, start, layout.slide(), moves);
+            patched.ok_or_else(|| match &kernel.unproven_table {
+                Some(table) => {
+                    Error::from(ErrorKind::ForeignTable("its sites overlap".into())).about(table)
+                }
+                None => ErrorKind::BadSection("it lists places outside their pieces").into(),
+            })
+        })
+    }
+}
+
+impl Patched for Reader<'_> {
+    fn next_piece(&self) -> Option<Range<usize>> {
+        let pieces = &self.loader.kernel.pieces[self.pieces.clone()];
+        pieces.first().map(|piece| piece.offsets.clone())
     }
 
-    fn patch(
-        &self,
-        window: &mut [u8],
-        start: usize,
-        chosen: impl Fn(usize) -> Range<usize>,
-    ) -> Misfits {
-        if let Some(shuffle) = &self.shuffle {
-            shuffle.patch(window, start, chosen(4));
+    fn read(&mut self, mut bytes: &mut [u8]) -> Result<()> {
+        while let Some(piece) = self
+            .next_piece()
+            .and_then(|it| bytes.split_off_mut(..it.len()))
+        {
+            self.read_one(piece, false)?;
         }
-        let slide = |table: &crate::table::Table| {
-            table.apply(
-                &self.kernel.image,
-                self.layout.slide(),
-                window,
-                start,
-                chosen,
-            )
-        };
-        self.kernel.table.as_ref().map(slide).unwrap_or_default()
+        Ok(())
     }
 }

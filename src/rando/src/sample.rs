@@ -140,7 +140,7 @@ impl Sample {
     pub fn prepared(&self) -> Vec<u8> {
         let kernel = Vmlinux::parse(self.elf()).expect("a sample is sound");
         let table = table_from_bytes(&kernel, &self.table()).expect("a sample's table is sound");
-        assemble(&kernel, &table, &[]).expect("a sample has few sections")
+        assemble(&kernel, &table, None).expect("a sample has few sections")
     }
 }
 

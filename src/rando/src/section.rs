@@ -5,16 +5,19 @@ use std::ops::Range;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::MIB;
-use crate::buffer::{Buffer, PIECE};
+use crate::buffer::Buffer;
 use crate::bytes::u32_at;
 use crate::error::{ErrorKind, Result};
 use crate::file::Source;
 use crate::image::Image;
+use crate::pieces::{MAX_RUNS, PIECE, Run};
+use crate::table::Table;
 
 pub(crate) const NAME: &str = ".jumpjack";
-/// Format 2 added self-relative symbols.
-pub(crate) const VERSION: u32 = 2;
+/// Format 2 added self-relative symbols, and format 3 the index.
+pub(crate) const VERSION: u32 = 3;
 const MAGIC: [u8; 8] = *b"JUMPJACK";
+pub(crate) const HEADER_SIZE: usize = size_of::<Header>();
 const MAX_PART_MIB: u64 = 256;
 
 #[derive(Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -42,7 +45,7 @@ pub(crate) enum Part {
 
 impl Header {
     fn own_checksum(&self) -> u32 {
-        crc32fast::hash(&self.as_bytes()[..size_of::<Self>() - 4])
+        crc32fast::hash(&self.as_bytes()[..HEADER_SIZE - 4])
     }
 }
 
@@ -50,7 +53,8 @@ impl Header {
 #[derive(Debug)]
 pub(crate) struct Section {
     header: Header,
-    position: u64,
+    /// What follows the header, in the file.
+    positions: Range<u64>,
 }
 
 impl Section {
@@ -58,10 +62,7 @@ impl Section {
         let Some(section) = image.section(NAME) else {
             return Ok(None);
         };
-        let bytes = source.read(
-            section.sh_offset,
-            section.sh_size.min(size_of::<Header>() as u64),
-        )?;
+        let bytes = source.read(section.sh_offset, section.sh_size.min(HEADER_SIZE as u64))?;
         if !bytes.starts_with(&MAGIC) {
             return Err(ErrorKind::BadSection("its signature is wrong").into());
         }
@@ -78,19 +79,44 @@ impl Section {
         let header = header.ok_or(ErrorKind::BadSection(
             "its header does not match its checksum",
         ))?;
-        let parts: u64 = header.parts.iter().map(|part| u64::from(part.length)).sum();
-        if parts + bytes.len() as u64 != section.sh_size
-            || header
-                .parts
-                .iter()
-                .any(|part| u64::from(part.length) > MAX_PART_MIB * MIB)
-        {
+        source.require(section.sh_offset, section.sh_size)?;
+        let found = Self {
+            header,
+            positions: section.sh_offset + bytes.len() as u64..section.sh_offset + section.sh_size,
+        };
+        let Range { start, end } = found.body();
+        let lengths = found.header.parts.map(|part| u64::from(part.length));
+        let longest = lengths.into_iter().fold(end.wrapping_sub(start), u64::max);
+        if longest > MAX_PART_MIB * MIB || (start != end && !found.is_indexed()) {
             return Err(ErrorKind::BadSection("its length is wrong").into());
         }
-        Ok(Some(Self {
-            header,
-            position: section.sh_offset + bytes.len() as u64,
-        }))
+        Ok(Some(found))
+    }
+
+    /// Whether its first part is an index of the sites, and not the sites themselves.
+    pub fn is_indexed(&self) -> bool {
+        self.header.version >= 3
+    }
+
+    /// What follows the parts, in the file: the sites that the index tells of.
+    pub fn body(&self) -> Range<u64> {
+        let [first, second] = self.header.parts.map(|part| u64::from(part.length));
+        self.positions.start + first + second..self.positions.end
+    }
+
+    /// The first part of a section without an index: the table, and the runs of zeros.
+    pub fn listed_bases(
+        &self,
+        source: &(impl Source + ?Sized),
+        image: &Image,
+    ) -> Result<(Table, Vec<Run>)> {
+        let (words, [wide, inverse, narrow, runs]) = self.read(source, Part::Bases)?;
+        let runs = words.words()[runs].as_chunks().0.iter().take(MAX_RUNS);
+        let runs = (runs.map(|&[start, end]| (start as usize..end as usize, 0))).collect();
+        Ok((
+            Table::of_section(words, [wide, inverse, narrow], image)?,
+            runs,
+        ))
     }
 
     pub fn has(&self, part: Part) -> bool {
@@ -109,7 +135,7 @@ impl Section {
             .map(|part| u64::from(part.length))
             .sum();
         let mut buffer = Buffer::new(length as usize)?;
-        let (mut sum, mut position) = (crc32fast::Hasher::new(), self.position + before);
+        let (mut sum, mut position) = (crc32fast::Hasher::new(), self.positions.start + before);
         for piece in buffer.chunks_mut(PIECE) {
             source.fill(piece, position)?;
             sum.update(piece);
@@ -147,9 +173,9 @@ pub(crate) fn encode_part(arrays: &[&[u32]]) -> Vec<u8> {
     words.flat_map(u32::to_le_bytes).collect()
 }
 
-/// The bytes of a section whose two parts hold these arrays.
+/// The bytes of a section whose two parts hold these arrays, and are followed by `body`.
 #[cfg(feature = "prepare")]
-pub(crate) fn encode(version: u32, parts: [&[&[u32]]; 2]) -> Vec<u8> {
+pub(crate) fn encode(version: u32, parts: [&[&[u32]]; 2], body: &[u8]) -> Vec<u8> {
     let parts = parts.map(encode_part);
     let describe = |part: &Vec<u8>| PartHeader {
         length: crate::bytes::word(part.len()),
@@ -162,5 +188,5 @@ pub(crate) fn encode(version: u32, parts: [&[&[u32]]; 2]) -> Vec<u8> {
         checksum: 0,
     };
     header.checksum = header.own_checksum();
-    [header.as_bytes(), &parts[0], &parts[1]].concat()
+    [header.as_bytes(), &parts[0], &parts[1], body].concat()
 }

@@ -3,13 +3,14 @@
 use std::ops::{AddAssign, Range};
 
 use crate::InputFile;
-use crate::address::{KERNEL_MAP, SLOT_SIZE, Slide};
+use crate::address::KERNEL_MAP;
 use crate::buffer::Buffer;
-use crate::bytes::{add_u32, add_u64, index, low_word, word};
+use crate::bytes::{index, low_word, rises_by, u32_at, word};
 use crate::error::{ErrorKind, Result};
-use crate::file::KernelFile;
-use crate::file::Source;
+use crate::file::{KernelFile, Source};
 use crate::image::{Image, copy_extents};
+use crate::shuffle::Plan;
+use crate::sites::Sites;
 
 pub(crate) const MAX_TABLE_MIB: u64 = 64;
 /// A compiler may fold any constant into an address, so a few sites may hold odd values.
@@ -29,15 +30,6 @@ pub(crate) struct Table {
     lists: [Range<usize>; 3],
 }
 
-/// The lists of a [`Table`].
-#[derive(PartialEq, Eq)]
-pub(crate) struct Lists<'a> {
-    pub wide: &'a [u32],
-    /// PC-relative references to per-CPU data: the site moves and its target does not.
-    pub inverse: &'a [u32],
-    pub narrow: &'a [u32],
-}
-
 /// How many sites held a value that cannot be what the table says it is.
 #[derive(Debug, Default, Clone, Copy)]
 pub(crate) struct Misfits {
@@ -47,28 +39,29 @@ pub(crate) struct Misfits {
 
 impl Table {
     /// Takes the lists at `lists` in `words`, which already hold offsets.
-    pub fn new(words: Buffer, lists: [Range<usize>; 3], image: &Image) -> Result<Self> {
+    fn new(words: Buffer, lists: [Range<usize>; 3], image: &Image) -> Result<Self> {
         let table = Self { words, lists };
-        let Lists {
-            wide,
-            inverse,
-            narrow,
-        } = table.lists();
-        for (sites, width) in [(wide, 8), (inverse, 4), (narrow, 4)] {
-            if !ascends(sites) || !image.holds_all(sites, |&site| site, width) {
+        for (sites, width) in table.sites().slid().into_iter().zip([8, 4, 4]) {
+            if !rises_by(sites, 1) || !image.holds_all(sites, |&site| site, width) {
                 return Err(ErrorKind::ForeignTable(
                     "it lists places outside the kernel, or out of order".into(),
                 )
                 .into());
             }
         }
-        if !image.link_address.0.is_multiple_of(SLOT_SIZE) {
+        if !image.can_slide() {
             return Err(ErrorKind::ForeignTable(
                 "the kernel is not linked at a multiple of 2 MiB".into(),
             )
             .into());
         }
         Ok(table)
+    }
+
+    /// As [`Table::new`], for lists from a prepared kernel.
+    pub fn of_section(words: Buffer, lists: [Range<usize>; 3], image: &Image) -> Result<Self> {
+        Self::new(words, lists, image)
+            .map_err(|_| ErrorKind::BadSection("it lists places outside the kernel").into())
     }
 
     pub fn read(file: &InputFile, image: &Image, kernel: &(impl Source + ?Sized)) -> Result<Self> {
@@ -96,12 +89,18 @@ impl Table {
         Ok(table)
     }
 
-    pub fn lists(&self) -> Lists<'_> {
+    pub fn sites(&self) -> Sites<'_> {
+        self.sites_with(None)
+    }
+
+    /// With those that `plan` lists.
+    pub fn sites_with<'a>(&'a self, plan: Option<&'a Plan>) -> Sites<'a> {
         let [wide, inverse, narrow] = self.lists.clone().map(|list| &self.words.words()[list]);
-        Lists {
+        Sites {
             wide,
             inverse,
             narrow,
+            shuffled: plan.map(Plan::sites).unwrap_or_default(),
         }
     }
 
@@ -109,53 +108,8 @@ impl Table {
         self.lists.iter().map(Range::len).sum()
     }
 
-    /// Slides the sites in `window`, whose first byte is offset `start`. For sites of a given
-    /// width, `chosen` gives the offsets to take.
-    pub fn apply(
-        &self,
-        image: &Image,
-        slide: Slide,
-        window: &mut [u8],
-        start: usize,
-        chosen: impl Fn(usize) -> Range<usize>,
-    ) -> Misfits {
-        let Lists {
-            wide,
-            inverse,
-            narrow,
-        } = self.lists();
-        let [wide, inverse, narrow] = [(wide, 8), (inverse, 4), (narrow, 4)]
-            .map(|(sites, width)| within(sites, |&site| site, chosen(width)));
-        // Page-table entries hold physical addresses, so the top bit says nothing.
-        let limit = low_word(image.link_address.0 + image.size as u64 + REACH);
-        let is_odd = |value: u32| value & !low_word(KERNEL_MAP) > limit;
-        let per_cpu_size = image
-            .per_cpu
-            .as_ref()
-            .map_or(0, |area| word(area.len()) + 4096);
-        let base = low_word(image.virtual_base());
-
-        let mut misfits = Misfits::default();
-        for &site in wide {
-            let value = add_u64(window, site as usize - start, slide.0.into());
-            misfits.absolute +=
-                usize::from(is_odd(low_word(value)) | (low_word(value >> 32).wrapping_add(1) > 1));
-        }
-        for &site in narrow {
-            misfits.absolute +=
-                usize::from(is_odd(add_u32(window, site as usize - start, slide.0)));
-        }
-        for &site in inverse {
-            let distance = add_u32(window, site as usize - start, slide.0.wrapping_neg());
-            // The distance counts from the end of the instruction, at most 8 bytes on.
-            let target = distance.wrapping_add(base).wrapping_add(site + 8);
-            misfits.inverse += usize::from(target >= per_cpu_size);
-        }
-        misfits
-    }
-
     fn check_lists(&self, image: &Image) -> Result<()> {
-        let lists = self.lists();
+        let lists = self.sites();
         let lacking = match (lists.wide, lists.inverse, lists.narrow) {
             _ if self.len() < FEW_SITES => return Ok(()),
             ([], _, _) => "its list of 64-bit sites is empty",
@@ -170,7 +124,7 @@ impl Table {
     /// the last site: there, `mov $address, %register` would have been listed.
     fn check_end(&self, image: &Image, kernel: &(impl Source + ?Sized)) -> Result<()> {
         let covered = self
-            .lists()
+            .sites()
             .narrow
             .last()
             .map_or(0, |&site| site as usize + 4);
@@ -187,6 +141,26 @@ impl Table {
 }
 
 impl Misfits {
+    /// Looks at `sites` in `piece`, whose first byte is offset `start`, before they are patched.
+    pub fn among(sites: Sites, image: &Image, piece: &[u8], start: usize) -> Self {
+        // Page-table entries hold physical addresses, so the top bit says nothing.
+        let limit = low_word(image.link_address.0 + image.size as u64 + REACH);
+        let per_cpu_size = (image.per_cpu.as_ref()).map_or(0, |area| word(area.len()) + 4096);
+        let base = low_word(image.virtual_base());
+        let value = |site: u32| u32_at(piece, site as usize - start).unwrap_or_default();
+
+        let is_odd = |&&site: &&u32| value(site) & !low_word(KERNEL_MAP) > limit;
+        let is_odd_wide = |site: &&u32| is_odd(site) | (value(**site + 4).wrapping_add(1) > 1);
+        // The distance counts from the end of the instruction, at most 8 bytes on.
+        let misses_per_cpu =
+            |&&site: &&u32| value(site).wrapping_add(base).wrapping_add(site + 8) >= per_cpu_size;
+        Self {
+            absolute: sites.wide.iter().filter(is_odd_wide).count()
+                + sites.narrow.iter().filter(is_odd).count(),
+            inverse: sites.inverse.iter().filter(misses_per_cpu).count(),
+        }
+    }
+
     /// The verdict on a table of `total` sites, once all of them have been applied.
     pub fn judge(self, total: usize) -> Result<()> {
         let count = self.absolute + self.inverse;
@@ -217,20 +191,6 @@ pub(crate) fn loads_address(image: &Image, code: [u8; 7]) -> bool {
     };
     let offset = u32::from_le_bytes(operand).wrapping_sub(low_word(image.virtual_base()));
     (offset as usize) < image.size
-}
-
-/// The part of the ascending `sites` whose offsets lie in `range`.
-pub(crate) fn within<T>(sites: &[T], offset: impl Fn(&T) -> u32, range: Range<usize>) -> &[T] {
-    let rest = &sites[sites.partition_point(|site| (offset(site) as usize) < range.start)..];
-    &rest[..rest.partition_point(|site| (offset(site) as usize) < range.end)]
-}
-
-/// Whether each value is above the one before. With no early exit, the loop is vectorized.
-fn ascends(values: &[u32]) -> bool {
-    values
-        .iter()
-        .zip(values.get(1..).unwrap_or_default())
-        .fold(true, |so_far, (low, high)| so_far & (low < high))
 }
 
 fn find_lists(buffer: &Buffer, image: &Image) -> Result<[Range<usize>; 3]> {

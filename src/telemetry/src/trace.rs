@@ -88,20 +88,21 @@ impl Trace {
     /// Notes that this thread has been in the phase `name` since `started`.
     pub fn ended(&self, name: &'static str, started: Instant) {
         if let Some(recorder) = &self.0 {
-            let phase = Phase {
-                name,
-                ended: Instant::now(),
-                started,
-                thread: std::thread::current().id(),
-            };
-            lock(&recorder.phases).push(phase);
+            recorder.note(name, started, Instant::now());
         }
     }
 
     /// Notes the first phase, which began with the trace.
-    pub fn ended_first(&self, name: &'static str) {
+    pub fn ended_first(&self, name: &'static str, ended: Instant) {
         if let Some(recorder) = &self.0 {
-            self.ended(name, recorder.began);
+            recorder.note(name, recorder.began, ended);
+        }
+    }
+
+    /// Drops the phases so far, which were of work that no boot will use.
+    pub fn forget_phases(&self) {
+        if let Some(recorder) = &self.0 {
+            lock(&recorder.phases).clear();
         }
     }
 
@@ -142,6 +143,18 @@ impl Trace {
         };
         output.markers += 1;
         output.sink.write(line.as_bytes());
+    }
+}
+
+impl Recorder {
+    fn note(&self, name: &'static str, started: Instant, ended: Instant) {
+        let thread = std::thread::current().id();
+        lock(&self.phases).push(Phase {
+            name,
+            thread,
+            started,
+            ended,
+        });
     }
 }
 

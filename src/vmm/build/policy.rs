@@ -53,6 +53,7 @@ pub fn document() -> Value {
         ),
         ("entropy", [any(&["getrandom"]), interrupts()].concat()),
         ("balloon", interrupts()),
+        ("sweeper", Vec::new()),
         (
             "timer",
             vec![ioctl("KVM_REINJECT_CONTROL", _IO(KVMIO, 0x71))],

@@ -57,6 +57,7 @@ pub fn restrict_to_open_files(vsock: Option<&Path>, nbd: &[&Path]) -> Result<()>
 /// Gives the host's version of Landlock, if it has one. Threads that exist already are not affected,
 /// so there must be none.
 fn restrict(allowed: Vec<(PathFd, BitFlags<AccessFs>)>) -> Result<Option<ABI>> {
+    jumpjack_base::watch_cores();
     let mut rules = (Ruleset::default().handle_access(AccessFs::from_all(KNOWN)))
         .and_then(|rules| rules.handle_access(AccessNet::from_all(KNOWN)))
         .and_then(|rules| rules.scope(Scope::from_all(KNOWN)))

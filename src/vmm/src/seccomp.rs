@@ -16,8 +16,8 @@ pub const SOURCE: &str = include_str!(concat!(env!("OUT_DIR"), "/filters.json"))
 pub const API: &str = "api";
 /// A file must have these. The first also serves every thread that it has no filter for.
 const REQUIRED: [&str; 3] = ["vmm", API, "vcpu"];
-/// These make calls that no other thread may, and keep their built-in filters unless a file has them.
-const KEPT: [&str; 3] = ["timer", "nbd", "watcher"];
+/// These are not among Firecracker's threads, and keep their built-in filters unless a file has them.
+const KEPT: [&str; 4] = ["timer", "nbd", "watcher", "sweeper"];
 const MAX_FILE_KIB: u64 = 1024;
 /// Linux's limit.
 const MAX_INSTRUCTIONS: usize = 4096;
@@ -41,6 +41,7 @@ pub fn name_of(kind: ThreadKind) -> &'static str {
         ThreadKind::Nbd => "nbd",
         ThreadKind::Timer => "timer",
         ThreadKind::Watcher => "watcher",
+        ThreadKind::Sweeper => "sweeper",
         _ => REQUIRED[0],
     }
 }
@@ -108,21 +109,92 @@ impl Filters {
         let thread = self.find(thread).map_or(REQUIRED[0], |_| thread);
         let program = self.find(thread);
         let pid = std::process::id();
-        let unpack = |word: &u64| {
-            let [low, high, jt, jf, constant @ ..] = word.to_le_bytes();
-            let (code, k) = (
-                u16::from_le_bytes([low, high]),
-                u32::from_le_bytes(constant),
-            );
-            let k = if k == OWN_PID { pid } else { k };
-            sock_filter { code, jt, jf, k }
+        let with_pid = |&word: &u64| {
+            let it = unpack(word);
+            let k = if it.k == OWN_PID { pid } else { it.k };
+            sock_filter { k, ..it }
         };
-        let program: Vec<_> = program.unwrap_or_default().iter().map(unpack).collect();
+        let program: Vec<_> = program.unwrap_or_default().iter().map(with_pid).collect();
         seccompiler::apply_filter(&program)
             .map_err(Error::new)
             .context(|| format!("cannot install the seccomp filter for \"{thread}\""))
             .help(
                 "the host needs CONFIG_SECCOMP_FILTER, and a filter of your own must be valid BPF",
             )
+    }
+}
+
+fn unpack(word: u64) -> sock_filter {
+    let [low, high, jt, jf, constant @ ..] = word.to_le_bytes();
+    let (code, k) = (
+        u16::from_le_bytes([low, high]),
+        u32::from_le_bytes(constant),
+    );
+    sock_filter { code, jt, jf, k }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Runs `program` on the words of a `seccomp_data`.
+    fn verdict(program: &[sock_filter], data: &[u32; 16]) -> u32 {
+        let (mut at, mut value) = (0, 0);
+        loop {
+            let sock_filter { code, jt, jf, k } = program[at];
+            let skip = |is_true| usize::from(if is_true { jt } else { jf });
+            at += 1;
+            match code {
+                0x20 => value = data[k as usize / 4],
+                0x54 => value &= k,
+                0x05 => at += k as usize,
+                0x15 => at += skip(value == k),
+                0x35 => at += skip(value >= k),
+                0x06 => return k,
+                _ => panic!("instruction {code:#x}"),
+            }
+        }
+    }
+
+    #[test]
+    fn each_built_in_filter_decides_as_seccompilers_program_for_the_same_rules() {
+        let theirs =
+            seccompiler::compile_from_json(SOURCE.as_bytes(), seccompiler::TargetArch::x86_64);
+        let (theirs, rules) = (
+            theirs.unwrap(),
+            SOURCE.parse::<serde_json::Value>().unwrap(),
+        );
+        assert_eq!(theirs.len(), BUILT_IN.len());
+        for (thread, ours) in BUILT_IN {
+            let ours: Vec<_> = ours.iter().copied().map(unpack).collect();
+            // The arguments that each rule wants, and those with one bit wrong.
+            let mut cases = Vec::new();
+            for rule in rules[thread]["filter"].as_array().unwrap() {
+                let mut data = [0xdead_beef; 16];
+                for check in rule["args"].as_array().into_iter().flatten() {
+                    let [index, value] = ["index", "val"].map(|name| check[name].as_u64().unwrap());
+                    data[4 + 2 * usize::try_from(index).unwrap()] = value.try_into().unwrap();
+                }
+                cases.push(data);
+                for (word, bit) in (4..12).flat_map(|word| [0, 7, 31].map(|bit| (word, bit))) {
+                    cases.push_mut(data)[word] ^= 1 << bit;
+                }
+            }
+            cases.sort_unstable();
+            cases.dedup();
+            let mut allowed = 0;
+            for mut data in cases {
+                let native = (0..512)
+                    .chain([0x4000_0001, u32::MAX])
+                    .map(|it| [it, 0xc000_003e]);
+                for call in native.chain([[1, 0x4000_0003]]) {
+                    data[..2].copy_from_slice(&call);
+                    let expected = verdict(&theirs[*thread], &data);
+                    assert_eq!(verdict(&ours, &data), expected, "{thread}: {data:x?}");
+                    allowed += usize::from(expected == libc::SECCOMP_RET_ALLOW);
+                }
+            }
+            assert!(allowed > 0, "{thread}");
+        }
     }
 }

@@ -41,6 +41,14 @@ impl BootSource {
         }
     }
 
+    pub(crate) fn files(&self) -> [Option<&InputFile>; 3] {
+        [
+            Some(&self.kernel),
+            self.table.as_ref(),
+            self.initrd.as_ref(),
+        ]
+    }
+
     /// The same open files, as they are now.
     pub(crate) fn try_clone(&self) -> Result<Self> {
         let clone = |file: &Option<InputFile>| file.as_ref().map(InputFile::try_clone).transpose();

@@ -2,6 +2,8 @@
 
 mod control;
 mod drive_locks;
+mod groundwork;
+mod head_start;
 mod save;
 mod start;
 mod threads;
@@ -10,6 +12,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 
 use drive_locks::DriveLocks;
+pub use head_start::HeadStart;
 use jumpjack_error::Result;
 use kvm_ioctls::{Kvm, VmFd};
 use rustix::event::PollFlags;

@@ -4,38 +4,27 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use jumpjack_base::spawn_beside;
+use jumpjack_base::spare_cores;
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_rando::Mode;
-use kvm_bindings::kvm_userspace_memory_region;
-use kvm_ioctls::{Kvm, VmFd};
 
 use super::drive_locks::DriveLocks;
+use super::groundwork::{self, Groundwork, NewVm, join};
 use super::threads::{ThreadPlan, watch_page_server};
-use super::{Machine, Parts};
+use super::{HeadStart, Machine, Parts};
 use crate::arch::boot::{self, Platform};
-use crate::arch::cpu::{CpuModel, Offer, Vcpu, restore_vcpus};
+use crate::arch::cpu::restore_vcpus;
 use crate::arch::legacy::{BootTimer, LegacyDevices, Wiring};
 use crate::arch::vm;
 use crate::bus::Buses;
 use crate::exit::Ending;
 use crate::gate::Gate;
-use crate::kvm::IoEvent;
-use crate::memory::{FreshMemory, Memory};
+use crate::memory::Memory;
 use crate::snapshot::{History, map_memory, schema};
 use crate::virtio::set::DeviceSet;
 use crate::{BootSource, Console, MachineConfig, MemorySource, Randomization, Snapshot, kvm};
 
-fn join<T>(thread: thread::ScopedJoinHandle<T>) -> T {
-    (thread.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-}
-
-/// A VM whose vCPUs have not run.
-struct NewVm {
-    kvm: Kvm,
-    vm: VmFd,
-    vcpus: Vec<Vcpu>,
-}
+/// Starting more threads than this is worth a thread of its own.
+const FEW_THREADS: usize = 2;
 
 /// Devices that are not yet connected to a VM.
 struct NewDevices<'a> {
@@ -49,57 +38,83 @@ struct NewDevices<'a> {
 impl Machine {
     /// Loads the kernel and starts the guest.
     pub fn start(config: &MachineConfig, source: &BootSource, console: Console) -> Result<Self> {
-        config.trace.ended_first("configure");
-        let machine = Self::boot(config, source, console);
+        Self::start_from(&mut HeadStart::default(), config, source, console)
+    }
+
+    /// As [`Machine::start`], with whatever `head_start` has done for the same machine and kernel.
+    pub fn start_from(
+        head_start: &mut HeadStart,
+        config: &MachineConfig,
+        source: &BootSource,
+        console: Console,
+    ) -> Result<Self> {
+        let asked = Instant::now();
+        let machine = Self::boot(head_start, config, source, console);
+        config.trace.ended_first("configure", asked);
         config.trace.write_phases();
         machine
     }
 
-    fn boot(config: &MachineConfig, source: &BootSource, console: Console) -> Result<Self> {
+    fn boot(
+        head_start: &mut HeadStart,
+        config: &MachineConfig,
+        source: &BootSource,
+        console: Console,
+    ) -> Result<Self> {
         let trace = &config.trace;
         let devices = NewDevices::new(config, console, None)?;
         let drive_locks = DriveLocks::take(&config.drives)?;
+        let laid = head_start.take(config, source)?;
+        let traits =
+            (laid.as_ref()).map_or_else(|| groundwork::traits(config, source), |it| it.traits);
+        let plan = ThreadPlan::new(
+            config,
+            &devices.virtio,
+            &devices.console,
+            !traits.can_do_without_pit,
+        );
+        // Asked before any thread starts, since our own would count as the host's load.
+        let cores = if laid.is_none() { spare_cores() } else { 0 };
+        let lay = || Groundwork::lay(config, source, traits, cores);
+        let (waiting, laid) = match laid {
+            Some(laid) => (plan.spawn(), Ok(laid)),
+            None if plan.len() <= FEW_THREADS || cores == 0 => (plan.spawn(), lay()),
+            None => thread::scope(|scope| {
+                let spawning = thread::Builder::new().spawn_scoped(scope, || plan.spawn());
+                let laid = lay();
+                (
+                    spawning.context(|| "cannot start a thread").and_then(join),
+                    laid,
+                )
+            }),
+        };
+        let (
+            Groundwork {
+                new,
+                loaded,
+                load_time,
+                mut memory,
+                ..
+            },
+            waiting,
+        ) = (laid?, waiting?);
+        for (level, note) in &loaded.notes {
+            log::log!(*level, "{note}");
+        }
         let platform = Platform {
-            memory: config.memory,
             topology: config.topology,
             devices: devices.virtio.slots(),
             root: devices.virtio.root.clone(),
+            traits,
         };
-        let mut memory = FreshMemory::new(config)?;
-        let (slots, io_events) = (memory.slots(), devices.virtio.io_events());
-        let plan = ThreadPlan::new(config, &devices.virtio, &devices.console);
-
-        // KVM's set-up mostly waits, so it hides behind the loading of the kernel.
-        let (loaded, load_time, created, waiting) = thread::scope(|scope| {
-            let create =
-                || trace.time("KVM set-up", || NewVm::for_boot(config, &slots, &io_events));
-            let creating = spawn_beside(scope, create);
-            // Not on that thread, which may have set its affinity, and not on this one, which loads.
-            let spawning = thread::Builder::new().spawn_scoped(scope, || plan.spawn());
-            let started = Instant::now();
-            let loaded = boot::load(source, &platform, &mut memory, trace);
-            (
-                loaded,
-                started.elapsed(),
-                creating.map_or_else(|_| create(), join),
-                (spawning.context(|| "cannot start a thread")).and_then(join),
-            )
-        });
-        let (loaded, (new, has_rdrand), waiting) = (loaded?, created?, waiting?);
-        if loaded.mode > Mode::None && !has_rdrand {
-            log::warn!(
-                "the guest has no RDRAND, so its direct map, vmalloc area and modules are only weakly randomized"
-            );
-        }
+        let needs = trace.time("boot data", || {
+            boot::describe(&platform, &loaded, &mut memory)
+        })?;
         let parts = trace.time("devices", || {
-            new.vcpus[0].enter_kernel(loaded.entry, loaded.protocol)?;
             let parts = devices.connect(new, memory.share(), Arc::new(Ending::new()?))?;
-            parts
-                .legacy
-                .explain_panics(&parts.memory, loaded.needs.clone());
+            parts.legacy.explain_panics(&parts.memory, needs);
             Ok::<_, Error>(parts)
         })?;
-        // The guest does not wait for its fingerprint.
         let threads = trace.time("launch", || waiting.start(parts))?;
         Ok(Self {
             threads,
@@ -128,13 +143,19 @@ impl Machine {
             )));
         }
         let devices = NewDevices::new(config, console, Some(saved))?;
-        let waiting = ThreadPlan::new(config, &devices.virtio, &devices.console).spawn()?;
+        let waiting = ThreadPlan::new(
+            config,
+            &devices.virtio,
+            &devices.console,
+            saved.vm.has_pit(),
+        )
+        .spawn()?;
         let ending = Arc::new(Ending::new()?);
         let assemble = || {
             let watch = |server| watch_page_server(server, config, ending.clone());
             let (memory, mapped) = map_memory(config, memory, snapshot, watch)?;
             let kvm = kvm::open()?;
-            let vm = vm::create(&kvm, &memory.slots(), &devices.virtio.io_events())?;
+            let vm = vm::create(&kvm, &memory.slots())?;
             let passed = || match catch_up {
                 true => vm::age(&saved.vm),
                 false => Duration::ZERO,
@@ -157,28 +178,6 @@ impl Machine {
     }
 }
 
-impl NewVm {
-    /// Also says whether the guest has RDRAND.
-    fn for_boot(
-        config: &MachineConfig,
-        slots: &[kvm_userspace_memory_region],
-        io_events: &[IoEvent],
-    ) -> Result<(Self, bool)> {
-        let kvm = kvm::open()?;
-        let vm = vm::create(&kvm, slots, io_events)?;
-        config.cpu_template.check_capabilities(&kvm)?;
-        let model = CpuModel::new(Offer::of_host(&kvm)?, config)?;
-        let create = |number| {
-            let mut vcpu = Vcpu::new(&vm, number, model.cpuid(number)?)?;
-            vcpu.power_on(&config.cpu_template).map(|()| vcpu)
-        };
-        let vcpus = (0..config.topology.vcpus)
-            .map(create)
-            .collect::<Result<_>>()?;
-        Ok((Self { kvm, vm, vcpus }, model.has_rdrand()))
-    }
-}
-
 impl<'a> NewDevices<'a> {
     fn new(
         config: &'a MachineConfig,
@@ -195,6 +194,7 @@ impl<'a> NewDevices<'a> {
     }
 
     fn connect(self, new: NewVm, memory: Arc<Memory>, ending: Arc<Ending>) -> Result<Parts> {
+        kvm::add_io_events(&new.vm, &self.virtio.io_events())?;
         let (vm, buses) = (Arc::new(new.vm), Buses::default());
         let wiring = Wiring {
             vm: &vm,

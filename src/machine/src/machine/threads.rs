@@ -49,6 +49,8 @@ pub enum ThreadKind {
     Timer,
     /// It waits for the page server to die.
     Watcher,
+    /// It frees a VM that was made ahead and is not wanted after all, and ends.
+    Sweeper,
 }
 
 /// Takes rights away from the thread that calls it. See [`MachineConfig::confine`].
@@ -63,7 +65,12 @@ pub(super) struct ThreadPlan {
 }
 
 impl ThreadPlan {
-    pub fn new(config: &MachineConfig, virtio: &DeviceSet, console: &Console) -> Self {
+    pub fn new(
+        config: &MachineConfig,
+        virtio: &DeviceSet,
+        console: &Console,
+        has_pit: bool,
+    ) -> Self {
         let mut jobs: Vec<(_, _, Work)> = Vec::new();
         for number in 0..usize::from(config.topology.vcpus) {
             let run = move |parts: &Parts| {
@@ -93,12 +100,16 @@ impl ThreadPlan {
                 move |parts: &Parts| parts.legacy.serial.feed(&input, &parts.gate, &parts.ending);
             jobs.push(("console".into(), ThreadKind::Console, Box::new(feed)));
         }
-        if cpu::host_is_amd() {
+        if has_pit && cpu::host_is_amd() {
             let settle = |parts: &Parts| vm::stop_timer_reinjection(&parts.vm, &parts.ending);
             jobs.push(("timer".into(), ThreadKind::Timer, Box::new(settle)));
         }
         let confine = config.confine.clone();
         Self { jobs, confine }
+    }
+
+    pub fn len(&self) -> usize {
+        self.jobs.len()
     }
 
     /// The threads inherit the caller's affinity, so it must never have set its own: Linux would go
@@ -140,17 +151,30 @@ pub(super) fn watch_page_server(
     config: &MachineConfig,
     ending: Arc<Ending>,
 ) -> Result<()> {
-    let (confine, on_stuck) = (config.confine.clone(), config.on_stuck);
-    let (report, reported) = mpsc::sync_channel(1);
-    spawn_named("watcher".into(), move || {
-        let _ = report.send(confine.map_or(Ok(()), |confine| confine(ThreadKind::Watcher)));
+    let on_stuck = config.on_stuck;
+    let watch = move || {
         if let Err(error) = server.watch(&ending) {
             ending.end(Err(error.clone()));
             thread::sleep(OWNER_PATIENCE);
             on_stuck(error);
         }
+    };
+    spawn_confined("watcher", ThreadKind::Watcher, config, watch).map(drop)
+}
+
+/// Returns once the thread is confined.
+pub(super) fn spawn_confined(
+    name: &str,
+    kind: ThreadKind,
+    config: &MachineConfig,
+    work: impl FnOnce() + Send + 'static,
+) -> Result<JoinHandle<()>> {
+    let (confine, (report, reported)) = (config.confine.clone(), mpsc::sync_channel(1));
+    let thread = spawn_named(name.into(), move || {
+        let _ = report.send(confine.map_or(Ok(()), |confine| confine(kind)));
+        work();
     })?;
-    reported.recv().map_err(Error::new)?
+    reported.recv().map_err(Error::new)?.map(|()| thread)
 }
 
 /// Threads that have no machine yet. They end if this is dropped.

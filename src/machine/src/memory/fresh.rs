@@ -1,25 +1,31 @@
 //! Mapping a guest's RAM, and filling it before the guest can run.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSlice, Write};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use jumpjack_base::{PhysAddr, PhysRange, spawn_beside};
+use jumpjack_base::{PhysAddr, PhysRange};
 use jumpjack_error::{Error, Result};
-use jumpjack_rando::{GuestRam, SLOT_SIZE, Step};
-use jumpjack_telemetry::trace::Trace;
+use jumpjack_rando::{GuestRam, SLOT_SIZE};
 use kvm_bindings::kvm_userspace_memory_region;
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Resource, getrlimit};
 use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
 
-use super::region::Region;
+use super::region::{Region, TILE};
 use super::{Memory, PageServer, PageSet, userfault};
+use crate::arch::memory_map::PAGE;
 use crate::{HugePages, MachineConfig, sparse, to_usize};
 
 /// RAM that nothing else can touch yet.
-pub(crate) struct FreshMemory(Memory);
+pub(crate) struct FreshMemory {
+    memory: Memory,
+    huge_pages: HugePages,
+    /// A file of one byte, repeated, once the kernel's padding has needed one.
+    tile: Option<(u8, File)>,
+}
 
 impl FreshMemory {
     /// Zeroed RAM.
@@ -37,19 +43,19 @@ impl FreshMemory {
                 .help("load it through the Uffd backend, or with \"huge_pages\": \"None\""));
         }
         let holes = holes_to_cover(file, to_usize(config.memory.mib() << 20))?;
-        let mut memory = Self::map(config, |guest, offset| {
+        let mut fresh = Self::map(config, |guest, offset| {
             Ok(Region::of_file(guest, offset, file, &holes)?)
         })?;
-        memory.0.began_empty = false;
-        Ok(memory)
+        fresh.memory.began_empty = false;
+        Ok(fresh)
     }
 
     /// RAM whose pages come from the server that listens on `socket`.
     pub fn served_from(config: &MachineConfig, socket: &Path) -> Result<(Self, PageServer)> {
-        let mut memory = Self::new(config)?;
-        let (userfaultfd, connection) = userfault::hand_over(socket, &memory.0.regions)?;
-        (memory.0._userfaultfd, memory.0.began_empty) = (Some(userfaultfd), false);
-        Ok((memory, PageServer::new(socket, connection)))
+        let mut fresh = Self::new(config)?;
+        let (userfaultfd, connection) = userfault::hand_over(socket, &fresh.memory.regions)?;
+        (fresh.memory._userfaultfd, fresh.memory.began_empty) = (Some(userfaultfd), false);
+        Ok((fresh, PageServer::new(socket, connection)))
     }
 
     fn map(
@@ -72,14 +78,19 @@ impl FreshMemory {
             size += region.size();
             regions.push(region);
         }
-        Ok(Self(Memory {
+        let memory = Memory {
             ram: GuestMemoryMmap::from_regions(views).map_err(Error::new)?,
             regions,
             changed: PageSet::empty(size),
             is_tracked: config.track_dirty_pages,
             began_empty: true,
             _userfaultfd: None,
-        }))
+        };
+        Ok(Self {
+            memory,
+            huge_pages: config.huge_pages,
+            tile: None,
+        })
     }
 
     /// Writes one of the boot structures, which all lie in the first MiB.
@@ -89,47 +100,18 @@ impl FreshMemory {
             .copy_from_slice(bytes);
     }
 
-    /// Has another core fault in the huge pages of `ranges`, until `work` calls what it is given.
-    pub fn fault_in_during<T>(
-        &mut self,
-        ranges: &[PhysRange],
-        trace: &Trace,
-        work: impl FnOnce(&dyn Fn()) -> T,
-    ) -> T {
-        let is_wanted = AtomicBool::new(true);
-        let fault_in = || {
-            for range in ranges {
-                self.will_fill(range.clone());
-                let pages = (range.start.0..range.end.0).step_by(to_usize(SLOT_SIZE));
-                for page in pages
-                    .take_while(|_| is_wanted.load(Ordering::Relaxed))
-                    .map(PhysAddr)
-                {
-                    if let Some([first]) = self.bytes_mut(page..page + 1) {
-                        trace.time(Step::Copy.name(), || *std::hint::black_box(first) = 0);
-                    }
-                }
-            }
-        };
-        std::thread::scope(|scope| {
-            // Without the thread, the loader takes the faults itself.
-            let _ = spawn_beside(scope, fault_in);
-            work(&|| is_wanted.store(false, Ordering::Relaxed))
-        })
-    }
-
     /// The regions, as KVM is told of them.
     pub fn slots(&self) -> Vec<kvm_userspace_memory_region> {
-        self.0.slots()
+        self.memory.slots()
     }
 
     pub fn share(self) -> Arc<Memory> {
-        Arc::new(self.0)
+        Arc::new(self.memory)
     }
 
     fn locate(&self, range: &PhysRange) -> Option<(&Region, Range<usize>)> {
         let length = range.end.0.checked_sub(range.start.0)?;
-        self.0.locate(range.start.0, to_usize(length))
+        self.memory.locate(range.start.0, to_usize(length))
     }
 }
 
@@ -150,10 +132,27 @@ fn holes_to_cover(file: &File, size: usize) -> io::Result<Vec<Range<usize>>> {
     Ok(holes)
 }
 
+/// It is this guest's alone, so tenants share no page.
+fn new_tile(byte: u8) -> Option<File> {
+    // A longer write would end the process.
+    if getrlimit(Resource::Fsize)
+        .current
+        .is_some_and(|limit| limit < TILE as u64)
+    {
+        return None;
+    }
+    let mut file = File::from(memfd_create("padding", MemfdFlags::CLOEXEC).ok()?);
+    let page = [byte; 4096];
+    let written = file
+        .write_vectored(&[IoSlice::new(&page); TILE / 4096])
+        .ok()?;
+    (written == TILE).then_some(file)
+}
+
 impl GuestRam for FreshMemory {
     fn bytes_mut(&mut self, range: PhysRange) -> Option<&mut [u8]> {
         let (region, bytes) = self.locate(&range)?;
-        self.0.note_write(range.start.0, bytes.len());
+        self.memory.note_write(range.start.0, bytes.len());
         // SAFETY: the bytes lie in the region's mapping. No vCPU or device has the memory until it is
         // shared, which takes `self`, and that is borrowed for as long as the slice.
         Some(unsafe {
@@ -169,6 +168,26 @@ impl GuestRam for FreshMemory {
             let _ = region.want_huge_pages(bytes);
         }
     }
+
+    fn pad(&mut self, range: PhysRange, byte: u8) -> bool {
+        let is_whole = (range.start.0 | range.end.0).is_multiple_of(PAGE);
+        // The other kinds promise huge pages everywhere.
+        if !is_whole || self.huge_pages != HugePages::ForLoading {
+            return false;
+        }
+        if self.tile.as_ref().is_none_or(|(its, _)| *its != byte) {
+            self.tile = new_tile(byte).map(|file| (byte, file));
+        }
+        let found = self
+            .locate(&range)
+            .map(|(region, bytes)| (region.offset, bytes));
+        let (Some((offset, bytes)), Some((_, tile))) = (found, &self.tile) else {
+            return false;
+        };
+        self.memory.note_write(range.start.0, bytes.len());
+        let mut regions = self.memory.regions.iter_mut();
+        (regions.find(|it| it.offset == offset)).is_some_and(|it| it.tile(bytes, tile).is_ok())
+    }
 }
 
 #[cfg(test)]
@@ -180,6 +199,26 @@ mod tests {
 
     use super::*;
     use crate::MemoryMap;
+
+    #[test]
+    fn padding_reads_as_written_pages_do_and_is_in_snapshots() {
+        let mut fresh = FreshMemory::new(&MachineConfig::default()).unwrap();
+        let (start, length) = (0x20_1000, 3 * TILE + 4096);
+        let range = PhysAddr(start as u64)..PhysAddr((start + length) as u64);
+        assert!(!fresh.pad(range.start + 1..range.end, 0xcc) && fresh.pad(range.clone(), 0xcc));
+        fresh.write(range.start + 5, &[7]);
+
+        let (memory, mut bytes) = (fresh.share(), vec![1; length + 2]);
+        let used = memory.used_pages();
+        assert!(
+            used.runs()
+                .any(|run| run.start <= start && start + length <= run.end)
+        );
+        memory.copy_out(start - 1, &mut bytes);
+        let mut expected = [&[0][..], &vec![0xcc; length], &[0]].concat();
+        expected[6] = 7;
+        assert!(bytes == expected);
+    }
 
     #[test]
     fn the_region_above_the_device_hole_follows_the_first_in_a_memory_file() {

@@ -8,10 +8,13 @@ use jumpjack_base::PhysRange;
 use jumpjack_error::{Context, Result};
 use jumpjack_rando::SLOT_SIZE;
 use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw, UncheckedAdvice};
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
 use crate::arch::memory_map::PAGE;
 use crate::{HugePages, to_usize};
+
+/// Making a longer tile costs more than the mappings that it saves.
+pub(super) const TILE: usize = 128 << 10;
 
 pub(super) struct Region {
     pub guest: PhysRange,
@@ -115,6 +118,25 @@ impl Region {
 
     pub fn want_huge_pages(&self, bytes: Range<usize>) -> io::Result<()> {
         (self.mapping).advise_range(Advice::HugePage, self.start + bytes.start, bytes.len())
+    }
+
+    /// Covers whole pages with private copies of `tile`, which is [`TILE`] bytes long.
+    pub fn tile(&mut self, bytes: Range<usize>, tile: &File) -> io::Result<()> {
+        assert!(bytes.end <= self.size());
+        for start in bytes.clone().step_by(TILE) {
+            // SAFETY: the pages lie in the region's own mapping, which is borrowed exclusively.
+            unsafe {
+                mmap(
+                    self.host_start().add(start).cast(),
+                    TILE.min(bytes.end - start),
+                    ProtFlags::READ | ProtFlags::WRITE,
+                    MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE,
+                    tile,
+                    0,
+                )
+            }?;
+        }
+        Ok(())
     }
 
     /// Gives whole pages back to the host.

@@ -11,7 +11,7 @@ const LONGEST_GAP: usize = 16;
 
 /// Fails if a long run of what must be sites is not in `table`.
 pub(super) fn check(kernel: &Vmlinux, table: &Table) -> Result<()> {
-    let lists = table.lists();
+    let lists = table.sites();
     check_list("64-bit", lists.wide, pointers(kernel))?;
     check_list("per-CPU", lists.inverse, per_cpu_accesses(kernel))?;
     check_list("32-bit", lists.narrow, address_loads(kernel))

@@ -14,6 +14,7 @@
 //! ```
 
 mod census;
+mod contents;
 pub(crate) mod elf_writer;
 mod facts;
 pub(crate) mod functions;
@@ -24,30 +25,22 @@ mod vmlinux;
 
 use std::path::{Path, PathBuf};
 
-use zerocopy::{FromBytes, IntoBytes};
-
 pub use census::Census;
+pub(crate) use contents::assemble;
 pub use facts::{ConfigOption, Facts, OPTIONS};
 pub use symbols::{Symbol, Symbols};
 pub use unpack::unpack;
 pub(crate) use vmlinux::Vmlinux;
 
 use crate::InputFile;
-use crate::address::Slide;
 use crate::buffer::Buffer;
-use crate::bytes::word;
 use crate::error::{ErrorKind, Result};
 use crate::file::KernelFile;
-use crate::kernel::MAX_ZERO_RUNS;
-use crate::section::{self, Part, Section};
-use crate::shuffle::{PLAN_ARRAYS, Places, SymbolEncoding};
-use crate::table::Table;
+use crate::section::Section;
+use crate::table::{Misfits, Table};
 
 /// Where a kernel build leaves its table.
 const TABLE_IN_BUILD: &str = "arch/x86/boot/compressed/vmlinux.relocs";
-/// Shorter runs of zeros are copied like anything else.
-const SHORTEST_ZERO_RUN: usize = 128 << 10;
-const PAGE: usize = 4096;
 
 /// How to prepare a kernel.
 #[derive(Debug, Default, Clone)]
@@ -66,19 +59,16 @@ pub fn prepare(input: &Path, options: &Options) -> Result<Vec<u8>> {
     let path = build_folder.map_or_else(|| input.to_owned(), linked_in);
     let prepare = || {
         let kernel = Vmlinux::open(&path)?;
-        let old_section = Section::find(kernel.file.as_slice(), &kernel.image)?;
-        let table = find_table(&kernel, old_section.as_ref(), &path, options)?;
-        let plan = match (build_folder, old_section) {
-            _ if options.kaslr_only => Vec::new(),
-            (Some(folder), _) => functions::plan(folder, &kernel)?,
-            (None, Some(section)) if section.has(Part::Functions) => {
-                let (words, arrays) =
-                    section.read::<PLAN_ARRAYS>(kernel.file.as_slice(), Part::Functions)?;
-                arrays.map(|array| words.words()[array].to_vec()).into()
-            }
-            (None, _) => Vec::new(),
+        let section = Section::find(kernel.file.as_slice(), &kernel.image)?;
+        let old = section.map(|section| contents::read_back(&kernel, &section));
+        let (old_table, old_plan) = old.transpose()?.unzip();
+        let table = find_table(&kernel, old_table, &path, options)?;
+        let plan = match build_folder {
+            _ if options.kaslr_only => None,
+            Some(folder) => Some(functions::plan(folder, &kernel)?),
+            None => old_plan.flatten(),
         };
-        assemble(&kernel, &table, &plan)
+        assemble(&kernel, &table, plan.as_ref())
     };
     prepare().map_err(|error| error.about(&path))
 }
@@ -93,34 +83,9 @@ fn linked_in(build_folder: &Path) -> PathBuf {
     }
 }
 
-/// The oldest format that can hold `plan`, so that older releases boot all that they are able to.
-fn format_of(plan: &[&[u32]]) -> u32 {
-    let places = plan
-        .first()
-        .and_then(|it| Places::ref_from_bytes(it.as_bytes()).ok());
-    if places.is_some_and(|it| it.symbol_encoding == SymbolEncoding::FromRow as u32) {
-        2
-    } else {
-        1
-    }
-}
-
-pub(crate) fn assemble(kernel: &Vmlinux, table: &Table, plan: &[Vec<u32>]) -> Result<Vec<u8>> {
-    let lists = table.lists();
-    let plan: Vec<&[u32]> = plan.iter().map(Vec::as_slice).collect();
-    let section = section::encode(
-        format_of(&plan),
-        [
-            &[lists.wide, lists.inverse, lists.narrow, &zero_runs(kernel)],
-            &plan,
-        ],
-    );
-    elf_writer::with_section(kernel, &section)
-}
-
 fn find_table(
     kernel: &Vmlinux,
-    section: Option<&Section>,
+    own: Option<Table>,
     path: &Path,
     options: &Options,
 ) -> Result<Table> {
@@ -135,13 +100,8 @@ fn find_table(
     if let Some(path) = &options.table {
         return from_file(path);
     }
-    if let Some(section) = section {
-        let (words, [wide, inverse, narrow, _]) =
-            section.read(kernel.file.as_slice(), Part::Bases)?;
-        return proven(
-            kernel,
-            Table::new(words, [wide, inverse, narrow], &kernel.image)?,
-        );
+    if let Some(table) = own {
+        return proven(kernel, table);
     }
     if !kernel.appended().is_empty() {
         return table_from_bytes(kernel, kernel.appended());
@@ -160,8 +120,7 @@ fn find_table(
 }
 
 pub(crate) fn table_from_bytes(kernel: &Vmlinux, bytes: &[u8]) -> Result<Table> {
-    let mut words = Buffer::new(bytes.len())?;
-    words.copy_from_slice(bytes);
+    let words = Buffer::holding(bytes)?;
     proven(
         kernel,
         Table::parse(words, &kernel.image, kernel.file.as_slice())?,
@@ -170,37 +129,7 @@ pub(crate) fn table_from_bytes(kernel: &Vmlinux, bytes: &[u8]) -> Result<Table> 
 
 /// Holds every site against the bytes there, and the bytes against the sites, so that no boot has to.
 fn proven(kernel: &Vmlinux, table: Table) -> Result<Table> {
-    let everywhere = |_| 0..kernel.loaded.len();
-    table
-        .apply(
-            &kernel.image,
-            Slide(0),
-            &mut kernel.loaded.clone(),
-            0,
-            everywhere,
-        )
-        .judge(table.len())?;
+    Misfits::among(table.sites(), &kernel.image, &kernel.loaded, 0).judge(table.len())?;
     gaps::check(kernel, &table)?;
     Ok(table)
-}
-
-/// Start and end offsets of the long runs of zero pages, which a boot need not copy.
-fn zero_runs(kernel: &Vmlinux) -> Vec<u32> {
-    let mut runs: Vec<[usize; 2]> = Vec::new();
-    for (start, page) in (0..).step_by(PAGE).zip(kernel.loaded.chunks(PAGE)) {
-        let end = start + page.len();
-        if page.iter().any(|&byte| byte != 0) || (start..end).contains(&kernel.image.entry) {
-            continue;
-        }
-        match runs.last_mut() {
-            Some([_, last_end]) if *last_end == start => *last_end = end,
-            _ => runs.push([start, end]),
-        }
-    }
-    runs.retain(|[start, end]| end - start >= SHORTEST_ZERO_RUN);
-    runs.into_iter()
-        .take(MAX_ZERO_RUNS)
-        .flatten()
-        .map(word)
-        .collect()
 }

@@ -13,7 +13,7 @@ mod text;
 
 pub(crate) use apply::{Rebuilt, Shuffle};
 pub(crate) use order::Order;
-pub(crate) use part::{Part, Scratch};
+pub(crate) use part::{Part, Patched};
 pub(crate) use plan::*;
 pub(crate) use rows::Sorted;
 #[cfg(feature = "prepare")]

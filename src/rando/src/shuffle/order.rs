@@ -1,5 +1,7 @@
 //! Drawing an order of units. The same seed must give the same order in every release.
 
+use std::ops::Range;
+
 use super::Plan;
 use crate::bytes::word;
 use crate::error::{ErrorKind, Result};
@@ -12,12 +14,15 @@ const MAX_DRAWS: usize = 64;
 pub(crate) struct Order {
     /// Unit indices, from the lowest new address up.
     pub sequence: Vec<u32>,
-    /// How far each unit moves, wrapping. Entry 0 is 0, and unit `n` has entry `n + 1`.
+    /// How far each unit moves, wrapping. Entry 0 is 0, and unit `n` has entry `n + 1`. Zeros
+    /// make the length up to a power of two.
     pub moves: Vec<u32>,
-    /// The bytes between each unit and the one that now comes before it.
+    /// The bytes between each unit and the one that now comes after it.
     pub padding: Vec<u16>,
-    /// The offset at which the last unit ends.
-    pub end: u32,
+    /// From the start of the first unit to the end of the last.
+    pub offsets: Range<usize>,
+    /// That of the plan that it was drawn for.
+    pub checksum: u32,
 }
 
 impl Order {
@@ -51,26 +56,36 @@ impl Order {
         let count = plan.units().len();
         Self {
             sequence: (0..word(count)).collect(),
-            moves: vec![0; count + 1],
+            moves: vec![0; (count + 1).next_power_of_two()],
             padding: vec![0; count],
-            end: 0,
+            offsets: 0..0,
+            checksum: plan.checksum,
         }
     }
 
     /// Packs the units from the start of the text, and says whether they fit.
     fn place(&mut self, plan: &Plan) -> bool {
         let units = plan.units();
+        // Slices of one known length spare the loop its checks.
+        let (moves, paddings) = (
+            &mut self.moves[1..][..units.len()],
+            &mut self.padding[..units.len()],
+        );
         // At most 2^18 units are padded by under 2^12 bytes each, in a text below 2^30: no overflow.
-        let mut cursor = plan.places.text_start;
-        for &number in &self.sequence {
-            let unit = units[number as usize];
+        let (mut cursor, mut before_first) = (plan.places.text_start, 0);
+        let mut previous = None;
+        for number in self.sequence.iter().map(|&number| number as usize) {
+            let unit = units[number];
             let padding = unit.start.wrapping_sub(cursor) & (unit.alignment - 1);
-            self.padding[number as usize] = padding.try_into().expect("no alignment is above 4096");
+            *previous.map_or(&mut before_first, |previous| &mut paddings[previous]) =
+                padding.try_into().expect("no alignment is above 4096");
             cursor += padding;
-            self.moves[number as usize + 1] = cursor.wrapping_sub(unit.start);
+            moves[number] = cursor.wrapping_sub(unit.start);
             cursor += unit.size;
+            previous = Some(number);
         }
-        self.end = cursor;
+        paddings[previous.expect("a plan has a unit")] = 0;
+        self.offsets = plan.places.text_start as usize + usize::from(before_first)..cursor as usize;
         cursor <= plan.places.text_end
     }
 }

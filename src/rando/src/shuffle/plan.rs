@@ -6,12 +6,16 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::{Rebuilt, Sorted};
 use crate::buffer::Buffer;
-use crate::bytes::word;
+use crate::bytes::{rises_by, word};
 use crate::error::{ErrorKind, Result};
+use crate::file::Source;
 use crate::image::Image;
+use crate::section::{Part, Section};
 
 /// The places, the census, the units, the sites, and the bounds of the five kinds of [`Rows`].
 pub(crate) const PLAN_ARRAYS: usize = 9;
+/// This array is empty in a kernel that has an index.
+pub(crate) const SITES_ARRAY: usize = 3;
 pub(crate) const MAX_ALIGNMENT: u32 = 4096;
 pub(crate) const SYMBOLS_PER_MARKER: usize = 256;
 pub(crate) const SYMBOL_ORDER_ROW: usize = 3;
@@ -68,8 +72,8 @@ impl Unit {
 /// A word that gains the move of one unit and loses that of another: the target's, and for a
 /// PC-relative word its own. Units count from 1 here; 0 stands for all that stays in place.
 #[derive(Debug, Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
-#[repr(C)]
-pub(crate) struct Site([u32; 2]);
+#[repr(C, align(4))]
+pub(crate) struct Site([u8; 8]);
 
 impl Site {
     pub const OFFSET_BITS: u32 = 28;
@@ -77,23 +81,20 @@ impl Site {
 
     #[cfg(feature = "prepare")]
     pub fn new(offset: usize, gains: usize, loses: usize) -> Self {
-        use crate::bytes::low_word;
-        let bits = (offset | (gains | loses << Self::UNIT_BITS) << Self::OFFSET_BITS) as u64;
-        Self([low_word(bits), low_word(bits >> 32)])
+        Self((offset | (gains | loses << Self::UNIT_BITS) << Self::OFFSET_BITS).to_le_bytes())
     }
 
     #[inline]
     pub fn offset(&self) -> u32 {
-        self.0[0] & ((1 << Self::OFFSET_BITS) - 1)
+        word(usize::from_le_bytes(self.0)) & ((1 << Self::OFFSET_BITS) - 1)
     }
 
-    /// The unit whose move it gains, and the one whose move it loses.
+    /// The unit whose move it gains, and the one whose move it loses. `mask` has at most
+    /// [`Self::UNIT_BITS`] bits, and cuts both down.
     #[inline]
-    pub fn units(&self) -> [u32; 2] {
-        const IN_LOW_WORD: u32 = u32::BITS - Site::OFFSET_BITS;
-        let [low, high] = self.0;
-        let gains = (high << IN_LOW_WORD | low >> Self::OFFSET_BITS) & ((1 << Self::UNIT_BITS) - 1);
-        [gains, high >> (Self::UNIT_BITS - IN_LOW_WORD)]
+    pub fn units(&self, mask: usize) -> [usize; 2] {
+        let bits = usize::from_le_bytes(self.0) >> Self::OFFSET_BITS;
+        [bits & mask, (bits >> Self::UNIT_BITS) & mask]
     }
 }
 
@@ -113,9 +114,16 @@ pub(crate) struct Plan {
     arrays: [Range<usize>; PLAN_ARRAYS],
     pub places: Places,
     pub symbol_encoding: SymbolEncoding,
+    /// Of all that an order depends on besides its seed, which is the same in every format.
+    pub checksum: u32,
 }
 
 impl Plan {
+    pub fn read(source: &(impl Source + ?Sized), section: &Section, image: &Image) -> Result<Self> {
+        let (words, arrays) = section.read(source, Part::Functions)?;
+        Self::new(words, arrays, image)
+    }
+
     pub fn new(words: Buffer, arrays: [Range<usize>; PLAN_ARRAYS], image: &Image) -> Result<Self> {
         let bad = || ErrorKind::BadSection("its plan for shuffling does not fit the kernel");
         let places = Places::read_from_bytes(words.words()[arrays[0].clone()].as_bytes())
@@ -126,7 +134,11 @@ impl Plan {
             2 => SymbolEncoding::FromRow,
             _ => return Err(bad().into()),
         };
+        let mut sum = crc32fast::Hasher::new();
+        sum.update([places.text_start, places.text_end].as_bytes());
+        sum.update(words.words()[arrays[2].clone()].as_bytes());
         let plan = Self {
+            checksum: sum.finalize(),
             symbol_encoding,
             words,
             arrays,
@@ -156,12 +168,17 @@ impl Plan {
 
     /// In ascending order.
     pub fn sites(&self) -> &[Site] {
-        self.records(3)
+        self.records(SITES_ARRAY)
     }
 
-    /// The first row of each unit, and the end of the last unit's.
+    /// The first row of each unit, and the end of the last unit's. Empty for a table without rows.
     pub fn bounds(&self, rows: Rows) -> &[u32] {
         self.array(4 + rows as usize)
+    }
+
+    /// How many rows belong to units.
+    pub fn row_count(&self, rows: Rows) -> u32 {
+        self.bounds(rows).last().copied().unwrap_or(0)
     }
 
     /// The parts of the image that are not copied in place, in ascending order.
@@ -173,16 +190,13 @@ impl Plan {
         )];
         for table in Sorted::ALL {
             let start = table.start(places) as usize;
-            let rows = self
-                .bounds(table.rows())
-                .last()
-                .map_or(0, |&rows| rows as usize);
+            let rows = self.row_count(table.rows()) as usize;
             ranges.push((
                 start..start + rows * table.row_size(),
                 Rebuilt::Table(table),
             ));
         }
-        if places.kallsyms_order != 0 {
+        if places.kallsyms_order != 0 && self.row_count(Rows::Symbols) > 0 {
             let start = places.kallsyms_order as usize;
             ranges.push((
                 start..start + places.symbol_count as usize * SYMBOL_ORDER_ROW,
@@ -205,10 +219,10 @@ impl Plan {
     }
 
     fn sites_are_sound(&self, image: &Image) -> bool {
-        // Each difference is negative only for a bad site. With no branches, the loop is vectorized.
+        // Each difference is negative only for a bad site.
         let (sites, count) = (self.sites(), word(self.units().len()));
         let unknown = |site: &Site| {
-            let [gains, loses] = site.units();
+            let [gains, loses] = site.units((1 << Site::UNIT_BITS) - 1).map(word);
             count.wrapping_sub(gains) | count.wrapping_sub(loses)
         };
         let pairs = sites.iter().zip(sites.get(1..).unwrap_or_default());
@@ -221,7 +235,8 @@ impl Plan {
     fn tables_are_sound(&self, image: &Image) -> bool {
         let bounds_are_sound = |rows| {
             let bounds = self.bounds(rows);
-            bounds.len() == self.units().len() + 1 && bounds[0] == 0 && bounds.is_sorted()
+            let has_each = bounds.len() == self.units().len() + 1;
+            bounds.is_empty() || (has_each && bounds[0] == 0 && rises_by(bounds, 0))
         };
         if ![
             Rows::Exceptions,
@@ -242,7 +257,7 @@ impl Plan {
         };
         let places = &self.places;
         let markers = places.kallsyms_markers as usize;
-        let moved_symbols = self.bounds(Rows::Symbols)[self.units().len()];
+        let moved_symbols = self.row_count(Rows::Symbols);
         let ranges = self.rebuilt_ranges();
         ranges.iter().all(|(offsets, _)| is_loaded(offsets))
             && ranges

@@ -8,16 +8,22 @@ use crate::watch::{Step, timed};
 /// Rewrites `kallsyms_seqs_of_names`. The rows keep their order: equal names must stay in link order,
 /// which livepatch counts on.
 pub(super) fn renumber(plan: &Plan, order: &Order, table: Part) -> Result<()> {
-    (table.read_patched)(table.window, table.start)?;
+    table.old.read(table.window)?;
     let (bounds, first) = (plan.bounds(Rows::Symbols), plan.places.first_symbol);
     let count = bounds[order.sequence.len()] as usize;
     let renumbered = &mut table.scratch.of_at_least(4 * count)?.words_mut()[..count];
     timed(table.watcher, Step::Tables, || {
+        let (starts, ends) = (
+            &bounds[..order.sequence.len()],
+            &bounds[1..][..order.sequence.len()],
+        );
         let mut next = first;
         for unit in order.sequence.iter().map(|&unit| unit as usize) {
-            for number in &mut renumbered[bounds[unit] as usize..bounds[unit + 1] as usize] {
-                *number = next;
-                next += 1;
+            // Not as a slice, whose loop costs more to set up than the usual one row does.
+            let mut old = starts[unit];
+            while old < ends[unit] {
+                renumbered[old as usize] = next;
+                (old, next) = (old + 1, next + 1);
             }
         }
         for row in table.window.as_chunks_mut::<SYMBOL_ORDER_ROW>().0 {

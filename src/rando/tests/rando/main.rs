@@ -40,6 +40,7 @@ fn load(kernel: &Kernel, slide: u32, threads: usize) -> Result<Vec<u8>> {
         &Layout::unshuffled(kernel, Slide(slide), PhysAddr(64 << 20))?,
         &mut window,
         threads,
+        None,
     )?;
     Ok(window.0)
 }

@@ -17,20 +17,16 @@ use vmm_sys_util::ioctl_io_nr;
 use super::cpu::request_amx;
 use super::memory_map::KVM_TSS;
 use crate::exit::Ending;
-use crate::kvm::{self, IoEvent, failed};
+use crate::kvm::{self, failed};
 use crate::snapshot::schema::x86_64 as schema;
 use crate::{check_call, wait};
 
-/// A VM with its memory and KVM's own devices, but no vCPUs yet.
-pub(crate) fn create(
-    kvm: &Kvm,
-    slots: &[kvm_userspace_memory_region],
-    io_events: &[IoEvent],
-) -> Result<VmFd> {
+/// A VM with its memory and its interrupt controllers, but no vCPUs yet.
+pub(crate) fn create(kvm: &Kvm, slots: &[kvm_userspace_memory_region]) -> Result<VmFd> {
     request_amx();
-    // Adding a slot or an event waits for readers of the VM's tables. That takes microseconds now, and
-    // milliseconds once the interrupt controllers exist.
-    let vm = kvm::create_vm(kvm, slots, io_events)?;
+    // Adding a slot waits for readers of the VM's tables. That takes microseconds now, and
+    // milliseconds for a while after the interrupt controllers or an ioeventfd have been added.
+    let vm = kvm::create_vm(kvm, slots)?;
     // AMD's counters work whatever CPUID says. Hosts before Linux 5.18 cannot take them away.
     if vm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) > 0 {
         let no_counters = kvm_enable_cap {
@@ -45,12 +41,15 @@ pub(crate) fn create(
         .map_err(failed("place its task segment"))?;
     vm.create_irq_chip()
         .map_err(failed("create the interrupt controllers"))?;
+    Ok(vm)
+}
+
+pub(crate) fn add_pit(vm: &VmFd) -> Result<()> {
     let timer = kvm_pit_config {
         flags: KVM_PIT_SPEAKER_DUMMY,
         ..Default::default()
     };
-    vm.create_pit2(timer).map_err(failed("create the timer"))?;
-    Ok(vm)
+    vm.create_pit2(timer).map_err(failed("create the timer"))
 }
 
 ioctl_io_nr!(KVM_REINJECT_CONTROL, KVMIO, 0x71);
@@ -83,7 +82,10 @@ pub(crate) fn save(vm: &VmFd) -> Result<schema::Vm> {
             .map_err(failed("read an interrupt controller"))?;
     }
     Ok(schema::Vm {
-        timer: vm.get_pit2().map_err(failed("read the timer"))?,
+        timer: match vm.get_pit2() {
+            Err(errno) if errno.errno() == libc::ENXIO => Default::default(),
+            state => state.map_err(failed("read the timer"))?,
+        },
         interrupt_controllers,
         clock_ns: vm
             .get_clock()
@@ -100,7 +102,10 @@ pub(crate) fn age(saved: &schema::Vm) -> Duration {
 
 /// The guest's clock jumps by `passed`.
 pub(crate) fn restore(vm: &VmFd, saved: &schema::Vm, passed: Duration) -> Result<()> {
-    vm.set_pit2(&saved.timer).map_err(failed("set the timer"))?;
+    if saved.has_pit() {
+        add_pit(vm)?;
+        vm.set_pit2(&saved.timer).map_err(failed("set the timer"))?;
+    }
     for chip in &saved.interrupt_controllers {
         vm.set_irqchip(chip)
             .map_err(failed("set an interrupt controller"))?;

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Vm {
-    /// The PIT.
+    /// The PIT. All zeros stand for none.
     pub timer: kvm_pit_state2,
     /// The two PICs and the I/O APIC.
     pub interrupt_controllers: [kvm_irqchip; 3],
@@ -19,6 +19,13 @@ pub(crate) struct Vm {
     pub clock_ns: u64,
     /// The host's time of day, since 1970.
     pub saved_at: Duration,
+}
+
+impl Vm {
+    pub fn has_pit(&self) -> bool {
+        // KVM keeps a count of 0 as 65,536.
+        self.timer.channels[0].count != 0
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -17,13 +17,14 @@ use goblin::elf::Elf;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Vmlinux;
+use super::contents::plan_of;
 use crate::InputFile;
+use crate::Seed;
 use crate::bytes::index;
 use crate::error::{Error, ErrorKind, Result, damaged};
 use crate::file::KernelFile;
 use crate::file::Source;
-use crate::shuffle::{Order, PLAN_ARRAYS, Plan, Site};
-use crate::{Seed, section};
+use crate::shuffle::{Order, Plan, Site};
 
 const MAX_BUILD_FILE_MIB: u64 = 4096;
 /// If this many orders in a row fit, a boot will find one at once.
@@ -65,8 +66,7 @@ impl Linked<'_> {
     }
 }
 
-/// Returns the arrays of a [`Plan`].
-pub(super) fn plan(folder: &Path, kernel: &Vmlinux) -> Result<Vec<Vec<u32>>> {
+pub(super) fn plan(folder: &Path, kernel: &Vmlinux) -> Result<Plan> {
     if kernel.loaded.len() >> Site::OFFSET_BITS != 0 {
         return Err(refuse(format!(
             "it is larger than the limit of {} MiB",
@@ -101,20 +101,14 @@ pub(super) fn plan(folder: &Path, kernel: &Vmlinux) -> Result<Vec<Vec<u32>>> {
         words(text.units.as_slice()),
         words(sites.as_slice()),
     ];
-    arrays.extend(tables.bounds);
-    try_out(kernel, &arrays)?;
-    Ok(arrays)
+    arrays.extend(tables.bounds.iter().map(Vec::as_slice));
+    let plan = plan_of(kernel, &arrays).map_err(|_| refuse("its relocations or tables overlap"))?;
+    try_out(&plan).map(|()| plan)
 }
 
-/// Reads the plan back as a boot would, and draws some orders.
-fn try_out(kernel: &Vmlinux, arrays: &[Vec<u32>]) -> Result<()> {
-    let part = section::encode_part(&arrays.iter().map(Vec::as_slice).collect::<Vec<_>>());
-    let mut words = crate::buffer::Buffer::new(part.len())?;
-    words.copy_from_slice(&part);
-    let arrays = section::find_arrays::<PLAN_ARRAYS>(&words)?;
-    let plan = Plan::new(words, arrays, &kernel.image)
-        .map_err(|_| refuse("its relocations or tables overlap"))?;
-    if Order::identity(&plan)?
+/// Draws some orders, as a boot would.
+fn try_out(plan: &Plan) -> Result<()> {
+    if Order::identity(plan)?
         .moves
         .iter()
         .any(|&distance| distance != 0)
@@ -122,13 +116,11 @@ fn try_out(kernel: &Vmlinux, arrays: &[Vec<u32>]) -> Result<()> {
         return Err(refuse("its text has gaps that no alignment explains"));
     }
     (0..TRIAL_ORDERS)
-        .try_for_each(|trial| Order::draw_at_most(&plan, &Seed::from([trial; 32]), 1).map(drop))
+        .try_for_each(|trial| Order::draw_at_most(plan, &Seed::from([trial; 32]), 1).map(drop))
 }
 
-fn words(value: &(impl IntoBytes + Immutable + ?Sized)) -> Vec<u32> {
-    <[u32]>::ref_from_bytes(value.as_bytes())
-        .expect("records are made of words")
-        .to_vec()
+pub(super) fn words(value: &(impl IntoBytes + Immutable + ?Sized)) -> &[u32] {
+    <[u32]>::ref_from_bytes(value.as_bytes()).expect("records are made of words")
 }
 
 fn read_file(path: &Path) -> Result<Vec<u8>> {

@@ -7,8 +7,8 @@ use jumpjack_telemetry::trace::Trace;
 use linux_loader::bootparam::setup_header;
 use vm_memory::ByteValued;
 
-use super::randomization::{Request, Shortfall};
-use super::{BootNeeds, Loaded, Protocol, does_not_fit, load_initrd, read_into};
+use super::randomization::{Notes, Request, Shortfall};
+use super::{Loaded, Protocol, does_not_fit, load_initrd, read_into};
 use crate::arch::memory_map::{DEVICE_HOLE, HIGH_MEMORY};
 use crate::memory::FreshMemory;
 use crate::{BootSource, MemoryMap};
@@ -21,14 +21,14 @@ const NOKASLR_FOR_THE_LOADER: &str = "jumpjack.loader=\" nokaslr \"";
 
 pub(super) fn load(
     source: &BootSource,
-    line: &mut CommandLine,
+    mut line: CommandLine,
     map: MemoryMap,
     memory: &mut FreshMemory,
     trace: &Trace,
 ) -> Result<Loaded> {
     let file = &source.kernel;
     let image = trace.time("open", || BzImage::read(file))?;
-    let mode = choose_mode(source, &image, line)?;
+    let (mode, notes) = choose_mode(source, &image, &mut line)?;
     let header = read_header(file)?;
 
     // The loader moves itself to the preferred address or above, and unpacks the kernel there.
@@ -45,7 +45,7 @@ pub(super) fn load(
             .help("give the guest more memory"));
     }
     free.reserve(kernel.clone());
-    free.obey(line);
+    free.obey(&line);
     let limit = DEVICE_HOLE
         .start
         .min(PhysAddr(u64::from(header.initrd_addr_max) + 1));
@@ -63,7 +63,8 @@ pub(super) fn load(
         entry: body.start + ENTRY_64,
         protocol: Protocol::Linux64,
         mode,
-        needs: BootNeeds::of(line),
+        notes,
+        line,
         layout: None,
         header,
         kernel,
@@ -72,7 +73,11 @@ pub(super) fn load(
     })
 }
 
-fn choose_mode(source: &BootSource, image: &BzImage, line: &mut CommandLine) -> Result<Mode> {
+fn choose_mode(
+    source: &BootSource,
+    image: &BzImage,
+    line: &mut CommandLine,
+) -> Result<(Mode, Notes)> {
     let path = source.kernel.path();
     for (field, is_given) in [
         ("randomization_seed", source.seed.is_some()),
@@ -96,11 +101,11 @@ fn choose_mode(source: &BootSource, image: &BzImage, line: &mut CommandLine) -> 
     } else {
         (Mode::None, Shortfall::FIXED_LOADER)
     };
-    let mode = Request::new(source, has_nokaslr)?.grant(path, allows, shortfall)?;
+    let granted = Request::new(source, has_nokaslr)?.grant(path, allows, shortfall)?;
     if source.randomization == Some(Mode::None) && !has_nokaslr {
         line.add(NOKASLR_FOR_THE_LOADER);
     }
-    Ok(mode)
+    Ok(granted)
 }
 
 fn read_header(file: &InputFile) -> Result<setup_header> {

@@ -1,7 +1,7 @@
 //! The kernel command line: the user's words, and those that describe the machine.
 
 use jumpjack_error::{Error, Result};
-use jumpjack_rando::CommandLine;
+use jumpjack_rando::{CommandLine, Traits};
 
 use super::Platform;
 use super::own_words::OwnWords;
@@ -16,8 +16,13 @@ const DEFAULT: &str = "reboot=k panic=1 nomodule 8250.nr_uarts=0 i8042.noaux i80
 pub(super) const MAX_LENGTH: u32 = 2047;
 
 impl BootSource {
-    fn command_line(&self) -> CommandLine {
+    pub(super) fn command_line(&self) -> CommandLine {
         CommandLine::new(plain_spaces(self.arguments.as_deref().unwrap_or(DEFAULT)))
+    }
+
+    /// What the kernel does without, given these arguments.
+    pub(crate) fn traits(&self) -> Traits {
+        Traits::read(&self.kernel, &self.command_line())
     }
 
     /// Fails if `arguments` cannot be a kernel command line, whatever the machine.
@@ -47,13 +52,15 @@ fn plain_spaces(text: &str) -> String {
     parts.collect::<Vec<_>>().join("\"")
 }
 
-pub(super) fn compose(source: &BootSource, platform: &Platform) -> Result<CommandLine> {
-    source.check_arguments()?;
-    let mut line = source.command_line();
+pub(super) fn describe(platform: &Platform, line: &mut CommandLine) {
     line.add("pci=off");
     if let Some((root, read_only)) = &platform.root {
         line.add(&format!("root={}", root.0));
         line.add(if *read_only { "ro" } else { "rw" });
+    }
+    // A kernel that is told twice tries each device twice, and logs -EBUSY for it.
+    if platform.traits.finds_devices_by_acpi {
+        return;
     }
     for slot in &platform.devices {
         line.add(&format!(
@@ -62,7 +69,6 @@ pub(super) fn compose(source: &BootSource, platform: &Platform) -> Result<Comman
             slot.irq()
         ));
     }
-    Ok(line)
 }
 
 fn check_length(line: &CommandLine, counting: &str) -> Result<()> {

@@ -13,12 +13,15 @@ mod vmlinux;
 
 use jumpjack_base::{InputFile, MIB, PhysAddr, PhysRange};
 use jumpjack_error::{Error, Result};
-use jumpjack_rando::{Entropy, Format, FreeRam, GuestRam, Kernel, Layout, Mode, SLOT_SIZE};
+use jumpjack_rando::{
+    CommandLine, Entropy, Format, FreeRam, GuestRam, Kernel, Layout, Mode, SLOT_SIZE, Traits,
+};
 use jumpjack_telemetry::trace::Trace;
 use linux_loader::bootparam::setup_header;
 pub(crate) use long_mode::{CODE_SEGMENT, DATA_SEGMENT, GDT_LIMIT, TASK_SEGMENT};
 use own_words::OwnWords;
 use pvh::PvhKernel;
+use randomization::Notes;
 
 use super::diagnosis::BootNeeds;
 use super::memory_map::VirtioSlot;
@@ -27,11 +30,11 @@ use crate::{BootSource, MemoryMap, Root, Topology};
 
 /// The machine, as the kernel is told of it.
 pub(crate) struct Platform {
-    pub memory: MemoryMap,
     pub topology: Topology,
     pub devices: Vec<VirtioSlot>,
     /// The root file system, and whether it is read-only.
     pub root: Option<(Root, bool)>,
+    pub traits: Traits,
 }
 
 /// How the first vCPU enters a kernel.
@@ -46,9 +49,11 @@ pub(crate) struct Loaded {
     pub entry: PhysAddr,
     pub protocol: Protocol,
     pub mode: Mode,
-    pub needs: BootNeeds,
+    pub notes: Notes,
     /// Unless the kernel's own loader chooses it.
     pub layout: Option<(Layout, Entropy)>,
+    /// Without the words that describe the machine.
+    line: CommandLine,
     header: setup_header,
     kernel: PhysRange,
     initrd: Option<PhysRange>,
@@ -56,38 +61,52 @@ pub(crate) struct Loaded {
     _tables: Option<Kernel>,
 }
 
+/// Puts the kernel and the initrd in memory. Neither depends on the machine's devices.
 pub(crate) fn load(
     source: &BootSource,
-    platform: &Platform,
+    map: MemoryMap,
     memory: &mut FreshMemory,
+    threads: usize,
     trace: &Trace,
 ) -> Result<Loaded> {
     let mut source = source.try_clone()?;
-    let mut line = command_line::compose(&source, platform)?;
+    source.check_arguments()?;
+    let line = source.command_line();
     let words = OwnWords::of(&line)?;
     source.least_randomization = source.least_randomization.max(words.least_randomization);
     source.expose_symbols |= words.expose_symbols;
     let loaded = match Format::read(&source.kernel)? {
         Format::Elf => match PvhKernel::find(&source.kernel) {
-            Some(kernel) => kernel.load(&source, &line, platform.memory, memory)?,
-            None => vmlinux::load(source, &mut line, platform.memory, memory, trace)?,
+            Some(kernel) => kernel.load(&source, line, map, memory)?,
+            None => vmlinux::load(source, line, map, memory, threads, trace)?,
         },
-        Format::BzImage => bzimage::load(&source, &mut line, platform.memory, memory, trace)?,
+        Format::BzImage => bzimage::load(&source, line, map, memory, trace)?,
     };
     trace.time("boot data", || {
-        command_line::write(&line, memory)?;
         match loaded.protocol {
             Protocol::Linux64 => {
-                params::write(&loaded, platform.memory, memory)?;
+                params::write(&loaded, map, memory)?;
                 long_mode::write_tables(&loaded.kernel, memory);
             }
-            Protocol::Pvh => pvh::write_start_info(&loaded, platform.memory, memory),
+            Protocol::Pvh => pvh::write_start_info(&loaded, map, memory),
         }
-        mp_table::write(platform.topology, memory);
-        acpi::write(platform, memory);
-        foresee_first_writes(&loaded, platform.memory, memory);
+        foresee_first_writes(&loaded, map, memory);
         Ok(loaded)
     })
+}
+
+/// Tells a loaded kernel of its machine, and returns what it will look for there.
+pub(crate) fn describe(
+    platform: &Platform,
+    loaded: &Loaded,
+    memory: &mut FreshMemory,
+) -> Result<BootNeeds> {
+    let mut line = loaded.line.clone();
+    command_line::describe(platform, &mut line);
+    command_line::write(&line, memory)?;
+    mp_table::write(platform.topology, memory);
+    acpi::write(platform, memory);
+    Ok(BootNeeds::of(&line))
 }
 
 /// Linux begins by filling its `.bss`, and a table at the top of RAM with 64 bytes for each page. In

@@ -12,7 +12,7 @@ use linux_loader::start_info::{
 use vm_memory::ByteValued;
 
 use super::randomization::{Request, Shortfall};
-use super::{BootNeeds, Loaded, Protocol, does_not_fit, load_initrd, params, read_into};
+use super::{Loaded, Protocol, does_not_fit, load_initrd, params, read_into};
 use crate::arch::memory_map::{ACPI_TABLES, BOOT_PARAMS, COMMAND_LINE, DEVICE_HOLE};
 use crate::memory::FreshMemory;
 use crate::{BootSource, MemoryMap, to_u32, to_usize};
@@ -59,13 +59,13 @@ impl PvhKernel {
     pub fn load(
         &self,
         source: &BootSource,
-        line: &CommandLine,
+        line: CommandLine,
         map: MemoryMap,
         memory: &mut FreshMemory,
     ) -> Result<Loaded> {
         let (file, mut free) = (&source.kernel, map.free_ram());
         let request = Request::new(source, line.has_flag("nokaslr"))?;
-        let mode = request.grant(file.path(), Mode::None, Shortfall::PVH_ONLY)?;
+        let (mode, notes) = request.grant(file.path(), Mode::None, Shortfall::PVH_ONLY)?;
         let kernel = (self.range(file))
             .context(|| format!("cannot load \"{}\"", file.path().display()))
             .help("copy or build the kernel again")?;
@@ -93,7 +93,8 @@ impl PvhKernel {
             entry: self.entry,
             protocol: Protocol::Pvh,
             mode,
-            needs: BootNeeds::of(line),
+            notes,
+            line,
             layout: None,
             header: Default::default(),
             kernel,

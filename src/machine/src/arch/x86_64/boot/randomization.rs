@@ -4,8 +4,12 @@ use std::path::Path;
 
 use jumpjack_error::{Error, Result};
 use jumpjack_rando::Mode;
+use log::Level;
 
 use crate::BootSource;
+
+/// Lines for the log. They wait for the start, since a kernel that is loaded ahead may never run.
+pub(crate) type Notes = Vec<(Level, String)>;
 
 /// What the user asked for, once the command line has had its say.
 pub(super) struct Request {
@@ -13,6 +17,7 @@ pub(super) struct Request {
     mode: Option<Mode>,
     pub least: Mode,
     has_seed: bool,
+    notes: Notes,
 }
 
 impl Request {
@@ -23,6 +28,7 @@ impl Request {
                 "take that out, or else --randomization or jumpjack.randomization in boot_args",
             )
         };
+        let mut notes = Notes::new();
         let mode = match source.randomization {
             Some(mode @ (Mode::Kaslr | Mode::Fgkaslr)) if has_nokaslr => {
                 return Err(Error::new(format!(
@@ -37,7 +43,8 @@ impl Request {
                 return Err(shortfall("boot_args has nokaslr"));
             }
             None if has_nokaslr => {
-                log::error!("the kernel is not randomized, because boot_args has nokaslr");
+                let note = "the kernel is not randomized, because boot_args has nokaslr";
+                notes.push((Level::Error, note.into()));
                 Some(Mode::None)
             }
             mode => mode,
@@ -46,6 +53,7 @@ impl Request {
             mode,
             least: mode.unwrap_or(demanded),
             has_seed: source.seed.is_some(),
+            notes,
         })
     }
 
@@ -54,7 +62,12 @@ impl Request {
     }
 
     /// The mode in force for a kernel that `allows` so much, for the reason given.
-    pub fn grant(&self, kernel: &Path, allows: Mode, shortfall: Shortfall) -> Result<Mode> {
+    pub fn grant(
+        mut self,
+        kernel: &Path,
+        allows: Mode,
+        shortfall: Shortfall,
+    ) -> Result<(Mode, Notes)> {
         let (name, Shortfall { why, help }) = (kernel.display(), shortfall);
         if allows < self.least {
             let what = match self.least {
@@ -65,13 +78,15 @@ impl Request {
         }
         if (self.mode, allows) == (None, Mode::None) {
             // Some platforms log nothing less.
-            log::error!("the kernel \"{name}\" is not randomized: {why}; {help}");
+            let note = format!("the kernel \"{name}\" is not randomized: {why}; {help}");
+            self.notes.push((Level::Error, note));
         }
         let mode = self.mode.unwrap_or(allows);
         if mode == Mode::None && self.has_seed {
-            log::warn!("randomization_seed has no effect, because the kernel is not randomized");
+            let note = "randomization_seed has no effect, because the kernel is not randomized";
+            self.notes.push((Level::Warn, note.into()));
         }
-        Ok(mode)
+        Ok((mode, self.notes))
     }
 }
 

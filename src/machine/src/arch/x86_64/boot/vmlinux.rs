@@ -2,13 +2,14 @@
 
 use jumpjack_error::{Error, Result};
 use jumpjack_rando::{
-    CommandLine, Entropy, ErrorKind, KASLR_FLAG, Kernel, Layout, Mode, SLOT_SIZE, Seed,
+    CommandLine, Entropy, ErrorKind, KASLR_FLAG, Kernel, Layout, Mode, SLOT_SIZE, Seed, Step,
+    Watcher,
 };
 use jumpjack_telemetry::trace::Trace;
 use linux_loader::bootparam::setup_header;
 
 use super::randomization::{Request, Shortfall};
-use super::{BootNeeds, Loaded, Protocol, command_line, does_not_fit, load_initrd};
+use super::{Loaded, Protocol, command_line, does_not_fit, load_initrd};
 use crate::arch::memory_map::DEVICE_HOLE;
 use crate::memory::FreshMemory;
 use crate::{BootSource, MemoryMap, to_u32};
@@ -17,34 +18,30 @@ const LOADED_HIGH: u8 = 1;
 
 pub(super) fn load(
     source: BootSource,
-    line: &mut CommandLine,
+    mut line: CommandLine,
     map: MemoryMap,
     memory: &mut FreshMemory,
+    threads: usize,
     trace: &Trace,
 ) -> Result<Loaded> {
     let request = Request::new(&source, line.has_flag("nokaslr"))?;
     let path = source.kernel.path().to_owned();
-    let limit = request.limit().min(Mode::Kaslr);
-    let mut kernel = trace.time("open", || {
-        Kernel::read(source.kernel, source.table.as_ref(), limit)
+    let kernel = trace.time("open", || {
+        Kernel::read(source.kernel, source.table.as_ref(), request.limit())
     })?;
-    let allows = if kernel.is_shuffleable() {
-        request.limit()
-    } else {
-        kernel.mode()
-    };
+    let allows = kernel.mode();
     let shortfall = if allows == Mode::None && request.least < Mode::Fgkaslr {
         Shortfall::NO_TABLE
     } else {
         Shortfall::NO_PLAN
     };
-    let mode = request.grant(&path, allows, shortfall)?;
+    let (mode, notes) = request.grant(&path, allows, shortfall)?;
     if mode == Mode::Fgkaslr && !source.expose_symbols {
         line.hide_symbols();
     }
 
     let mut free = map.free_ram();
-    free.obey(line);
+    free.obey(&line);
     let initrd = source
         .initrd
         .as_ref()
@@ -56,33 +53,20 @@ pub(super) fn load(
         .transpose()?;
     let seed = source.seed.map_or_else(Seed::from_os, Ok)?;
     let layout = trace.time("choose", || Layout::choose(&kernel, &free, &seed));
-    let mut layout = layout.map_err(|error| match error.kind() {
+    let layout = layout.map_err(|error| match error.kind() {
         ErrorKind::NoRoom { .. } => {
             Error::from(error).context(does_not_fit(&path, source.initrd.as_ref(), map))
         }
         _ => error.into(),
     })?;
-    if mode == Mode::Fgkaslr {
-        // The seed gives the same bases again, so their pages can be cleared meanwhile.
-        layout = memory.fault_in_during(&kernel.filled_ranges(&layout), trace, |wind_down| {
-            trace.time("open", || kernel.allow_shuffling())?;
-            // Choosing takes about as long as the fault that is under way.
-            wind_down();
-            trace.time("choose", || Layout::choose(&kernel, &free, &seed))
-        })?;
-    }
     assert_eq!(
         kernel.mode(),
         mode,
         "the guest gets the mode that is reported"
     );
-    let entry = if trace.is_on() {
-        kernel.load_watched(&layout, memory, &|step, started| {
-            trace.ended(step.name(), started)
-        })?
-    } else {
-        kernel.load(&layout, memory)?
-    };
+    let watch = |step: Step, started| trace.ended(step.name(), started);
+    let watcher = trace.is_on().then_some(&watch as Watcher);
+    let entry = kernel.load_on_threads(&layout, memory, threads, watcher)?;
 
     // A vmlinux has no setup header, so this one says what a bzImage's loader would have left.
     let header = setup_header {
@@ -98,7 +82,8 @@ pub(super) fn load(
         entry,
         protocol: Protocol::Linux64,
         mode,
-        needs: BootNeeds::of(line),
+        notes,
+        line,
         header,
         kernel: layout.range(),
         layout: Some((layout, Entropy::of(&kernel, &free))),

@@ -27,6 +27,10 @@ const CR4_CET: u64 = 1 << 23;
 const SVM: u32 = 1 << 2;
 const CORE_COUNTERS: u32 = 1 << 23;
 
+// Two leaves, and a bit in EAX of each.
+const ALWAYS_RUNNING_TIMER: (u32, u32) = (6, 1 << 2);
+const KVM_CLOCK: (u32, u32) = (0x4000_0001, 1 << 3);
+
 const INTEL_COUNTERS: u32 = 0xa;
 const AMD_COUNTERS: u32 = 0x8000_0022;
 const SVM_FEATURES: u32 = 0x8000_000a;
@@ -91,6 +95,12 @@ impl CpuModel {
 
     pub fn has_rdrand(&self) -> bool {
         self.has(FEATURES, RDRAND)
+    }
+
+    /// Whether Linux learns the TSC's rate and has a timer without the PIT.
+    pub fn replaces_pit(&self) -> bool {
+        let shows = |(function, bit)| self.leaf(function).is_some_and(|leaf| leaf.eax & bit != 0);
+        self.has(FEATURES, TSC_DEADLINE) && shows(ALWAYS_RUNNING_TIMER) && shows(KVM_CLOCK)
     }
 
     /// Fails unless the CPU can address all of `memory`.

@@ -7,7 +7,7 @@ use kvm_ioctls::Kvm;
 use crate::to_u32;
 
 /// Changes to CPUID and to model-specific registers. The topology is filled in after them.
-#[derive(Debug, Default, Clone)]
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CpuTemplate {
     /// Each must name a leaf that the host has.
@@ -19,7 +19,7 @@ pub struct CpuTemplate {
 }
 
 /// Changes to one leaf of CPUID.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct LeafChange {
     /// The value of EAX that selects it.
     pub leaf: u32,
