@@ -3,6 +3,7 @@
 mod api;
 mod bare_copy;
 mod boots;
+mod chart;
 mod exits;
 mod host;
 mod huge_pages;

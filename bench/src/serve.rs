@@ -115,6 +115,25 @@ fn warm_calls(stage: &Stage, count: usize) {
     let mut server = start(stage, "--concurrency 1 --max-age 1day");
     let mut client = server.client();
     let calls: Vec<_> = (0..WARM_UPS + count).map(|_| call(&mut client)).collect();
+    // Back to back, each call also waits while the runtime gets ready for it.
+    let rest = Duration::from_secs_f64(Spread::of(calls.iter().map(|it| it.1)).median / 1e3);
+    let rested = (0..count.div_ceil(4)).map(|_| {
+        std::thread::sleep(rest);
+        call(&mut client)
+    });
+    let rested: Vec<_> = rested.collect();
+    let dry_runs = (0..count.div_ceil(4)).map(|_| {
+        let began = Instant::now();
+        client
+            .request(
+                &Client::route("f"),
+                "X-Amz-Invocation-Type: DryRun\r\n",
+                b"{}",
+            )
+            .done();
+        began.elapsed().as_secs_f64() * 1e3
+    });
+    let dry_runs = dry_runs.collect();
     server.stop();
     let in_runtime = |it: &Value| {
         Some((
@@ -127,18 +146,23 @@ fn warm_calls(stage: &Stage, count: usize) {
         .iter()
         .filter_map(in_runtime)
         .collect();
-    let calls = &calls[WARM_UPS..];
-    show("a warm call", calls.iter().map(|it| it.1).collect());
-    show(
-        "  of which ours",
-        calls.iter().map(|(id, took)| took - runtime[id]).collect(),
-    );
-    let share = Spread::of(
-        calls
-            .iter()
-            .map(|(id, took)| 100.0 * (1.0 - runtime[id] / took)),
-    );
-    println!("  {:<26}{:>9.0} %", "  as a share", share.median);
+    for (label, calls) in [
+        ("a warm call", &calls[WARM_UPS..]),
+        ("one to an idle sandbox", &rested),
+    ] {
+        show(label, calls.iter().map(|it| it.1).collect());
+        show(
+            "  of which ours",
+            calls.iter().map(|(id, took)| took - runtime[id]).collect(),
+        );
+        let share = Spread::of(
+            calls
+                .iter()
+                .map(|(id, took)| 100.0 * (1.0 - runtime[id] / took)),
+        );
+        println!("  {:<26}{:>9.0} %", "  as a share", share.median);
+    }
+    show("floor: a dry run", dry_runs);
 }
 
 fn load(stage: &Stage) {

@@ -12,6 +12,7 @@ use jumpjack_tests::{Stage, kernel};
 use serde_json::{Value, json};
 
 use crate::bare_copy;
+use crate::chart::{self, Group};
 use crate::monitors::{Monitors, OURS, Rival};
 use crate::rounds::verdict;
 use crate::stopwatch::{
@@ -35,6 +36,12 @@ pub struct Options {
     /// Also time this kernel that is prepared for fgkaslr; may be repeated
     #[arg(long, value_name = "FILE")]
     kernel: Vec<PathBuf>,
+    /// Draw the cases that have a target into this SVG file
+    #[arg(long, value_name = "FILE", requires = "peer")]
+    chart: Option<PathBuf>,
+    /// What the chart calls each peer, in their order
+    #[arg(long, value_name = "TEXT", requires = "chart")]
+    peer_name: Vec<String>,
 }
 
 /// Where the clock starts, and how many monitors it waits for.
@@ -76,6 +83,9 @@ struct Bench<'a> {
     runs: usize,
     rivals: Vec<Rival>,
     all_met: bool,
+    /// The name of the kernel that is being timed.
+    subject: String,
+    groups: Vec<Group>,
 }
 
 /// Returns whether every target is met.
@@ -100,10 +110,28 @@ pub fn run(options: &Options) -> bool {
             runs: options.runs.get(),
             rivals: options.monitors.rivals(stage),
             all_met: true,
+            subject: String::new(),
+            groups: Vec::new(),
         };
         bench.debian();
         bench.shuffled(&microvm, true);
         (options.kernel.iter()).for_each(|kernel| bench.shuffled(kernel, false));
+        if let Some(path) = &options.chart {
+            let peers = options
+                .monitors
+                .names()
+                .into_iter()
+                .skip(1)
+                .zip(&options.peer_name);
+            for (label, _) in bench.groups.iter_mut().flat_map(|it| &mut it.peers) {
+                let (program, rest) = label.split_at(label.find(',').unwrap_or(label.len()));
+                if let Some((_, name)) = peers.clone().find(|(own, _)| own == program) {
+                    *label = format!("{name}{rest}");
+                }
+            }
+            fs::write(path, chart::draw(&bench.groups))
+                .unwrap_or_else(|error| panic!("{}: {error}", path.display()));
+        }
         bench.all_met
     })
 }
@@ -130,7 +158,8 @@ impl Bench<'_> {
         without_huge_pages.case.huge_pages = false;
         let mut listed = config("vmlinux");
         listed["boot-source"]["relocs_path"] = "relocs".into();
-        println!("\nDebian's cloud kernel 6.12");
+        self.subject = "Debian's cloud kernel 6.12".into();
+        println!("\n{}", self.subject);
         let mut rows = vec![
             prepared(self, Start::Process).within(Some(KASLR_TARGET)),
             Row::new(
@@ -153,10 +182,8 @@ impl Bench<'_> {
         let sites = Kernel::open(path)
             .unwrap_or_else(|error| panic!("{error}"))
             .shuffled_sites();
-        println!(
-            "\n{}, {sites} sites",
-            path.file_name().unwrap_or_default().display()
-        );
+        self.subject = path.file_stem().unwrap_or_default().display().to_string();
+        println!("\n{}, {sites} sites", self.subject);
         let both = |bench: &Self, start, target| {
             let [plain, shuffled] = ["kaslr", "fgkaslr"].map(|mode| bench.ours(mode, FILE, start));
             vec![plain, shuffled.within(has_targets.then_some(target))]
@@ -259,6 +286,15 @@ impl Bench<'_> {
                 "    {label:<28}{wall:.1}\t{share}\t{cpu:>5.1}{}",
                 judged.unwrap_or_default()
             );
+        }
+        let mut bars = (rows.iter().zip(&timings))
+            .map(|(row, timing)| (row.label.clone(), timing.wall.median));
+        if let Some(judged) = rows.iter().position(|row| row.target.is_some()) {
+            self.groups.push(Group {
+                title: format!("{}. {heading}", self.subject),
+                peers: bars.clone().skip(ours).collect(),
+                ours: bars.nth(judged).expect("it is among them"),
+            });
         }
         timings.truncate(ours);
         timings

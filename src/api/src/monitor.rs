@@ -169,11 +169,6 @@ impl Monitor {
                 ([_, true, _], Some(server)) => {
                     server.answer(self.view(), |call| self.take_call(call))?;
                     self.reporter.add_counts(server.take_counts());
-                    // After the answer, so that the client does not wait for it.
-                    if let Phase::Setup(setup) = &mut self.phase {
-                        setup.work_ahead();
-                        (self.options.after_request)();
-                    }
                 }
                 _ => {}
             }
@@ -214,10 +209,18 @@ impl Monitor {
             .deprecated_calls
             .add(call.is_deprecated.into());
         log::debug!("{}", call.name);
+        let is_setting = matches!(call.request, Ok(Request::BeforeBoot(Preparation::Set(_))));
         let answer = call
             .request
             .map_err(Fault::from)
             .and_then(|request| self.handle(request, &call.name));
+        // Not for a config file, after which Landlock needs the process to have one thread.
+        if let Phase::Setup(setup) = &mut self.phase
+            && is_setting
+        {
+            setup.work_ahead();
+            (self.options.after_request)();
+        }
         match (&answer, call.counted_as, latency) {
             (Err(_), Some(counter), _) => self.reporter.count(counter, true),
             (Ok(_), _, Some(name)) => self.reporter.time(name, [call.received, started]),

@@ -235,7 +235,15 @@ impl Loader<'_> {
         });
         // The longest first, so that the threads end together.
         let mut queue: Vec<_> = cut_out.collect();
-        queue.sort_by_key(|(window, _, job)| Reverse(job.rebuilt.map(|_| window.len())));
+        queue.sort_by_cached_key(|(_, _, job)| {
+            let written = all[job.pieces.clone()]
+                .iter()
+                .filter(|it| it.fill != Some(0));
+            Reverse((
+                job.rebuilt.is_some(),
+                written.map(|it| it.offsets.len()).sum::<usize>(),
+            ))
+        });
         // A lone thread takes the text last: the working memory of the tables is then large enough.
         queue.rotate_left(usize::from(threads == 1 && self.shuffle.is_some()));
         let queue = Mutex::new(queue.into_iter());

@@ -5,6 +5,7 @@ mod configuration;
 mod demands;
 mod drive_locks;
 mod endings;
+mod head_start;
 mod http;
 mod metadata;
 mod openapi;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use jumpjack_tests::{Guest, Vm, eventually, payload, with_emulated_host};
+use jumpjack_tests::{Guest, Vm, eventually, names_in, payload, with_emulated_host};
 use serde_json::json;
 
 use crate::page_server::restore_through_server;
@@ -29,6 +29,29 @@ fn a_patched_drive_has_the_new_files_size_and_bytes_also_after_a_snapshot() {
         let checksum = |vm: &Vm| vm.shell.run("/probe receive /dev/vda");
         assert_eq!(checksum(&vm), payload::checksum(LENGTH));
         assert_eq!(checksum(&vm.moved()), payload::checksum(LENGTH));
+    });
+}
+
+#[test]
+fn linux_gets_a_pit_and_hears_of_devices_twice_only_with_words_that_may_need_that() {
+    with_guest(|stage, _| {
+        stage.blank_disk("disk", 1);
+        for (words, is_spared) in [("", true), ("nolapic_timer lapic=notscdeadline", false)] {
+            let vm = Vm::boot(small_guest(stage).arguments(words).drive("disk", json!({})));
+            let pit = format!("kvm-pit/{}\n", vm.monitor.pid());
+            let is_pit = |id: &String| {
+                fs::read_to_string(format!("/proc/{id}/comm")).is_ok_and(|it| it == pit)
+            };
+            assert_eq!(names_in("/proc").iter().any(is_pit), !is_spared, "{words}");
+            assert_eq!(
+                vm.shell.run("dmesg").contains("error -16"),
+                !is_spared,
+                "{words}"
+            );
+            // Its timer goes on in a clone, whichever that is.
+            let script = "usleep 1000; ls /sys/kernel | grep -c slab || cat /sys/block/vda/size";
+            assert_eq!(vm.moved().shell.run(script), "0\n2048");
+        }
     });
 }
 

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use goblin::elf::Elf;
 use jumpjack_rando::prepare::{Facts, OPTIONS, unpack};
-use jumpjack_rando::{BzImage, InputFile};
+use jumpjack_rando::{BzImage, CommandLine, InputFile, Traits};
 use jumpjack_tests::{Stage, debian_kernel, kernel, kernel_of, output_of, programs, seed};
 
 use crate::size;
@@ -202,16 +202,35 @@ fn a_table_that_lacks_a_list_or_a_long_run_of_sites_is_refused() {
 }
 
 #[test]
-fn only_a_kernel_that_older_releases_would_damage_is_in_format_2() {
-    for (path, format) in [(kernel("microvm"), 1), (kernel_of("debug", "7.3"), 2)] {
-        let file = fs::read(path).unwrap();
-        let elf = Elf::parse(&file).unwrap();
-        let mut sections = elf.section_headers.iter();
-        let ours = sections
-            .find(|it| &elf.shdr_strtab[it.sh_name] == ".jumpjack")
-            .unwrap();
-        assert_eq!(file[size(ours.sh_offset) + 8..][..4], [format, 0, 0, 0]);
+fn only_a_kernel_with_symbols_is_trusted_to_do_without_anything() {
+    let traits = |path: &Path| {
+        let traits = Traits::read(&InputFile::open(path).unwrap(), &CommandLine::new(""));
+        [traits.finds_devices_by_acpi, traits.can_do_without_pit]
+    };
+    for path in [kernel("microvm"), kernel_of("debug", "7.3")] {
+        assert_eq!(traits(&path), [true; 2], "{path:?}");
     }
+    Stage::here(|stage| {
+        stage.link(
+            "bzImage",
+            kernel("microvm").with_file_name("arch/x86/boot/bzImage"),
+        );
+        stage.jumpjack(&["kernel", "prepare", "bzImage", "-o", "stripped"]);
+        assert_eq!(traits(&stage.path("stripped")), [false; 2]);
+
+        // The same kernel, but for a word that is built in.
+        let mut bytes = fs::read(kernel("microvm")).unwrap();
+        let word = b"initcall_blacklist=slab";
+        let places: Vec<_> = (0..bytes.len())
+            .filter(|&at| bytes[at..].starts_with(word))
+            .collect();
+        places
+            .iter()
+            .for_each(|&at| bytes[at..at + 7].copy_from_slice(b"noapic "));
+        stage.write("changed", bytes);
+        stage.jumpjack(&["kernel", "prepare", "changed", "-o", "again"]);
+        assert_eq!(traits(&stage.path("again")), [false; 2]);
+    });
 }
 
 #[test]

@@ -44,11 +44,13 @@ pub(super) fn traits(config: &MachineConfig, source: &BootSource) -> Traits {
 }
 
 impl Groundwork {
+    /// Calls `meanwhile` once another core has work, and before this one loads the kernel.
     pub fn lay(
         config: &MachineConfig,
         source: &BootSource,
         traits: Traits,
         spare_cores: usize,
+        meanwhile: impl FnOnce(),
     ) -> Result<Self> {
         let mut memory = FreshMemory::new(config)?;
         let (slots, trace) = (memory.slots(), &config.trace);
@@ -56,6 +58,7 @@ impl Groundwork {
             let create = || trace.time("KVM set-up", || NewVm::for_boot(config, &slots, traits));
             // KVM's set-up may wait, so it hides behind the loading of the kernel.
             let creating = (spare_cores > 0).then(|| spawn_beside(scope, create).ok());
+            meanwhile();
             let started = Instant::now();
             let loaded = boot::load(source, config.memory, &mut memory, 1 + spare_cores, trace);
             (

@@ -131,7 +131,7 @@ impl Work {
                 return None;
             }
             let traits = groundwork::traits(&config, &source);
-            Groundwork::lay(&config, &source, traits, cores).ok()
+            Groundwork::lay(&config, &source, traits, cores, || {}).ok()
         };
         let thread = thread::Builder::new().name("head start".into());
         let thread = thread.spawn(move || wiping_stack(work)).ok()?;

@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use jumpjack_base::spare_cores;
 use jumpjack_error::{Context, Error, Result};
+use jumpjack_rando::Traits;
 
 use super::drive_locks::DriveLocks;
 use super::groundwork::{self, Groundwork, NewVm, join};
-use super::threads::{ThreadPlan, watch_page_server};
+use super::threads::{ThreadPlan, Waiting, watch_page_server};
 use super::{HeadStart, Machine, Parts};
 use crate::arch::boot::{self, Platform};
 use crate::arch::cpu::restore_vcpus;
@@ -73,31 +74,17 @@ impl Machine {
             &devices.console,
             !traits.can_do_without_pit,
         );
-        // Asked before any thread starts, since our own would count as the host's load.
-        let cores = if laid.is_none() { spare_cores() } else { 0 };
-        let lay = || Groundwork::lay(config, source, traits, cores);
-        let (waiting, laid) = match laid {
-            Some(laid) => (plan.spawn(), Ok(laid)),
-            None if plan.len() <= FEW_THREADS || cores == 0 => (plan.spawn(), lay()),
-            None => thread::scope(|scope| {
-                let spawning = thread::Builder::new().spawn_scoped(scope, || plan.spawn());
-                let laid = lay();
-                (
-                    spawning.context(|| "cannot start a thread").and_then(join),
-                    laid,
-                )
-            }),
+        let (laid, waiting) = match laid {
+            Some(laid) => (laid, plan.spawn()?),
+            None => lay_and_spawn(config, source, traits, plan)?,
         };
-        let (
-            Groundwork {
-                new,
-                loaded,
-                load_time,
-                mut memory,
-                ..
-            },
-            waiting,
-        ) = (laid?, waiting?);
+        let Groundwork {
+            new,
+            loaded,
+            load_time,
+            mut memory,
+            ..
+        } = laid;
         for (level, note) in &loaded.notes {
             log::log!(*level, "{note}");
         }
@@ -176,6 +163,32 @@ impl Machine {
             vsock: config.vsock.clone(),
         })
     }
+}
+
+fn lay_and_spawn(
+    config: &MachineConfig,
+    source: &BootSource,
+    traits: Traits,
+    plan: ThreadPlan,
+) -> Result<(Groundwork, Waiting)> {
+    // Asked before any thread starts, since our own would count as the host's load.
+    let cores = spare_cores();
+    if plan.len() <= FEW_THREADS || cores == 0 {
+        let mut waiting = None;
+        let laid = Groundwork::lay(config, source, traits, cores, || {
+            waiting = Some(plan.spawn())
+        })?;
+        return Ok((
+            laid,
+            waiting.expect("groundwork that is laid has called it")?,
+        ));
+    }
+    thread::scope(|scope| {
+        let spawning = thread::Builder::new().spawn_scoped(scope, || plan.spawn());
+        let laid = Groundwork::lay(config, source, traits, cores, || {});
+        let waiting = spawning.context(|| "cannot start a thread").and_then(join);
+        Ok((laid?, waiting?))
+    })
 }
 
 impl<'a> NewDevices<'a> {

@@ -210,10 +210,7 @@ mod tests {
 
         let (memory, mut bytes) = (fresh.share(), vec![1; length + 2]);
         let used = memory.used_pages();
-        assert!(
-            used.runs()
-                .any(|run| run.start <= start && start + length <= run.end)
-        );
+        assert_eq!(used.runs().map(|run| run.len()).sum::<usize>(), length);
         memory.copy_out(start - 1, &mut bytes);
         let mut expected = [&[0][..], &vec![0xcc; length], &[0]].concat();
         expected[6] = 7;

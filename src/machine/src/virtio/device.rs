@@ -29,6 +29,11 @@ pub(crate) trait Device: Any + Send {
     /// Takes a turn: does the work that is waiting. `rings` is empty unless the driver is up.
     fn process(&mut self, rings: &mut [Ring], features: u64) -> Result<(), Violation>;
 
+    /// A bit for each queue on which it ever sets [`Ring::can_wait`].
+    fn patient_queues(&self) -> u32 {
+        0
+    }
+
     /// What brings its next turn, besides a notification from the driver. Asked after each turn.
     fn next_turn(&mut self) -> NextTurn;
 

@@ -33,6 +33,8 @@ pub(crate) struct Ring<'a> {
     budget: u16,
     was_cut_short: bool,
     first_answer: u16,
+    /// Set by the device if the guest is in no hurry for any of this turn's answers.
+    pub can_wait: bool,
 }
 
 impl<'a> Ring<'a> {
@@ -43,6 +45,7 @@ impl<'a> Ring<'a> {
             memory,
             budget: QUEUE_SIZE,
             was_cut_short: false,
+            can_wait: false,
         }
     }
 
@@ -116,6 +119,14 @@ impl<'a> Ring<'a> {
 
     pub fn wants_another_turn(&self) -> bool {
         self.was_cut_short
+    }
+
+    /// How many this turn has given.
+    pub fn answers(&self) -> usize {
+        self.queue
+            .next_used()
+            .wrapping_sub(self.first_answer)
+            .into()
     }
 
     /// Ends the turn. Says whether the driver has asked to be interrupted for one of its answers.

@@ -26,13 +26,6 @@ fn with_many_sites() -> Sample {
     sample
 }
 
-fn section_start(prepared: &[u8]) -> usize {
-    prepared
-        .windows(8)
-        .position(|bytes| bytes == b"JUMPJACK")
-        .unwrap()
-}
-
 #[test]
 fn a_table_cut_in_its_middle_list_is_not_taken_for_one_with_two_lists() {
     let sample = with_many_sites();
@@ -85,27 +78,6 @@ fn the_papers_fgkaslr_table_is_refused_by_name() {
             .kind(),
         ErrorKind::PatchedLinuxTable
     ));
-}
-
-#[test]
-fn a_change_to_any_byte_of_the_prepared_section_is_noticed() {
-    let prepared = Sample::new().prepared();
-    let start = section_start(&prepared);
-    let length =
-        32 + u32::from_le_bytes(prepared[start + 12..start + 16].try_into().unwrap()) as usize;
-    for at in start..start + length {
-        let mut changed = prepared.clone();
-        changed[at] ^= 2;
-        let error = boot(&changed, None).unwrap_err();
-        let is_version = (start + 8..start + 12).contains(&at);
-        assert!(
-            matches!(
-                (error.kind(), is_version),
-                (ErrorKind::BadSection(_), false) | (ErrorKind::NewerSection { .. }, true)
-            ),
-            "{error}"
-        );
-    }
 }
 
 /// Bytes to overwrite, most of them in the headers at either end.

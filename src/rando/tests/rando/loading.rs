@@ -1,5 +1,5 @@
 use jumpjack_rando::sample::Sample;
-use jumpjack_rando::{Mode, SLOT_SIZE};
+use jumpjack_rando::{GuestRam, Layout, Mode, PhysAddr, PhysRange, SLOT_SIZE, Slide};
 
 use crate::{load, open};
 
@@ -79,6 +79,47 @@ fn runs_of_zeros_are_skipped_and_what_lies_around_them_is_not() {
     sample.bytes.extend([1, 2, 3]);
     sample.narrow.push(0x30_0001);
     assert_loads_as(&sample, &slid(&sample));
+}
+
+#[test]
+fn a_huge_page_of_padding_is_left_to_memory_that_can_provide_it() {
+    #[derive(Default)]
+    struct Padding {
+        bytes: Vec<u8>,
+        padded: Vec<PhysRange>,
+        filled: Vec<PhysRange>,
+    }
+    impl GuestRam for Padding {
+        fn bytes_mut(&mut self, range: PhysRange) -> Option<&mut [u8]> {
+            self.bytes = vec![0; (range.end - range.start).try_into().unwrap()];
+            Some(&mut self.bytes)
+        }
+        fn will_fill(&mut self, range: PhysRange) {
+            self.filled.push(range);
+        }
+        fn pad(&mut self, range: PhysRange, byte: u8) -> bool {
+            self.padded.push(range);
+            byte == 0xcc
+        }
+    }
+    // The first huge page has enough code to be filled, and the second has a page of it.
+    let mut sample = Sample::new();
+    sample.bytes.resize(1 << 20, 0x90);
+    sample.bytes.resize(4 << 20, 0xcc);
+    sample.bytes[2 << 20] = 0x90;
+    let mut expected = slid(&sample);
+    assert_loads_as(&sample, &expected);
+
+    let (kernel, mut memory) = (open(&sample.prepared(), None).unwrap(), Padding::default());
+    let layout = Layout::unshuffled(&kernel, Slide(SLIDE), PhysAddr(0)).unwrap();
+    kernel.load(&layout, &mut memory).unwrap();
+    assert_eq!(memory.filled, [PhysAddr(0)..PhysAddr(SLOT_SIZE)]);
+    assert_eq!(
+        memory.padded,
+        [PhysAddr(SLOT_SIZE + 4096)..PhysAddr(2 * SLOT_SIZE)]
+    );
+    expected[(2 << 20) + 4096..].fill(0);
+    assert!(memory.bytes.starts_with(&expected));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The library through its public interface, on small made-up kernels.
 
 mod bad_input;
+mod formats;
 mod layouts;
 mod loading;
 mod preparing;

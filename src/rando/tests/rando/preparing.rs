@@ -98,17 +98,3 @@ fn a_prepared_kernel_can_be_prepared_again() {
         |bytes: &[u8]| crate::load(&crate::open(bytes, None).unwrap(), 2 << 20, 1).unwrap();
     assert!(loaded(&again) == loaded(&Sample::new().prepared()));
 }
-
-#[test]
-fn the_section_is_format_1_as_documented() {
-    let header = [1, 36, 0x1384_20ce, 0, 0, 0xa63a_7ad7];
-    let arrays = [1, 0x1000, 1, 0x1011, 1, 0x1022, 2, 0x2000, 0x10_3000_u32];
-    let words = header.into_iter().chain(arrays).flat_map(u32::to_le_bytes);
-    let section: Vec<u8> = b"JUMPJACK".iter().copied().chain(words).collect();
-    assert!(
-        Sample::new()
-            .prepared()
-            .windows(section.len())
-            .any(|bytes| bytes == section)
-    );
-}

@@ -84,6 +84,7 @@ impl VirtioDevice {
             locked.config_generation,
         ) = (0, 0, 0);
         locked.queues.fill_with(new_queue);
+        locked.held = Default::default();
         locked.device.reset();
         self.interrupt.reset();
         drop(locked);

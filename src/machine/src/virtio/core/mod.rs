@@ -1,6 +1,7 @@
 //! A virtio device with its status, features and queues. It knows no transport.
 
 mod driver;
+mod held;
 mod interrupt;
 mod saved;
 
@@ -8,6 +9,7 @@ use std::any::Any;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 pub(crate) use driver::QueueField;
+use held::Held;
 pub(crate) use interrupt::Interrupt;
 use jumpjack_error::{Error, ErrorKind, Result};
 use virtio_bindings::virtio_config::*;
@@ -47,6 +49,7 @@ struct Locked {
     driver_features: u64,
     config_generation: u32,
     queues: Vec<Queue>,
+    held: Held,
     device: Box<dyn Device>,
     log: LogBudget,
 }
@@ -86,6 +89,7 @@ impl VirtioDevice {
             driver_features: 0,
             config_generation: 0,
             queues: (0..description.queues).map(|_| new_queue()).collect(),
+            held: Held::default(),
             device,
             log: LogBudget::default(),
         });
@@ -166,15 +170,19 @@ impl VirtioDevice {
     pub(super) fn take_turn(&self, host_is_ready: bool) -> NextTurn {
         let mut locked = self.lock();
         let (is_live, features) = (locked.is_live(), locked.driver_features);
-        let Locked { queues, device, .. } = &mut *locked;
+        let Locked {
+            queues,
+            held,
+            device,
+            ..
+        } = &mut *locked;
         if host_is_ready {
             device.on_host_event();
         }
         let live = queues.iter_mut().filter(|_| is_live);
         let mut rings: Vec<_> = live.map(|queue| Ring::new(queue, &self.memory)).collect();
         let result = device.process(&mut rings, features);
-        let to_signal =
-            (rings.iter()).rfold(0, |bits, ring| bits << 1 | u32::from(ring.end_turn()));
+        let to_signal = held.end_turn(&rings);
         if to_signal != 0 {
             self.interrupts.triggers.bump();
             self.interrupt.signal_queues(to_signal);
@@ -185,7 +193,9 @@ impl VirtioDevice {
         if let Err(violation) = result {
             self.stop(&mut locked, violation);
         }
-        locked.device.next_turn()
+        let mut next = locked.device.next_turn();
+        next.deadline = next.deadline.into_iter().chain(locked.held.until).min();
+        next
     }
 
     pub(super) fn finish(&self) {

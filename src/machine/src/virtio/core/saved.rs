@@ -34,6 +34,8 @@ impl VirtioDevice {
         locked.queues = (saved.queues.iter().map(restore_queue)).collect::<Result<_>>()?;
         // Activating gives the device a turn, for a notification that came just before the snapshot.
         if locked.is_live() {
+            let patient = locked.device.patient_queues();
+            locked.held.owe(patient);
             (self.activate(&mut locked)).map_err(|Violation(how)| Error::new(how))?;
         }
         Ok(())

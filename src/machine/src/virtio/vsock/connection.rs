@@ -41,6 +41,8 @@ pub(super) struct Connection {
 
     /// From the guest, not yet taken by the host.
     backlog: VecDeque<u8>,
+    /// Whether the socket's having room is an event. It would be one after each read by the host.
+    watches_room: bool,
     forwarded: Wrapping<u32>,
     /// `forwarded`, as the guest last heard it.
     reported: Wrapping<u32>,
@@ -67,6 +69,7 @@ impl Connection {
             phase: Phase::Calling,
             deadline: Some(Instant::now() + PATIENCE),
             backlog: VecDeque::new(),
+            watches_room: false,
             forwarded: Wrapping(0),
             reported: Wrapping(0),
             report_is_due: false,
@@ -132,6 +135,13 @@ impl Connection {
         if phase == Phase::Resetting && self.backlog.is_empty() {
             let _ = self.stream.shutdown(Shutdown::Both);
         }
+    }
+
+    /// Gives the socket, and whether its room is to be watched, if that has changed.
+    pub fn rewatch(&mut self) -> Option<(&UnixStream, bool)> {
+        let is_needed = !self.backlog.is_empty();
+        (std::mem::replace(&mut self.watches_room, is_needed) != is_needed)
+            .then_some((&self.stream, is_needed))
     }
 
     pub fn on_host_event(&mut self, has_closed: bool) {

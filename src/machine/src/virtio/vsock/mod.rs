@@ -14,7 +14,7 @@ use std::time::Instant;
 use connection::PATIENCE;
 pub(crate) use host::Endpoint;
 use jumpjack_error::Result;
-use packet::Header;
+use packet::{DATA, Header};
 use restoration::Restoration;
 use rustix::event::PollFlags;
 use switch::Switch;
@@ -35,6 +35,9 @@ jumpjack_telemetry::counters! {
 
 pub(crate) const GROUP: &str = "vsock";
 
+const SHORT_MESSAGE: usize = 4096;
+const TRANSMIT_QUEUE: u32 = 1;
+
 pub(crate) struct VsockDevice {
     guest_cid: u64,
     switch: Switch,
@@ -52,6 +55,8 @@ impl VsockDevice {
     }
 
     fn take_from_guest(&mut self, ring: &mut Ring) -> Result<(), Violation> {
+        // The driver only frees a packet that has been sent, so a message need not cost it an interrupt.
+        ring.can_wait = true;
         while let Some(mut request) = ring.next()? {
             let mut header = Header::default();
             request
@@ -62,6 +67,7 @@ impl VsockDevice {
                 .from_driver
                 .take(header.length as usize)
                 .ok_or(Violation("a packet is shorter than it says"))?;
+            ring.can_wait &= header.operation == DATA && payload.len() <= SHORT_MESSAGE;
             self.switch.counters.tx_packets_count.bump();
             self.switch.counters.tx_bytes_count.add(payload.len());
             // A guest may not speak in another's name.
@@ -164,6 +170,10 @@ impl Device for VsockDevice {
             }
             self.switch.poll_host();
         }
+    }
+
+    fn patient_queues(&self) -> u32 {
+        1 << TRANSMIT_QUEUE
     }
 
     fn next_turn(&mut self) -> NextTurn {

@@ -29,6 +29,7 @@ const FIRST_HOST_PORT: u32 = 1 << 30;
 /// Names a socket for as long as the device lives, so that a late event finds nothing.
 type Token = u64;
 const LISTENER: Token = 0;
+const INPUT: EventFlags = EventFlags::IN.union(EventFlags::ET);
 
 pub(super) struct Switch {
     endpoint: Arc<Endpoint>,
@@ -182,6 +183,20 @@ impl Switch {
     fn update<T>(&mut self, token: Token, change: impl FnOnce(&mut Connection) -> T) -> Option<T> {
         let connection = self.connections.get_mut(&token)?;
         let result = change(connection);
+        if let Some((socket, for_room)) = connection.rewatch() {
+            let room = if for_room {
+                EventFlags::OUT
+            } else {
+                EventFlags::empty()
+            };
+            // Changing a watch takes no memory, and so cannot fail.
+            let _ = epoll::modify(
+                &self.events,
+                socket,
+                EventData::new_u64(token),
+                INPUT | room,
+            );
+        }
         for (set, belongs) in [
             (&mut self.with_packets, connection.has_packets()),
             (&mut self.with_deadline, connection.deadline().is_some()),
@@ -265,6 +280,6 @@ fn watch(events: &OwnedFd, socket: &impl AsFd, token: Token) -> io::Result<()> {
         events,
         socket,
         EventData::new_u64(token),
-        EventFlags::IN | EventFlags::OUT | EventFlags::ET,
+        INPUT,
     )?)
 }

@@ -2,6 +2,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tempfile::TempDir;
@@ -136,6 +137,28 @@ fn the_guest_gets_no_more_than_its_credit() {
         &[],
     );
     assert_eq!(lengths(&mut rig), [(DATA, 904), (SHUTDOWN, 0)]);
+}
+
+#[test]
+fn the_interrupt_for_a_short_message_waits_but_is_never_lost() {
+    let mut rig = Rig::new();
+    let _host = rig.connect_to_service();
+    let interrupts = |rig: &Rig| rig.driver.interrupts.load(Ordering::SeqCst);
+    let before = interrupts(&rig);
+
+    rig.send(packet(DATA), b"short");
+    let due = rig.driver.take_turn(false).deadline;
+    // On a busy machine the time may be up already.
+    assert_eq!(interrupts(&rig) - before, usize::from(due.is_none()));
+    std::thread::sleep(due.map_or(Duration::ZERO, |it| it - Instant::now()));
+    assert_eq!(rig.driver.take_turn(false).deadline, None);
+    assert_eq!(interrupts(&rig) - before, 1);
+
+    rig.send(packet(DATA), &[0; SHORT_MESSAGE + 1]);
+    assert_eq!(interrupts(&rig) - before, 2);
+    // Nor can a run of short ones fill the queue.
+    (0..20).for_each(|_| rig.send(packet(DATA), b"short"));
+    assert!((3..22).contains(&(interrupts(&rig) - before)));
 }
 
 #[test]
