@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::num::NonZeroUsize;
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use jumpjack_bench::{END_MARK, MARK};
 use jumpjack_rando::sample::Sample;
@@ -13,22 +13,29 @@ use serde_json::json;
 use crate::host::{Clock, GUEST_PROGRAM, in_memory, with_guests};
 use crate::monitors::{Monitors, listening};
 use crate::rounds::{Spread, interleave, verdict};
-use crate::stopwatch::{MEMORY_MIB, SOCKET, WARM_UPS};
+use crate::stopwatch::{MEMORY_MIB, SOCKET};
 use crate::watch;
 
 /// As a share of the fastest peer's time.
 const TARGET: f64 = 1.0;
-/// Writes the mark to the serial port, counts down from 65,536, and starts again.
+/// What a guest has pending at its snapshot changes the time by a tenth.
+const SNAPSHOTS: usize = 5;
+/// For the work that Linux puts off until after its boot.
+const SETTLING: Duration = Duration::from_secs(2);
+/// Writes the mark to the serial port, counts down from 16, and starts again.
 const MARKING: [u8; 18] = [
-    0x66, 0xba, 0xf8, 0x03, 0xb0, MARK, 0xee, 0xb9, 0, 0, 1, 0, 0xff, 0xc9, 0x75, 0xfc, 0xeb, 0xf4,
+    0x66, 0xba, 0xf8, 0x03, 0xb0, MARK, 0xee, 0xb9, 16, 0, 0, 0, 0xff, 0xc9, 0x75, 0xfc, 0xeb, 0xf4,
 ];
+
+/// Until the load has been answered, and until the guest has answered.
+type Times = [Duration; 2];
 
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
     monitors: Monitors,
-    /// Timed restores of Linux on each monitor; the small guest has five times as many
-    #[arg(long, value_name = "N", default_value = "20")]
+    /// Timed restores of each of five snapshots
+    #[arg(long, value_name = "N", default_value = "10")]
     runs: NonZeroUsize,
 }
 
@@ -41,10 +48,8 @@ pub fn run(options: &Options) -> bool {
             println!("\nA guest of a few instructions prints its next byte, native");
             stage.write("kernel", Sample::with_code(&MARKING).elf());
             let guest = Guest::new(stage, "kernel");
-            names
-                .iter()
-                .for_each(|name| save(stage, name, &guest, "\x01"));
-            report(&names, 5 * runs, |name| restore_small(stage, name))
+            let save = |name: &str| save(stage, name, &guest, "\x01", Duration::ZERO);
+            report(&names, runs, save, |name| restore_small(stage, name))
         });
     let set_up = |stage: &Stage| options.monitors.put_on(stage);
     small_is_met
@@ -55,22 +60,34 @@ pub fn run(options: &Options) -> bool {
             let guest = Guest::new(stage, "microvm").arguments("nokaslr");
             let guest = guest.with("vsock", json!({"guest_cid": 3, "uds_path": "vsock"}));
             let guest = guest.script_with(&format!("/{GUEST_PROGRAM} answer"), &[GUEST_PROGRAM]);
-            names
-                .iter()
-                .for_each(|name| save(stage, name, &guest, "listening=yes"));
-            report(&names, runs, |name| restore_linux(stage, name))
+            let save = |name: &str| save(stage, name, &guest, "listening=yes", SETTLING);
+            report(&names, runs, save, |name| restore_linux(stage, name))
         })
 }
 
-fn report(names: &[String], runs: usize, restore: impl Fn(&str) -> f64) -> bool {
+fn report(
+    names: &[String],
+    runs: usize,
+    save: impl Fn(&str),
+    restore: impl Fn(&str) -> Times,
+) -> bool {
     println!(
-        "From process start, with {MEMORY_MIB} MiB in a file on a tmpfs, in ms: median (quartiles) of {runs} runs"
+        "From process start, with {MEMORY_MIB} MiB in a file on a tmpfs, in ms: median (quartiles) of {runs} runs of each of {SNAPSHOTS} snapshots"
     );
-    let times = interleave(names, WARM_UPS, runs, |name, _| restore(name));
-    let times: Vec<_> = times.into_iter().map(Spread::of).collect();
-    for (name, time) in names.iter().zip(&times) {
-        println!("  {name:<8}{time:.1}");
+    let mut times = vec![Vec::new(); names.len()];
+    for _ in 0..SNAPSHOTS {
+        names.iter().for_each(|name| save(name));
+        let more = interleave(names, 1, runs, |name, _| restore(name));
+        (times.iter_mut().zip(more)).for_each(|(times, more)| times.extend(more));
     }
+    let spread = |times: &[Times], part: usize| {
+        Spread::of(times.iter().map(|it| it[part].as_secs_f64() * 1e3))
+    };
+    for (name, times) in names.iter().zip(&times) {
+        let (all, loaded) = (spread(times, 1), spread(times, 0).median);
+        println!("  {name:<8}{all:.1}, of which {loaded:.1} until the API has answered");
+    }
+    let times: Vec<_> = times.iter().map(|times| spread(times, 1)).collect();
     let fastest = times[1..].iter().map(|it| it.median).min_by(f64::total_cmp);
     fastest
         .map(|fastest| times[0].median / fastest)
@@ -83,13 +100,20 @@ fn report(names: &[String], runs: usize, restore: impl Fn(&str) -> f64) -> bool 
         })
 }
 
-/// Each monitor takes a snapshot of its own, once the guest has printed `sign`.
-fn save(stage: &Stage, monitor: &str, guest: &Guest, sign: &str) {
-    let _ = std::fs::remove_file(stage.path("vsock"));
+/// Each monitor takes a snapshot of its own, `wait` after the guest has printed `sign`.
+fn save(stage: &Stage, monitor: &str, guest: &Guest, sign: &str, wait: Duration) {
+    for name in [
+        "vsock".into(),
+        format!("{monitor}.state"),
+        format!("{monitor}.memory"),
+    ] {
+        let _ = std::fs::remove_file(stage.path(&name));
+    }
     let (mut running, api) = listening(stage, monitor, "parent");
     api.configure(&guest.config);
     api.action("InstanceStart").done();
     running.wait_for(sign);
+    std::thread::sleep(wait);
     api.pause();
     let files = json!({"snapshot_path": format!("{monitor}.state"), "mem_file_path": format!("{monitor}.memory")});
     api.put("/snapshot/create", files).done();
@@ -101,30 +125,34 @@ fn load(api: &Api, monitor: &str) {
     api.put("/snapshot/load", request).done();
 }
 
-fn restore_small(stage: &Stage, monitor: &str) -> f64 {
+fn restore_small(stage: &Stage, monitor: &str) -> Times {
     let socket = stage.path(SOCKET);
     let _ = std::fs::remove_file(&socket);
     let mut command = Command::new(stage.path(monitor));
     command
         .args(["--api-sock", SOCKET])
         .current_dir(stage.folder());
+    let (started, mut loaded) = (Instant::now(), Duration::ZERO);
     let watched = watch::after(MARK, &mut command, PATIENCE, |child| {
         watch::connect(&socket, child).inspect(|_| load(&Api::at(&socket), monitor));
+        loaded = started.elapsed();
         None
     });
-    (watched
-        .unwrap_or_else(|error| panic!("{monitor}: {error}"))
-        .took)
-        .as_secs_f64()
-        * 1e3
+    [
+        loaded,
+        watched
+            .unwrap_or_else(|error| panic!("{monitor}: {error}"))
+            .took,
+    ]
 }
 
-fn restore_linux(stage: &Stage, monitor: &str) -> f64 {
+fn restore_linux(stage: &Stage, monitor: &str) -> Times {
     let vsock = stage.path("vsock");
     let _ = std::fs::remove_file(&vsock);
     let started = Instant::now();
     let (mut running, api) = listening(stage, monitor, "clone");
     load(&api, monitor);
+    let loaded = started.elapsed();
     // A restored guest drops its connections, and under some monitors one that comes too soon as well.
     while let Some(mut stream) = watch::connect(&vsock, &mut running.child) {
         let mut answer = Vec::new();
@@ -134,7 +162,7 @@ fn restore_linux(stage: &Stage, monitor: &str) -> f64 {
             })
             .and_then(|()| BufReader::new(&stream).read_until(END_MARK, &mut answer));
         if asked.is_ok() && answer.ends_with(&[END_MARK]) {
-            return started.elapsed().as_secs_f64() * 1e3;
+            return [loaded, started.elapsed()];
         }
         if started.elapsed() > PATIENCE {
             break;

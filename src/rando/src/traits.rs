@@ -6,17 +6,20 @@ use crate::section::Section;
 use crate::{CommandLine, InputFile};
 
 /// A word that holds one of these may change how Linux finds its devices and its timers.
-const PLATFORM_WORDS: [&str; 10] = [
+const PLATFORM_WORDS: [&str; 13] = [
     "acpi",
     "apic",
     "bootconfig",
     "clock",
     "cpuid",
     "cpus",
+    "irq",
     "nopv",
     "nosmp",
+    "pnp",
     "timer",
     "tsc",
+    "virtio_mmio",
 ];
 
 /// What `prepare` has read from a kernel's symbols. Whatever is in doubt is false.
@@ -27,6 +30,8 @@ pub struct Traits {
     pub finds_devices_by_acpi: bool,
     /// It needs no PIT if CPUID shows kvm-clock, a TSC deadline timer and ARAT.
     pub can_do_without_pit: bool,
+    /// Where it has both of those, it also finds every interrupt under hardware-reduced ACPI.
+    pub takes_reduced_acpi: bool,
 }
 
 impl Traits {
@@ -47,12 +52,15 @@ impl Traits {
         Self {
             finds_devices_by_acpi: bits & 1 != 0,
             can_do_without_pit: bits & 2 != 0,
+            takes_reduced_acpi: bits & 4 != 0,
         }
     }
 
     #[cfg(feature = "prepare")]
     pub(crate) fn to_word(self) -> u32 {
-        u32::from(self.finds_devices_by_acpi) | u32::from(self.can_do_without_pit) << 1
+        u32::from(self.finds_devices_by_acpi)
+            | u32::from(self.can_do_without_pit) << 1
+            | u32::from(self.takes_reduced_acpi) << 2
     }
 
     /// Those that still hold with the words of `line`.
@@ -72,7 +80,7 @@ mod tests {
 
     #[test]
     fn a_word_that_may_need_the_old_platform_brings_it_back() {
-        let all = Traits::from_word(3);
+        let all = Traits::from_word(7);
         let under = |line| all.under(&CommandLine::new(line));
         assert_eq!(under("console=ttyS0 pci=off noreplace-smp -- noapic"), all);
         for word in [
@@ -84,6 +92,7 @@ mod tests {
             "no-kvmclock",
             "clearcpuid=arat",
             "maxcpus=0",
+            "i8042.nopnp",
             "initcall_blacklist=acpi_init",
         ] {
             assert_eq!(under(word), Traits::default(), "{word}");

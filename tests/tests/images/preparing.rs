@@ -205,10 +205,14 @@ fn a_table_that_lacks_a_list_or_a_long_run_of_sites_is_refused() {
 fn only_a_kernel_with_symbols_is_trusted_to_do_without_anything() {
     let traits = |path: &Path| {
         let traits = Traits::read(&InputFile::open(path).unwrap(), &CommandLine::new(""));
-        [traits.finds_devices_by_acpi, traits.can_do_without_pit]
+        [
+            traits.finds_devices_by_acpi,
+            traits.can_do_without_pit,
+            traits.takes_reduced_acpi,
+        ]
     };
     for path in [kernel("microvm"), kernel_of("debug", "7.3")] {
-        assert_eq!(traits(&path), [true; 2], "{path:?}");
+        assert_eq!(traits(&path), [true; 3], "{path:?}");
     }
     Stage::here(|stage| {
         stage.link(
@@ -216,7 +220,7 @@ fn only_a_kernel_with_symbols_is_trusted_to_do_without_anything() {
             kernel("microvm").with_file_name("arch/x86/boot/bzImage"),
         );
         stage.jumpjack(&["kernel", "prepare", "bzImage", "-o", "stripped"]);
-        assert_eq!(traits(&stage.path("stripped")), [false; 2]);
+        assert_eq!(traits(&stage.path("stripped")), [false; 3]);
 
         // The same kernel, but for a word that is built in.
         let mut bytes = fs::read(kernel("microvm")).unwrap();
@@ -229,7 +233,7 @@ fn only_a_kernel_with_symbols_is_trusted_to_do_without_anything() {
             .for_each(|&at| bytes[at..at + 7].copy_from_slice(b"noapic "));
         stage.write("changed", bytes);
         stage.jumpjack(&["kernel", "prepare", "changed", "-o", "again"]);
-        assert_eq!(traits(&stage.path("again")), [false; 2]);
+        assert_eq!(traits(&stage.path("again")), [false; 3]);
     });
 }
 

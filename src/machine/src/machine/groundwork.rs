@@ -48,7 +48,7 @@ impl Groundwork {
     pub fn lay(
         config: &MachineConfig,
         source: &BootSource,
-        traits: Traits,
+        mut traits: Traits,
         spare_cores: usize,
         meanwhile: impl FnOnce(),
     ) -> Result<Self> {
@@ -67,11 +67,12 @@ impl Groundwork {
                 creating.flatten().map_or_else(create, join),
             )
         });
-        let (mut loaded, (new, has_rdrand)) = (loaded?, created?);
-        if loaded.mode > Mode::None && !has_rdrand {
+        let (mut loaded, (new, model)) = (loaded?, created?);
+        if loaded.mode > Mode::None && !model.has_rdrand() {
             let note = "the guest has no RDRAND, so its direct map, vmalloc area and modules are only weakly randomized";
             loaded.notes.push((log::Level::Warn, note.into()));
         }
+        traits.can_do_without_pit &= model.replaces_pit();
         new.vcpus[0].enter_kernel(loaded.entry, loaded.protocol)?;
         Ok(Self {
             new,
@@ -84,12 +85,11 @@ impl Groundwork {
 }
 
 impl NewVm {
-    /// Also says whether the guest has RDRAND.
     fn for_boot(
         config: &MachineConfig,
         slots: &[kvm_userspace_memory_region],
         traits: Traits,
-    ) -> Result<(Self, bool)> {
+    ) -> Result<(Self, CpuModel)> {
         let kvm = kvm::open()?;
         let vm = vm::create(&kvm, slots)?;
         config.cpu_template.check_capabilities(&kvm)?;
@@ -104,6 +104,6 @@ impl NewVm {
         let vcpus = (0..config.topology.vcpus)
             .map(create)
             .collect::<Result<_>>()?;
-        Ok((Self { kvm, vm, vcpus }, model.has_rdrand()))
+        Ok((Self { kvm, vm, vcpus }, model))
     }
 }

@@ -83,7 +83,7 @@ impl Machine {
             loaded,
             load_time,
             mut memory,
-            ..
+            traits,
         } = laid;
         for (level, note) in &loaded.notes {
             log::log!(*level, "{note}");

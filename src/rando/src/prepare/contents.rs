@@ -116,6 +116,10 @@ fn traits(kernel: &Vmlinux) -> Traits {
         // Linux's ACPI interpreter does not start without PCI support.
         finds_devices_by_acpi: has(&["virtio_mmio_acpi_match", "pci_arch_init"]),
         can_do_without_pit: has(&["apic_needs_pit", "kvmclock_init", "acpi_boot_init"]),
+        // There are no ISA interrupts then, and a kernel with EFI would reboot through that.
+        takes_reduced_acpi: has(&["acpi_ged_irq_handler", "serial_pnp_probe"])
+            && has(&["i8042_init"]) == has(&["i8042_pnp_kbd_probe"])
+            && !has(&["efi_reboot_required"]),
     };
     traits.under(&CommandLine::new(String::from_utf8_lossy(
         built_in.unwrap_or_default(),

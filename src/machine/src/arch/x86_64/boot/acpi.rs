@@ -1,13 +1,14 @@
 //! The ACPI tables.
 //!
-//! They describe a full machine, not a hardware-reduced one. Linux sets up no ISA interrupts on a
-//! reduced one, so a kernel with ACPI but without PCI, whose interpreter never starts, would lose
-//! its console and the devices on its command line.
+//! They describe a hardware-reduced machine only to a kernel that is known to take one, which saves its
+//! boot 400 exits. Linux sets up no ISA interrupts on such a machine, so a kernel with ACPI but without
+//! PCI, whose interpreter never starts, would lose its console and the devices on its command line.
 
 use acpi_tables::Aml;
 use acpi_tables::aml::{
-    Device, EISAName, IO, Interrupt, Memory32Fixed, Method, Name, Notify, Package, Path,
-    ResourceTemplate,
+    Device, EISAName, Field, FieldAccessType, FieldEntry, FieldLockRule, FieldUpdateRule, IO,
+    Interrupt, Memory32Fixed, Method, Name, Notify, OpRegion, OpRegionSpace, Package, Path,
+    ResourceTemplate, Store,
 };
 use acpi_tables::facs::FACS;
 use acpi_tables::fadt::{FADTBuilder, Flags};
@@ -34,6 +35,13 @@ const HAS_8042: u16 = 1 << 1;
 const NO_VGA: u16 = 1 << 2;
 const NO_CMOS_CLOCK: u16 = 1 << 5;
 
+impl Platform {
+    fn is_reduced(&self) -> bool {
+        let traits = self.traits;
+        traits.takes_reduced_acpi && traits.finds_devices_by_acpi && traits.can_do_without_pit
+    }
+}
+
 pub(super) fn write(platform: &Platform, memory: &mut FreshMemory) {
     let mut next = ACPI_TABLES + ALIGNMENT;
     let mut place = |table: &dyn Aml| {
@@ -44,7 +52,7 @@ pub(super) fn write(platform: &Platform, memory: &mut FreshMemory) {
     };
     let (dsdt, facs) = (place(&dsdt(platform)), place(&FACS::new()));
     let mut xsdt = XSDT::new(OEM, OEM_TABLE, 1);
-    xsdt.add_entry(place(&fadt(dsdt, facs)));
+    xsdt.add_entry(place(&fadt(dsdt, facs, platform.is_reduced())));
     xsdt.add_entry(place(&madt(platform.topology)));
     let rsdp = Rsdp::new(OEM, place(&xsdt));
     memory.write(ACPI_TABLES, &encode(&rsdp));
@@ -56,7 +64,7 @@ fn encode(item: &dyn Aml) -> Vec<u8> {
     bytes
 }
 
-fn fadt(dsdt: u64, facs: u64) -> impl Aml {
+fn fadt(dsdt: u64, facs: u64, is_reduced: bool) -> impl Aml {
     // The two button flags say that there are no fixed buttons.
     let mut fadt = FADTBuilder::new(OEM, OEM_TABLE, 1)
         .dsdt_64(dsdt)
@@ -65,17 +73,26 @@ fn fadt(dsdt: u64, facs: u64) -> impl Aml {
         .flag(Flags::PwrButton)
         .flag(Flags::SlpButton)
         .flag(Flags::ResetRegSup);
-    fadt.sci_int = u16::from(generation::IRQ).into();
-    (fadt.gpe0_blk, fadt.gpe0_blk_len) = (u32::from(generation::STATUS_PORT).into(), 2);
-    (fadt.pm1a_evt_blk, fadt.pm1_evt_len) = (u32::from(power::STATUS_PORT).into(), 4);
-    (fadt.pm1a_cnt_blk, fadt.pm1_cnt_len) = (u32::from(power::CONTROL_PORT).into(), 2);
-    fadt.reset_reg = GAS::new(
-        AddressSpace::SystemIo,
-        8,
-        0,
-        AccessSize::ByteAccess,
-        i8042::COMMAND_PORT.into(),
-    );
+    let byte_at = |port: u16| {
+        GAS::new(
+            AddressSpace::SystemIo,
+            8,
+            0,
+            AccessSize::ByteAccess,
+            port.into(),
+        )
+    };
+    if is_reduced {
+        fadt = fadt.flag(Flags::HwReducedAcpi);
+        fadt.sleep_status_reg = byte_at(power::SLEEP_STATUS_PORT);
+        fadt.sleep_control_reg = byte_at(power::SLEEP_CONTROL_PORT);
+    } else {
+        fadt.sci_int = u16::from(generation::IRQ).into();
+        (fadt.gpe0_blk, fadt.gpe0_blk_len) = (u32::from(generation::STATUS_PORT).into(), 2);
+        (fadt.pm1a_evt_blk, fadt.pm1_evt_len) = (u32::from(power::STATUS_PORT).into(), 4);
+        (fadt.pm1a_cnt_blk, fadt.pm1_cnt_len) = (u32::from(power::CONTROL_PORT).into(), 2);
+    }
+    fadt.reset_reg = byte_at(i8042::COMMAND_PORT);
     fadt.reset_value = i8042::RESET;
     fadt.iapc_boot_arch = (HAS_8042 | NO_VGA | NO_CMOS_CLOCK).into();
     fadt.finalize()
@@ -116,7 +133,7 @@ fn dsdt(platform: &Platform) -> impl Aml {
             ],
         ),
         device("PANC", &"QEMU0001", 0, vec![&ports(pvpanic::PORT, 1)]),
-        generation_counter(),
+        generation_counter(platform.is_reduced()),
         encode(&Name::new(
             "_S5_".into(),
             &Package::new(vec![&power::SOFT_OFF, &power::SOFT_OFF]),
@@ -138,7 +155,7 @@ fn dsdt(platform: &Platform) -> impl Aml {
 }
 
 /// Linux looks for the first id or the second, depending on its version.
-fn generation_counter() -> Vec<u8> {
+fn generation_counter(is_reduced: bool) -> Vec<u8> {
     const PATH: &str = "\\_SB_.VGEN";
     const CHANGED: u8 = 0x80;
     let (low, high) = (to_u32(GENERATION_ID.0), 0_u32);
@@ -150,13 +167,47 @@ fn generation_counter() -> Vec<u8> {
             &Name::new("ADDR".into(), &Package::new(vec![&low, &high])),
         ],
     ));
-    let on_event = encode(&Method::new(
-        "\\_GPE._E00".into(),
-        0,
-        false,
-        vec![&Notify::new(&Path::new(PATH), &CHANGED)],
-    ));
+    let path = Path::new(PATH);
+    let notify = Notify::new(&path, &CHANGED);
+    let on_event = match is_reduced {
+        true => event_device(&notify),
+        false => encode(&Method::new("\\_GPE._E00".into(), 0, false, vec![&notify])),
+    };
     [counter, on_event].concat()
+}
+
+/// Takes the general-purpose event through the same two registers, so a snapshot is the same either way.
+fn event_device(handler: &dyn Aml) -> Vec<u8> {
+    let (status, enable) = (Path::new("STS_"), Path::new("EN__"));
+    let level = Interrupt::new(true, false, false, false, generation::IRQ.into());
+    let fields = [*b"STS_", *b"EN__"].map(|name| FieldEntry::Named(name, 8));
+    encode(&Device::new(
+        "\\_SB_.GED0".into(),
+        vec![
+            &Name::new("_HID".into(), &"ACPI0013"),
+            &Name::new("_CRS".into(), &ResourceTemplate::new(vec![&level])),
+            &OpRegion::new(
+                "REGS".into(),
+                OpRegionSpace::SystemIO,
+                &generation::STATUS_PORT,
+                &2_u8,
+            ),
+            &Field::new(
+                "REGS".into(),
+                FieldAccessType::Byte,
+                FieldLockRule::NoLock,
+                FieldUpdateRule::WriteAsZeroes,
+                fields.into(),
+            ),
+            &Method::new("_INI".into(), 0, false, vec![&Store::new(&enable, &1_u8)]),
+            &Method::new(
+                "_EVT".into(),
+                1,
+                false,
+                vec![&Store::new(&status, &1_u8), handler],
+            ),
+        ],
+    ))
 }
 
 fn device(name: &str, hardware_id: &dyn Aml, number: u8, resources: Vec<&dyn Aml>) -> Vec<u8> {

@@ -14,7 +14,7 @@ pub(crate) const STATUS_PORT: u16 = 0x608;
 pub(crate) const ENABLE_PORT: u16 = 0x609;
 /// ACPI's line. It takes that of the absent second serial port.
 pub(crate) const IRQ: u8 = 3;
-/// Event 0, which the DSDT handles in `_E00`.
+/// Event 0, which the DSDT handles in `_E00`, or under hardware-reduced ACPI in an event device.
 const NEW_GENERATION: u8 = 1;
 
 pub(crate) struct Generation {

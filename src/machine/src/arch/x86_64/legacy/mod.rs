@@ -33,7 +33,7 @@ const PORTS: [(&str, RangeInclusive<u16>); 6] = [
     ("markers", MARKER_PORT..=MARKER_PORT),
     ("serial", serial::FIRST_PORT..=serial::LAST_PORT),
     ("pvpanic", pvpanic::PORT..=pvpanic::PORT),
-    ("power", power::STATUS_PORT..=power::CONTROL_PORT),
+    ("power", power::STATUS_PORT..=power::SLEEP_CONTROL_PORT),
     ("vmgenid", generation::STATUS_PORT..=generation::ENABLE_PORT),
 ];
 
@@ -153,6 +153,10 @@ impl BusDevice for PortRange {
             }
             (power::STATUS_PORT..=power::CONTROL_PORT, &[low, high]) => {
                 exit = lock(&devices.power).write(port, u16::from_le_bytes([low, high]))
+            }
+            (power::SLEEP_CONTROL_PORT, &[high]) => {
+                exit =
+                    lock(&devices.power).write(power::CONTROL_PORT, u16::from_le_bytes([0, high]))
             }
             (generation::STATUS_PORT | generation::ENABLE_PORT, &[value]) => {
                 lock(&devices.generation).write(port, value)

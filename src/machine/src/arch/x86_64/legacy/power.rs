@@ -1,10 +1,13 @@
-//! ACPI's PM1 registers: just enough to turn the power off.
+//! ACPI's PM1 and sleep registers: just enough to turn the power off.
 
 use crate::Exit;
 
 pub(crate) const STATUS_PORT: u16 = 0x600;
 const ENABLE_PORT: u16 = 0x602;
 pub(crate) const CONTROL_PORT: u16 = 0x604;
+/// The sleep registers of hardware-reduced ACPI have the bits of the upper bytes of those.
+pub(crate) const SLEEP_STATUS_PORT: u16 = STATUS_PORT + 1;
+pub(crate) const SLEEP_CONTROL_PORT: u16 = CONTROL_PORT + 1;
 /// The sleep type of S5.
 pub(crate) const SOFT_OFF: u8 = 5;
 
