@@ -1,6 +1,6 @@
 //! Block, net and vsock throughput, against the peer's.
 
-use std::num::{NonZeroU32, NonZeroUsize};
+use std::num::{NonZeroU8, NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
 use clap::ValueEnum;
@@ -22,8 +22,11 @@ const WARM_UPS: usize = 1;
 pub struct Options {
     #[command(flatten)]
     monitors: Monitors,
-    /// Transfers of each case on each monitor
-    #[arg(long, value_name = "N", default_value = "9")]
+    /// Guests to boot on each monitor, one after another; one boot differs from the next by some percent
+    #[arg(long, value_name = "N", default_value = "3")]
+    boots: NonZeroU8,
+    /// Transfers of each case in each guest
+    #[arg(long, value_name = "N", default_value = "3")]
     rounds: NonZeroUsize,
     /// The length of a transfer [default: 500, or 10 where the clock counts instructions]
     #[arg(long, value_name = "N")]
@@ -77,13 +80,11 @@ impl Options {
         };
         let names: Vec<_> = contenders.iter().map(|it| it.0).collect();
         println!(
-            "\nThroughput, {host}, in MB/s: median (quartiles) of {rounds} rounds of {milliseconds} ms"
+            "\nThroughput, {host}, in MB/s: median (quartiles) of {rounds} rounds of {milliseconds} ms in each of {} boots",
+            self.boots
         );
         println!("1 vCPU, 256 MiB, the microvm kernel unrandomized");
 
-        let mut guests: Vec<_> = (contenders.iter().zip(0..))
-            .map(|(&(_, monitor, setup), number)| Workload::boot(stage, monitor, number, setup))
-            .collect();
         let is_chosen = |flow: &Flow| match self.nbd {
             true => *flow == Flow::BlockRead,
             false => self.cases.is_empty() || self.cases.contains(flow),
@@ -93,15 +94,27 @@ impl Options {
             .copied()
             .filter(is_chosen)
             .collect();
-        let results = interleave(&flows, WARM_UPS, rounds, |&flow, round| {
-            // Neither monitor is always the one that follows another kind of work.
-            let mut rates = vec![0.0; guests.len()];
-            for turn in round..round + guests.len() {
-                let index = turn % guests.len();
-                rates[index] = guests[index].carry_out(Order { flow, duration });
-            }
-            rates
-        });
+        let (mut results, mut numbers) = (vec![Vec::new(); flows.len()], 0..=u8::MAX);
+        for _ in 0..self.boots.get() {
+            let mut guests: Vec<_> = (contenders.iter())
+                .map(|&(_, monitor, setup)| {
+                    let number = numbers
+                        .next()
+                        .expect("at most 256 guests have a network each");
+                    Workload::boot(stage, monitor, number, setup)
+                })
+                .collect();
+            let more = interleave(&flows, WARM_UPS, rounds, |&flow, round| {
+                // Neither monitor is always the one that follows another kind of work.
+                let mut rates = vec![0.0; guests.len()];
+                for turn in round..round + guests.len() {
+                    let index = turn % guests.len();
+                    rates[index] = guests[index].carry_out(Order { flow, duration });
+                }
+                rates
+            });
+            (results.iter_mut().zip(more)).for_each(|(results, more)| results.extend(more));
+        }
 
         let columns: String = names.iter().map(|name| format!("{name:<26}")).collect();
         let last = if names.len() > 1 {

@@ -136,9 +136,13 @@ pub(crate) fn has_only_readers(file: &File) -> bool {
         && try_lease(file, F_RDLCK).is_ok()
 }
 
-/// Whether Linux tells that `file` is open or mapped for writing somewhere.
-pub(crate) fn has_writers(file: &File) -> bool {
-    try_lease(file, F_RDLCK).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+/// False only if Linux tells that `file` is nowhere open or mapped for writing. Where it does not tell,
+/// a file that nobody has the right to write will do.
+pub(crate) fn may_have_writers(file: &File) -> bool {
+    try_lease(file, F_RDLCK).is_err_and(|error| {
+        error.kind() == io::ErrorKind::WouldBlock
+            || !file.metadata().is_ok_and(|it| it.permissions().readonly())
+    })
 }
 
 fn try_lease(file: &File, kind: c_int) -> io::Result<()> {

@@ -12,7 +12,7 @@ use crate::buffer::{Buffer, Scratch};
 use crate::error::{ErrorKind, Result};
 use crate::file::Source;
 use crate::image::Image;
-use crate::pieces::{MAX_NUDGE, PIECE, Piece};
+use crate::pieces::{MAX_NUDGE, MAX_RUNS, PIECE, Piece};
 use crate::section::{Part, Section};
 use crate::shuffle::Site;
 use crate::sites::Sites;
@@ -87,6 +87,10 @@ impl Index {
         body: Range<u64>,
         image: &Image,
     ) -> Option<(Self, Vec<Piece>)> {
+        // The most that `pieces::cut` makes, with two cuts for each table.
+        if entries.len() > image.size / PIECE + 2 * MAX_RUNS + image.segments.len() + 32 {
+            return None;
+        }
         let (mut placed, mut pieces) = (Vec::new(), Vec::new());
         let (mut entries, mut position) = (entries.iter(), body.start);
         for segment in &image.segments {

@@ -43,6 +43,22 @@ fn a_seed_from_the_api_or_a_file_is_gone_from_memory_once_the_guest_runs() {
         monitor.api.get("/").ok();
         assert_gone(monitor.pid());
 
+        // Work that was done ahead, and then thrown away.
+        let mut monitor = guest().configure();
+        for size in [32, 48] {
+            std::thread::sleep(std::time::Duration::from_millis(50));
+            monitor
+                .api
+                .patch("/machine-config", serde_json::json!({"mem_size_mib": size}))
+                .done();
+        }
+        monitor.api.action("InstanceStart").done();
+        tiny_guest::count(&mut monitor);
+        let has_swept = || monitor.threads().iter().all(|it| it.1 != "sweeper");
+        jumpjack_tests::eventually("the other VMs are closed", || has_swept().then_some(()));
+        monitor.api.get("/").ok();
+        assert_gone(monitor.pid());
+
         stage.write("vm.json", guest().config.to_string());
         let monitor = jumpjack_tests::Monitor::start(stage, &["--config-file", "vm.json"]);
         monitor.api.get("/").ok();

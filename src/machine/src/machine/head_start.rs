@@ -18,7 +18,7 @@ use rustix::time::{ClockId, clock_gettime};
 use super::ThreadKind;
 use super::groundwork::{self, Groundwork};
 use super::threads::spawn_confined;
-use crate::file_lock::{FileId, has_writers};
+use crate::file_lock::{FileId, may_have_writers};
 use crate::{BootSource, CpuTemplate, HugePages, MachineConfig, MemoryMap, Topology};
 
 /// Work done ahead for [`Machine::start_from`](crate::Machine::start_from). It serves one start at most.
@@ -33,7 +33,8 @@ struct Work {
     inputs: Inputs,
     /// A message says that the start has come. Hanging up says that it never will.
     hurry: Sender<()>,
-    thread: JoinHandle<Option<Groundwork>>,
+    /// What holds a secret goes to a thread and comes back in a box: the top of a stack is never wiped.
+    thread: JoinHandle<Option<Box<Groundwork>>>,
 }
 
 /// All that groundwork depends on.
@@ -78,16 +79,29 @@ impl HeadStart {
             return self.discard(config).map(|()| None);
         };
         let _ = work.hurry.send(());
-        Ok(work.finish())
+        let laid = work.finish();
+        if laid.is_none() {
+            config.trace.forget_phases();
+        }
+        Ok(laid.map(|laid| *laid))
     }
 
     fn discard(&mut self, config: &MachineConfig) -> Result<()> {
-        let Some(stale) = self.work.take().and_then(Work::finish) else {
+        let Some(stale) = self.work.take().map(Work::finish) else {
             return Ok(());
         };
         config.trace.forget_phases();
+        let Some(stale) = stale else { return Ok(()) };
         self.sweeper.take().map(JoinHandle::join);
-        let sweep = move || wiping_stack(|| drop(stale));
+        // The layout goes now, since closing the VM may outlast the start of another with the same seed.
+        let Groundwork {
+            new,
+            memory,
+            loaded,
+            ..
+        } = *stale;
+        drop(loaded);
+        let sweep = move || drop((new, memory));
         self.sweeper = Some(spawn_confined(
             "sweeper",
             ThreadKind::Sweeper,
@@ -116,7 +130,7 @@ impl Work {
             confine: None,
             ..*config
         };
-        let (source, (hurry, hurried)) = (source.try_clone().ok()?, mpsc::channel());
+        let (source, (hurry, hurried)) = (Box::new(source.try_clone().ok()?), mpsc::channel());
         let settles = inputs
             .files
             .iter()
@@ -126,12 +140,14 @@ impl Work {
         let cores = spare_cores();
         let work = move || {
             wait_for_file_clock(settles, &hurried)?;
-            // One write stamps the file once, however long it takes.
-            if (source.files().iter().flatten()).any(|file| has_writers(file.as_file())) {
+            // A long write stamps the file only as it begins, and a mapping only as it first dirties a page.
+            if (source.files().iter().flatten()).any(|file| may_have_writers(file.as_file())) {
                 return None;
             }
             let traits = groundwork::traits(&config, &source);
-            Groundwork::lay(&config, &source, traits, cores, || {}).ok()
+            Groundwork::lay(&config, &source, traits, cores, || {})
+                .ok()
+                .map(Box::new)
         };
         let thread = thread::Builder::new().name("head start".into());
         let thread = thread.spawn(move || wiping_stack(work)).ok()?;
@@ -142,7 +158,7 @@ impl Work {
         })
     }
 
-    fn finish(self) -> Option<Groundwork> {
+    fn finish(self) -> Option<Box<Groundwork>> {
         drop(self.hurry);
         (self.thread.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }

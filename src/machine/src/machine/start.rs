@@ -68,16 +68,23 @@ impl Machine {
         let laid = head_start.take(config, source)?;
         let traits =
             (laid.as_ref()).map_or_else(|| groundwork::traits(config, source), |it| it.traits);
-        let plan = ThreadPlan::new(
-            config,
-            &devices.virtio,
-            &devices.console,
-            !traits.can_do_without_pit,
-        );
-        let (laid, waiting) = match laid {
-            Some(laid) => (laid, plan.spawn()?),
-            None => lay_and_spawn(config, source, traits, plan)?,
+        let plan = |traits: Traits| {
+            ThreadPlan::new(
+                config,
+                &devices.virtio,
+                &devices.console,
+                !traits.can_do_without_pit,
+            )
         };
+        let (laid, waiting) = match laid {
+            Some(laid) => (laid, None),
+            None => {
+                lay_and_spawn(config, source, traits, plan(traits)).map(|it| (it.0, Some(it.1)))?
+            }
+        };
+        // Only now is it certain whether the host made a PIT necessary.
+        let waiting = waiting.filter(|_| laid.traits == traits);
+        let waiting = waiting.map_or_else(|| plan(laid.traits).spawn(), Ok)?;
         let Groundwork {
             new,
             loaded,
