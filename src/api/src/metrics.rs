@@ -129,6 +129,7 @@ impl Reporter {
             LineSink::open(path)
                 .context(|| format!("cannot open the metrics file \"{}\"", path.display()))?,
         );
+        jumpjack_telemetry::start_timing();
         Ok(())
     }
 
@@ -197,7 +198,13 @@ impl Reporter {
             ]
             .into(),
         );
-        let mut line = json!(metrics);
+        let mut line = json!({});
+        for (group, counts) in metrics.groups() {
+            for (name, &count) in counts {
+                let field = (name.split('.')).fold(&mut line[group], |outer, key| &mut outer[key]);
+                *field = count.into();
+            }
+        }
         self.add_requests(&mut line);
         line["utc_timestamp_ms"] =
             (microseconds(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()) / 1000).into();

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use jumpjack_telemetry::Counter;
+
 use crate::snapshot::schema::virtio as schema;
 
 /// A throttled device rests this long, so that it wakes for a batch and not for each request.
@@ -87,6 +89,8 @@ pub(crate) struct Limiter {
     buckets: [Bucket; 2],
     refilled: Instant,
     retry: Option<Instant>,
+    /// Whether the last operation that was counted had to wait.
+    was_throttled: bool,
 }
 
 impl Limiter {
@@ -95,6 +99,7 @@ impl Limiter {
             buckets: Default::default(),
             refilled: Instant::now(),
             retry: None,
+            was_throttled: false,
         };
         limiter.update(limit);
         limiter
@@ -116,6 +121,30 @@ impl Limiter {
             self.pay(bytes);
         }
         can_pay
+    }
+
+    /// Counts the answer that [`Limiter::admit`] or [`Limiter::can_pay`] has just given: a refusal in
+    /// `throttled`, and the end of a wait in `released`.
+    pub fn count(&mut self, throttled: &Counter, released: &Counter) {
+        let is_throttled = self.retry.is_some();
+        if is_throttled {
+            throttled.bump();
+        } else if self.was_throttled {
+            released.bump();
+        }
+        self.was_throttled = is_throttled;
+    }
+
+    /// As [`Limiter::admit`] and then [`Limiter::count`].
+    pub fn admit_counting(
+        &mut self,
+        bytes: usize,
+        throttled: &Counter,
+        released: &Counter,
+    ) -> bool {
+        let is_admitted = self.admit(bytes);
+        self.count(throttled, released);
+        is_admitted
     }
 
     /// If not, [`Limiter::retry`] says when to ask again.

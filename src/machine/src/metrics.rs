@@ -3,40 +3,51 @@
 use std::collections::BTreeMap;
 
 use jumpjack_telemetry::Counts;
-use serde::Serialize;
 
-use crate::virtio::{balloon, block, core, entropy, net, vsock};
+use crate::virtio::core::{CoreCounters, Interrupts};
+use crate::virtio::{balloon, block, entropy, net, vsock};
 
 /// Groups of counts, under the keys of Firecracker's metrics.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone)]
 pub struct Metrics(BTreeMap<String, Counts>);
 
 impl Default for Metrics {
     /// Every kind of device, so that a reader finds the same keys for every machine.
     fn default() -> Self {
-        let groups = [
-            (balloon::GROUP, balloon::Counters::default().take()),
-            (block::GROUP, block::Counters::default().take()),
-            (entropy::GROUP, entropy::Counters::default().take()),
-            (net::GROUP, net::Counters::default().take()),
-            (vsock::GROUP, vsock::Counters::default().take()),
-        ];
         let mut metrics = Self(BTreeMap::new());
-        for (group, counts) in groups {
-            metrics.add(group, counts);
-            metrics.add(group, core::Stops::default().take());
+        macro_rules! add_kinds {
+            ($($kind:ident),+) => {$(
+                let own = $kind::Counters::default().take();
+                metrics.add($kind::GROUP, CoreCounters::default().take($kind::CORE_NAMES, own));
+            )+};
         }
-        metrics.add("interrupts", core::Interrupts::default().take());
+        add_kinds!(balloon, block, entropy, net, vsock);
+        metrics.add("interrupts", Interrupts::default().take());
         metrics
     }
 }
 
 impl Metrics {
     /// Adds `counts` to those of `group`.
-    pub fn add(&mut self, group: impl Into<String>, counts: Counts) {
+    pub fn add(&mut self, group: &str, counts: Counts) {
         let totals = self.0.entry(group.into()).or_default();
         for (name, count) in counts {
             *totals.entry(name).or_default() += count;
         }
+    }
+
+    /// Adds `counts` to the group of one device, and to that of its kind if the default has one.
+    pub fn add_named(&mut self, kind: &str, name: &str, mut counts: Counts) {
+        self.add(&format!("{kind}_{name}"), counts.clone());
+        if self.0.contains_key(kind) {
+            // Firecracker's tests require a kind's shortest and longest times to be 0.
+            counts.retain(|name, _| !name.ends_with(".min_us") && !name.ends_with(".max_us"));
+            self.add(kind, counts);
+        }
+    }
+
+    /// Each group, in the order of their keys.
+    pub fn groups(&self) -> impl Iterator<Item = (&str, &Counts)> {
+        self.0.iter().map(|(key, counts)| (key.as_str(), counts))
     }
 }

@@ -3,7 +3,9 @@
 mod counter;
 mod lines;
 pub mod logger;
+mod timing;
 pub mod trace;
 
-pub use counter::{Counter, Counts};
+pub use counter::{Counter, Counts, take_group};
 pub use lines::{LineSink, open_for_output};
+pub use timing::{Stopwatch, Timing, start_timing};

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use jumpjack_telemetry::Counts;
 
+use super::CoreNames;
 use super::ring::{Ring, Violation};
 use crate::snapshot::schema::virtio as schema;
 
@@ -17,8 +18,10 @@ pub(crate) trait Device: Any + Send {
     /// Its configuration space.
     fn config(&self) -> Vec<u8>;
 
-    /// The driver has written to its configuration space.
-    fn write_config(&mut self, _offset: u32, _value: u32) {}
+    /// The driver has written to its configuration space. Returns whether it may write there.
+    fn write_config(&mut self, _offset: u32, _value: u32) -> bool {
+        false
+    }
 
     /// The driver is up, with these features.
     fn activate(&mut self, _features: u64) {}
@@ -85,6 +88,8 @@ pub(crate) struct Description {
     pub(super) host_events: Option<Arc<dyn AsFd + Send + Sync>>,
     /// Works without the device's lock, so that the metrics never wait.
     pub(super) take_counts: Box<dyn Fn() -> Counts + Send + Sync>,
+    /// Which of the core's counts it reports beside its own.
+    pub(super) core_names: CoreNames,
 }
 
 impl Description {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
 use super::ring::Ring;
-use super::{Description, Device, NextTurn, Violation};
+use super::{CoreCount, CoreNames, Description, Device, NextTurn, Violation};
 use crate::limiter::Limiter;
 use crate::snapshot::schema::virtio as schema;
 use crate::{Entropy, random_bytes};
@@ -15,8 +15,16 @@ pub(crate) const GROUP: &str = "entropy";
 const MOST_AT_ONCE: usize = 256;
 
 jumpjack_telemetry::counters! {
-    pub(crate) struct Counters { entropy_bytes, entropy_event_count, host_rng_fails, entropy_rate_limiter_throttled }
+    pub(crate) struct Counters {
+        entropy_bytes, entropy_event_count, host_rng_fails,
+        entropy_rate_limiter_throttled, rate_limiter_event_count,
+    }
 }
+
+pub(crate) const CORE_NAMES: CoreNames = &[
+    (CoreCount::FailedActivations, "activate_fails"),
+    (CoreCount::Stops, "entropy_event_fails"),
+];
 
 pub(crate) struct EntropyDevice {
     limiter: Limiter,
@@ -43,6 +51,7 @@ impl Device for EntropyDevice {
             queues: 1,
             host_events: None,
             take_counts: Box::new(move || counters.take()),
+            core_names: CORE_NAMES,
         }
     }
 
@@ -57,8 +66,9 @@ impl Device for EntropyDevice {
             if length == 0 {
                 return Err(Violation("a request has no room for random bytes"));
             }
-            if !self.limiter.admit(length) {
-                self.counters.entropy_rate_limiter_throttled.bump();
+            let throttled = &self.counters.entropy_rate_limiter_throttled;
+            let released = &self.counters.rate_limiter_event_count;
+            if !self.limiter.admit_counting(length, throttled, released) {
                 ring.put_back();
                 break;
             }

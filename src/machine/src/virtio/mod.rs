@@ -26,5 +26,6 @@ pub(crate) mod transport;
 pub(crate) mod vsock;
 pub(crate) mod worker;
 
+pub(crate) use self::core::{CoreCount, CoreNames};
 pub(crate) use device::{Description, Device, NextTurn, device_id};
 use ring::Violation;

@@ -33,14 +33,19 @@ pub(crate) struct Ring<'a> {
     budget: u16,
     was_cut_short: bool,
     first_answer: u16,
+    offered: u16,
+    backlog: usize,
     /// Set by the device if the guest is in no hurry for any of this turn's answers.
     pub can_wait: bool,
 }
 
 impl<'a> Ring<'a> {
     pub fn new(queue: &'a mut Queue, memory: &'a Arc<Memory>) -> Self {
+        let index = (queue.ready()).then(|| queue.avail_idx(memory.ram(), Ordering::Relaxed));
         Self {
             first_answer: queue.next_used(),
+            offered: index.and_then(Result::ok).map_or(0, |index| index.0),
+            backlog: 0,
             queue,
             memory,
             budget: QUEUE_SIZE,
@@ -65,6 +70,7 @@ impl<'a> Ring<'a> {
         while self.budget > 0 && self.queue.ready() {
             if let Some(chain) = self.queue.iter(ram).map_err(|_| BAD_RING)?.next() {
                 self.budget -= 1;
+                self.backlog += self.waiting();
                 return self.check(chain).map(Some);
             }
             // Check the queue again after enabling notifications: a request added just before raised none.
@@ -119,6 +125,23 @@ impl<'a> Ring<'a> {
 
     pub fn wants_another_turn(&self) -> bool {
         self.was_cut_short
+    }
+
+    /// The available index when the turn began. It serves only the metrics.
+    pub fn offered(&self) -> u16 {
+        self.offered
+    }
+
+    /// How many of the requests that were there when the turn began have not been taken.
+    pub fn waiting(&self) -> usize {
+        let waiting = usize::from(self.offered.wrapping_sub(self.queue.next_avail()));
+        // The difference wraps once a request that came during the turn has been taken.
+        if waiting <= self.size() { waiting } else { 0 }
+    }
+
+    /// The sum, over the requests that this turn has taken, of those that were waiting behind each.
+    pub fn backlog(&self) -> usize {
+        self.backlog
     }
 
     /// How many this turn has given.

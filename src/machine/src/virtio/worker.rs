@@ -67,7 +67,7 @@ pub(crate) fn serve(
         let sources = [own, host.unwrap_or(own), end.unwrap_or(own)];
         let [is_notified, host_is_ready, is_ending] = wait(sources, timeout)?;
         if is_notified {
-            device.wakeup.clear();
+            device.take_wakeup();
         }
         // While the machine is paused this gives nothing, and the resume notifies every device.
         pass = pass.or_else(|| gate.try_enter());

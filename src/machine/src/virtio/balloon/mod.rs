@@ -13,7 +13,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 use zerocopy::IntoBytes;
 
 use super::ring::Ring;
-use super::{Description, Device, NextTurn, Violation};
+use super::{CoreCount, CoreNames, Description, Device, NextTurn, Violation};
 use crate::arch::memory_map::{HIGH_MEMORY, PAGE};
 use crate::log_budget::LogBudget;
 use crate::memory::Memory;
@@ -32,10 +32,15 @@ const MAX_PAGES_AT_ONCE: usize = 1024;
 
 jumpjack_telemetry::counters! {
     pub(crate) struct Counters {
-        inflate_count, deflate_count, stats_updates_count,
+        inflate_count, deflate_count, stats_updates_count, stats_update_fails,
         free_page_report_count, free_page_report_freed, free_page_report_fails,
     }
 }
+
+pub(crate) const CORE_NAMES: CoreNames = &[
+    (CoreCount::FailedActivations, "activate_fails"),
+    (CoreCount::Stops, "event_fails"),
+];
 
 #[derive(Default)]
 struct State {
@@ -172,6 +177,10 @@ impl BalloonDevice {
             if let Some(mut request) = ring.next()? {
                 statistics::read(&mut request.from_driver, &mut self.state.figures);
                 self.counters.stats_updates_count.bump();
+                // The rest is a part of an entry, or more entries than any driver has.
+                if !request.from_driver.is_empty() {
+                    self.counters.stats_update_fails.bump();
+                }
                 self.statistics_read = Some(Instant::now());
                 ring.put_back();
             }
@@ -197,6 +206,7 @@ impl Device for BalloonDevice {
             queues: 2 + features.count_ones() as usize,
             host_events: None,
             take_counts: Box::new(move || counters.take()),
+            core_names: CORE_NAMES,
         }
     }
 
@@ -206,10 +216,11 @@ impl Device for BalloonDevice {
             .to_vec()
     }
 
-    fn write_config(&mut self, offset: u32, value: u32) {
+    fn write_config(&mut self, offset: u32, value: u32) -> bool {
         if offset == ACTUAL_PAGES {
             self.state.actual_pages = value;
         }
+        offset == ACTUAL_PAGES
     }
 
     fn process(&mut self, rings: &mut [Ring], features: u64) -> Result<(), Violation> {

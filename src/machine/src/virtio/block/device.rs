@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::{Arc, Weak};
 
+use jumpjack_telemetry::Stopwatch;
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use vm_memory::{Bytes, GuestAddress};
@@ -16,7 +17,7 @@ use crate::limiter::Limiter;
 use crate::log_budget::LogBudget;
 use crate::snapshot::schema::virtio as schema;
 use crate::virtio::ring::{Ring, Violation};
-use crate::virtio::{Description, Device, NextTurn};
+use crate::virtio::{CoreCount, CoreNames, Description, Device, NextTurn};
 use crate::{CacheMode, Drive, RateLimit};
 
 pub(crate) const GROUP: &str = "block";
@@ -29,9 +30,20 @@ const DISCARD_CONFIG: usize = 36;
 jumpjack_telemetry::counters! {
     pub(crate) struct Counters {
         read_bytes, write_bytes, read_count, write_count, flush_count,
-        invalid_reqs_count, execute_fails, rate_limiter_throttled_events, update_count,
+        invalid_reqs_count, execute_fails, update_count,
+        rate_limiter_throttled_events, rate_limiter_event_count, io_engine_throttled_events,
     }
+    timings { read_agg, write_agg }
 }
+
+pub(crate) const CORE_NAMES: CoreNames = &[
+    (CoreCount::FailedActivations, "activate_fails"),
+    (CoreCount::BadConfigAccesses, "cfg_fails"),
+    (CoreCount::Stops, "event_fails"),
+    (CoreCount::EmptyWakeups, "no_avail_buffer"),
+    (CoreCount::Batches(0), "queue_event_count"),
+    (CoreCount::Backlog(0), "remaining_reqs_count"),
+];
 
 pub(crate) struct Block {
     drive: Drive,
@@ -68,6 +80,7 @@ struct InFlight {
     issuer: Issuer,
     kind: Kind,
     length: usize,
+    stopwatch: Stopwatch,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -163,8 +176,9 @@ impl Block {
         {
             let request = BlockRequest::parse(request, ring)?;
             let (head, status, length) = (request.head, request.status, request.len());
-            if !self.limiter.admit(length) {
-                self.counters.rate_limiter_throttled_events.bump();
+            let throttled = &self.counters.rate_limiter_throttled_events;
+            let released = &self.counters.rate_limiter_event_count;
+            if !self.limiter.admit_counting(length, throttled, released) {
                 ring.put_back();
                 break;
             }
@@ -189,6 +203,7 @@ impl Block {
                             issuer,
                             kind,
                             length,
+                            stopwatch: Stopwatch::start(),
                         },
                         operation,
                     );
@@ -199,6 +214,9 @@ impl Block {
                     answer(ring, head, status, Err(code))?;
                 }
             }
+        }
+        if ring.waiting() > 0 && !self.has_room() {
+            self.counters.io_engine_throttled_events.bump();
         }
         Ok(())
     }
@@ -215,6 +233,7 @@ impl Block {
             issuer,
             kind,
             length,
+            stopwatch,
         } = request;
         if issuer == Issuer::Drain {
             // The main thread may have given up on it.
@@ -234,7 +253,7 @@ impl Block {
             return Ok(());
         }
         let outcome = match result {
-            Ok(()) => Ok(self.count(kind, length)),
+            Ok(()) => Ok(self.count(kind, length, stopwatch)),
             Err(error) => {
                 self.counters.execute_fails.bump();
                 if self.log.allows() {
@@ -251,16 +270,18 @@ impl Block {
     }
 
     /// Counts a success, and returns how many bytes it has given the driver.
-    fn count(&self, kind: Kind, length: usize) -> usize {
+    fn count(&self, kind: Kind, length: usize, stopwatch: Stopwatch) -> usize {
         match kind {
             Kind::Read => {
                 self.counters.read_count.bump();
                 self.counters.read_bytes.add(length);
+                self.counters.read_agg.record(stopwatch);
                 return length;
             }
             Kind::Write | Kind::WriteThenFlush => {
                 self.counters.write_count.bump();
                 self.counters.write_bytes.add(length);
+                self.counters.write_agg.record(stopwatch);
             }
             Kind::Flush => self.counters.flush_count.bump(),
             Kind::Discard => {}
@@ -283,6 +304,7 @@ impl Block {
                     issuer,
                     kind,
                     length: 0,
+                    stopwatch: Stopwatch::default(),
                 },
                 Operation::Flush,
             );
@@ -320,6 +342,7 @@ impl Device for Block {
             queues: 1,
             host_events: None,
             take_counts: Box::new(move || counters.take()),
+            core_names: CORE_NAMES,
         }
     }
 

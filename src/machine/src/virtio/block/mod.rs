@@ -17,7 +17,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use device::Drain;
-pub(crate) use device::{Block, Counters, GROUP};
+pub(crate) use device::{Block, CORE_NAMES, Counters, GROUP};
 use jumpjack_error::{Context, Error, ErrorKind, Result};
 use jumpjack_nbd::Uri;
 #[cfg(feature = "fuzzing")]

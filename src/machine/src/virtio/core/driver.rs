@@ -7,7 +7,7 @@ use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRE
 use virtio_queue::{Queue, QueueT};
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 
-use super::{Locked, VirtioDevice, new_queue};
+use super::{CoreCount, Locked, VirtioDevice, new_queue};
 use crate::deadline::poll_until;
 use crate::memory::Memory;
 use crate::to_u32;
@@ -72,6 +72,7 @@ impl VirtioDevice {
         if added & VIRTIO_CONFIG_S_DRIVER_OK != 0
             && let Err(violation) = self.activate(&mut locked)
         {
+            self.count(CoreCount::FailedActivations);
             self.stop(&mut locked, violation);
         }
     }
@@ -105,6 +106,7 @@ impl VirtioDevice {
                 return Err(Violation("a queue lies outside RAM"));
             }
         }
+        locked.offered = locked.queues.iter().map(Queue::next_avail).collect();
         locked.device.activate(features);
         self.notify();
         Ok(())
@@ -126,6 +128,7 @@ impl VirtioDevice {
             && let Some(queue) = locked.queues.get_mut(index as usize)
             && let Err(violation) = set_field(queue, field, value)
         {
+            self.count(CoreCount::FailedActivations);
             self.stop(&mut locked, violation);
         }
     }
@@ -137,13 +140,18 @@ impl VirtioDevice {
     /// Leaves the bytes past the end of the configuration space as they are.
     pub fn read_config(&self, offset: u32, data: &mut [u8]) {
         let config = self.lock().device.config();
+        if offset as usize + data.len() > config.len() {
+            self.count(CoreCount::BadConfigAccesses);
+        }
         for (byte, &value) in data.iter_mut().zip(config.iter().skip(offset as usize)) {
             *byte = value;
         }
     }
 
     pub fn write_config(&self, offset: u32, value: u32) {
-        self.lock().device.write_config(offset, value);
+        if !self.lock().device.write_config(offset, value) {
+            self.count(CoreCount::BadConfigAccesses);
+        }
     }
 }
 

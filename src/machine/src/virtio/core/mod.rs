@@ -1,13 +1,16 @@
 //! A virtio device with its status, features and queues. It knows no transport.
 
+mod counts;
 mod driver;
 mod held;
 mod interrupt;
 mod saved;
 
 use std::any::Any;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
+pub(crate) use counts::{CoreCount, CoreCounters, CoreNames};
 pub(crate) use driver::QueueField;
 use held::Held;
 pub(crate) use interrupt::Interrupt;
@@ -26,11 +29,6 @@ jumpjack_telemetry::counters! {
     pub(crate) struct Interrupts { triggers, config_updates }
 }
 
-jumpjack_telemetry::counters! {
-    /// Reported with the device's own: how often it was stopped for a broken rule.
-    pub(crate) struct Stops { event_fails }
-}
-
 pub(crate) struct VirtioDevice {
     pub(super) description: Description,
     /// Wakes the device's thread. The driver's notifications of every queue arrive here.
@@ -41,7 +39,9 @@ pub(crate) struct VirtioDevice {
     interrupt: Arc<dyn Interrupt>,
     memory: Arc<Memory>,
     interrupts: Interrupts,
-    stops: Stops,
+    counters: CoreCounters,
+    /// Set from a wake-up until the turn that follows. Only the device's thread uses it.
+    was_woken: AtomicBool,
 }
 
 struct Locked {
@@ -49,6 +49,8 @@ struct Locked {
     driver_features: u64,
     config_generation: u32,
     queues: Vec<Queue>,
+    /// Each queue's available index in the last turn.
+    offered: Vec<u16>,
     held: Held,
     device: Box<dyn Device>,
     log: LogBudget,
@@ -89,6 +91,7 @@ impl VirtioDevice {
             driver_features: 0,
             config_generation: 0,
             queues: (0..description.queues).map(|_| new_queue()).collect(),
+            offered: vec![0; description.queues],
             held: Held::default(),
             device,
             log: LogBudget::default(),
@@ -101,7 +104,8 @@ impl VirtioDevice {
             interrupt,
             memory,
             interrupts: Interrupts::default(),
-            stops: Stops::default(),
+            counters: CoreCounters::default(),
+            was_woken: false.into(),
         }
     }
 
@@ -116,6 +120,17 @@ impl VirtioDevice {
     /// Gives the device a turn soon.
     pub fn notify(&self) {
         self.wakeup.wake();
+    }
+
+    /// For the device's thread, which [`Self::notify`] or the driver has woken.
+    pub(super) fn take_wakeup(&self) {
+        self.wakeup.clear();
+        self.was_woken.store(true, Relaxed);
+    }
+
+    /// For what a transport or a worker sees, and the core does not.
+    pub fn count(&self, count: CoreCount) {
+        self.counters.of(count).bump();
     }
 
     fn lock(&self) -> MutexGuard<'_, Locked> {
@@ -172,6 +187,7 @@ impl VirtioDevice {
         let (is_live, features) = (locked.is_live(), locked.driver_features);
         let Locked {
             queues,
+            offered,
             held,
             device,
             ..
@@ -187,6 +203,9 @@ impl VirtioDevice {
             self.interrupts.triggers.bump();
             self.interrupt.signal_queues(to_signal);
         }
+        let was_woken = self.was_woken.load(Relaxed);
+        self.was_woken.store(false, Relaxed);
+        self.counters.count_turn(&rings, offered, was_woken);
         if rings.iter().any(Ring::wants_another_turn) {
             self.notify();
         }
@@ -204,12 +223,12 @@ impl VirtioDevice {
 
     pub fn report(&self, metrics: &mut Metrics) {
         let Description { group, name, .. } = &self.description;
-        let mut counts = (self.description.take_counts)();
-        counts.extend(self.stops.take());
-        if let Some(name) = name {
-            metrics.add(format!("{group}_{name}"), counts.clone());
+        let own = (self.description.take_counts)();
+        let counts = self.counters.take(self.description.core_names, own);
+        match name {
+            Some(name) => metrics.add_named(group, name, counts),
+            None => metrics.add(group, counts),
         }
-        metrics.add(*group, counts);
         metrics.add("interrupts", self.interrupts.take());
     }
 
@@ -217,7 +236,7 @@ impl VirtioDevice {
         if locked.log.allows() {
             log::warn!("{} is stopped until the guest resets it: {how}", self.id());
         }
-        self.stops.event_fails.bump();
+        self.count(CoreCount::Stops);
         locked.status |= VIRTIO_CONFIG_S_NEEDS_RESET;
         locked.device.reset();
         self.signal_config();

@@ -17,7 +17,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
 
 use super::ring::Ring;
-use super::{Description, Device, NextTurn, Violation};
+use super::{CoreCount, CoreNames, Description, Device, NextTurn, Violation};
 use crate::limiter::Limiter;
 use crate::log_budget::LogBudget;
 use crate::snapshot::schema::virtio as schema;
@@ -57,6 +57,16 @@ jumpjack_telemetry::counters! {
         tx_bytes_count, tx_packets_count, tx_fails, tx_malformed_frames, tx_rate_limiter_throttled,
     }
 }
+
+pub(crate) const CORE_NAMES: CoreNames = &[
+    (CoreCount::FailedActivations, "activate_fails"),
+    (CoreCount::BadConfigAccesses, "cfg_fails"),
+    (CoreCount::Stops, "event_fails"),
+    (CoreCount::EmptyWakeups, "no_tx_avail_buffer"),
+    (CoreCount::Batches(0), "rx_queue_event_count"),
+    (CoreCount::Batches(1), "tx_queue_event_count"),
+    (CoreCount::Backlog(1), "tx_remaining_reqs_count"),
+];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Incoming {
@@ -236,6 +246,7 @@ impl Device for Net {
             queues: 2,
             host_events: Some(interface.tap.clone()),
             take_counts: Box::new(move || counters.take()),
+            core_names: CORE_NAMES,
         }
     }
 

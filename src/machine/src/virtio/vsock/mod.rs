@@ -22,7 +22,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use zerocopy::IntoBytes;
 
 use super::ring::Ring;
-use super::{Description, Device, NextTurn, Violation};
+use super::{CoreCount, CoreNames, Description, Device, NextTurn, Violation};
 use crate::Vsock;
 use crate::snapshot::schema::virtio as schema;
 use crate::wakeup::wait;
@@ -32,6 +32,13 @@ jumpjack_telemetry::counters! {
         rx_bytes_count, rx_packets_count, tx_bytes_count, tx_packets_count, conns_added, conns_removed,
     }
 }
+
+pub(crate) const CORE_NAMES: CoreNames = &[
+    (CoreCount::FailedActivations, "activate_fails"),
+    (CoreCount::BadConfigAccesses, "cfg_fails"),
+    (CoreCount::Batches(0), "rx_queue_event_count"),
+    (CoreCount::Batches(1), "tx_queue_event_count"),
+];
 
 pub(crate) const GROUP: &str = "vsock";
 
@@ -124,6 +131,7 @@ impl Device for VsockDevice {
             queues: 3,
             host_events: Some(self.switch.events.clone()),
             take_counts: Box::new(move || counters.take()),
+            core_names: CORE_NAMES,
         }
     }
 

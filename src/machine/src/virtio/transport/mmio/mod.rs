@@ -17,7 +17,7 @@ use crate::kvm::IoEvent;
 use crate::memory::Memory;
 use crate::snapshot::schema::virtio as schema;
 use crate::virtio::Device;
-use crate::virtio::core::{QueueField, VirtioDevice};
+use crate::virtio::core::{CoreCount, QueueField, VirtioDevice};
 use crate::{Wakeup, to_u32};
 
 /// A device's place and its eventfds, which KVM gets before the device has memory to work on.
@@ -158,6 +158,8 @@ impl BusDevice for MmioTransport {
     fn write(&self, offset: u64, data: &[u8]) {
         if let Ok(bytes) = data.try_into() {
             self.set_register(to_u32(offset), u32::from_le_bytes(bytes));
+        } else if offset >= u64::from(VIRTIO_MMIO_CONFIG) {
+            self.device.count(CoreCount::BadConfigAccesses);
         }
     }
 }
