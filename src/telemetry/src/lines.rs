@@ -1,5 +1,6 @@
 //! Writing whole lines to a reader that may be slow or absent.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
@@ -27,6 +28,8 @@ pub fn open_for_output(path: &Path) -> Result<File> {
 #[derive(Debug)]
 pub struct LineSink {
     file: File,
+    may_block: bool,
+    has_failed: Cell<bool>,
     /// The rest of a line that only partly fitted. It goes out before any other.
     unfinished: Vec<u8>,
 }
@@ -34,25 +37,28 @@ pub struct LineSink {
 impl LineSink {
     /// A file or a FIFO; see [`open_for_output`].
     pub fn open(path: &Path) -> Result<Self> {
-        open_for_output(path).map(Self::new)
+        open_for_output(path).map(|file| Self::new(file, false))
     }
 
     /// This process's standard error.
     pub fn standard_error() -> Result<Self> {
         let stream = io::stderr().as_fd().try_clone_to_owned();
         let stream = stream.context(|| "cannot use standard error")?;
-        Ok(Self::new(stream.into()))
+        Ok(Self::new(stream.into(), true))
     }
 
-    fn new(file: File) -> Self {
+    fn new(file: File, may_block: bool) -> Self {
         Self {
             file,
+            may_block,
+            has_failed: Cell::new(false),
             unfinished: Vec::new(),
         }
     }
 
     /// Writes `line`, which has its line end. Returns false if it was dropped.
     pub fn write(&mut self, line: &[u8]) -> bool {
+        self.has_failed.set(false);
         let finished = self.write_what_fits(&self.unfinished);
         self.unfinished.drain(..finished);
         if !self.unfinished.is_empty() {
@@ -65,21 +71,38 @@ impl LineSink {
         written > 0
     }
 
-    /// Standard error is shared, so it cannot be made non-blocking. But a pipe that is ready takes
-    /// `PIPE_BUF` bytes without waiting.
+    /// Whether the last write met an error, as on a full disk, and not just a slow reader.
+    pub fn has_failed(&self) -> bool {
+        self.has_failed.get()
+    }
+
     fn write_what_fits(&self, bytes: &[u8]) -> usize {
         let mut written = 0;
         while written < bytes.len() {
-            let mut ready = [PollFd::new(&self.file, PollFlags::OUT)];
-            let is_ready =
-                rustix::io::retry_on_intr(|| poll(&mut ready, Some(&Timespec::default())));
-            let piece = &bytes[written..bytes.len().min(written + libc::PIPE_BUF)];
-            match (is_ready == Ok(1)).then(|| (&self.file).write(piece)) {
-                Some(Ok(length @ 1..)) => written += length,
+            match self.write_some(&bytes[written..]) {
+                Ok(length @ 1..) => written += length,
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
+                    self.has_failed.set(true);
+                    break;
+                }
                 _ => break,
             }
         }
         written
+    }
+
+    fn write_some(&self, bytes: &[u8]) -> io::Result<usize> {
+        // One write keeps a line whole in a file that several monitors add to.
+        if !self.may_block {
+            return (&self.file).write(bytes);
+        }
+        // Standard error is shared, so it cannot be made non-blocking. But a pipe that is ready takes
+        // `PIPE_BUF` bytes without waiting.
+        let mut ready = [PollFd::new(&self.file, PollFlags::OUT)];
+        match rustix::io::retry_on_intr(|| poll(&mut ready, Some(&Timespec::default())))? {
+            0 => Ok(0),
+            _ => (&self.file).write(&bytes[..bytes.len().min(libc::PIPE_BUF)]),
+        }
     }
 }
 
@@ -92,10 +115,10 @@ mod tests {
     #[test]
     fn a_full_pipe_drops_whole_lines_and_holds_nothing_up() {
         let (mut reader, writer) = io::pipe().unwrap();
-        let mut sink = LineSink::new(std::os::fd::OwnedFd::from(writer).into());
+        let mut sink = LineSink::new(std::os::fd::OwnedFd::from(writer).into(), true);
         let line = format!("{}\n", "x".repeat(9999));
         let taken = (0..100).filter(|_| sink.write(line.as_bytes())).count();
-        assert!((1..100).contains(&taken));
+        assert!((1..100).contains(&taken) && !sink.has_failed());
 
         let mut text = vec![0; 1 << 20];
         let length = reader.read(&mut text).unwrap();

@@ -13,6 +13,9 @@ use crate::{Counter, LineSink};
 
 static LOGGER: OnceLock<Logger> = OnceLock::new();
 
+/// Messages that were left out of the log, because a guest had caused too many of their kind.
+pub static SUPPRESSED: Counter = Counter::new();
+
 /// Settings of the log. One that is `None` stays as it is.
 #[derive(Debug, Default, Clone)]
 #[non_exhaustive]
