@@ -23,6 +23,7 @@ jumpjack_telemetry::counters! {
     pub(crate) struct Counters {
         read_count, write_count, missed_write_count, error_count, rate_limiter_dropped_bytes,
     }
+    zeros { flush_count, missed_read_count }
 }
 
 /// The host's ends of the serial port.

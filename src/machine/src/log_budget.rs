@@ -9,6 +9,9 @@ impl LogBudget {
 
     pub fn allows(&mut self) -> bool {
         self.0 = self.0.saturating_add(1);
+        if self.0 > Self::MESSAGES {
+            jumpjack_telemetry::logger::SUPPRESSED.bump();
+        }
         self.0 <= Self::MESSAGES
     }
 }

@@ -110,6 +110,18 @@ impl<'a> Buffers<'a> {
         })
     }
 
+    /// A copy of the first bytes, which are not used up. Those past the end are 0.
+    pub(super) fn peek<const N: usize>(&self) -> [u8; N] {
+        let (mut bytes, mut done) = ([0; N], 0);
+        for piece in &self.pieces {
+            done += piece.copy_to(&mut bytes[done..]);
+            if done == N {
+                break;
+            }
+        }
+        bytes
+    }
+
     /// Gives `bytes` to the guest, if it has room for them all.
     pub fn copy_from(&mut self, bytes: &[u8]) -> Option<()> {
         self.copy(bytes.len(), |piece, done| piece.copy_from(&bytes[done..]))
