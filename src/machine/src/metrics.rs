@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 
 use jumpjack_telemetry::Counts;
 
+use crate::arch::cpu;
+use crate::arch::legacy::i8042;
+use crate::console;
 use crate::virtio::core::{CoreCounters, Interrupts};
 use crate::virtio::{balloon, block, entropy, net, vsock};
 
@@ -23,6 +26,9 @@ impl Default for Metrics {
         }
         add_kinds!(balloon, block, entropy, net, vsock);
         metrics.add("interrupts", Interrupts::default().take());
+        metrics.add("vcpu", cpu::Counters::default().take());
+        metrics.add("uart", console::Counters::default().take());
+        metrics.add("i8042", i8042::Counters::default().take());
         metrics
     }
 }
@@ -43,6 +49,13 @@ impl Metrics {
             // Firecracker's tests require a kind's shortest and longest times to be 0.
             counts.retain(|name, _| !name.ends_with(".min_us") && !name.ends_with(".max_us"));
             self.add(kind, counts);
+        }
+    }
+
+    /// Counts files that a drive could not be given, if the drive has reported under `block`.
+    pub fn add_failed_updates(&mut self, drive: &str, count: u64) {
+        if self.0.contains_key(&format!("{}_{drive}", block::GROUP)) {
+            self.add_named(block::GROUP, drive, [("update_fails", count)].into());
         }
     }
 

@@ -81,7 +81,10 @@ impl Port {
             Some(Claimed::Ipv4(sender, packet)) => {
                 self.receive_ipv4(packet, sender.way_back(), now)
             }
-            Some(Claimed::TooManyTags) | None => Err(wire::Error),
+            Some(Claimed::TooManyTags) | None => {
+                self.service.counters.rx_bad_eth.bump();
+                Err(wire::Error)
+            }
         };
         self.service.counters.rx_accepted.bump();
         if outcome.is_err() {
@@ -99,6 +102,7 @@ impl Port {
         });
         if let Some(frame) = &frame {
             self.service.counters.tx_frames.bump();
+            self.service.counters.tx_count.bump();
             self.service.counters.tx_bytes.add(frame.len());
         }
         self.forget_ended(now);

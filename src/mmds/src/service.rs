@@ -28,10 +28,12 @@ jumpjack_telemetry::counters! {
         rx_accepted,
         rx_accepted_err,
         rx_accepted_unusual,
+        rx_bad_eth,
         rx_count,
         rx_invalid_token,
         rx_no_token,
         tx_bytes,
+        tx_count,
         tx_errors,
         tx_frames,
     }

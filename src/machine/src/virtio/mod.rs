@@ -13,6 +13,8 @@ pub(crate) mod balloon;
 pub(crate) mod block;
 pub(crate) mod buffers;
 pub(crate) mod core;
+#[cfg(test)]
+mod count_tests;
 mod device;
 pub(crate) mod entropy;
 #[cfg(feature = "fuzzing")]

@@ -56,9 +56,10 @@ fn arp_finds_the_service() {
         [
             counts["rx_accepted"],
             counts["tx_frames"],
+            counts["tx_count"],
             counts["tx_bytes"]
         ],
-        [1, 1, 42]
+        [1, 1, 1, 42]
     );
 }
 
@@ -98,10 +99,9 @@ fn no_pile_of_tags_carries_a_frame_past_the_service() {
     let mut guest = Guest::v1();
     guest.tags = [0x81, 0, 0, 0].repeat(40);
     guest.send_segment(&syn(RAW_PORT));
-    assert_eq!(
-        (guest.next_packet(), guest.count("rx_accepted_err")),
-        (None, 1)
-    );
+    assert_eq!(guest.next_packet(), None);
+    let counts = guest.service.take_counts();
+    assert_eq!([counts["rx_accepted_err"], counts["rx_bad_eth"]], [1, 1]);
 }
 
 #[test]

@@ -30,7 +30,7 @@ const DISCARD_CONFIG: usize = 36;
 jumpjack_telemetry::counters! {
     pub(crate) struct Counters {
         read_bytes, write_bytes, read_count, write_count, flush_count,
-        invalid_reqs_count, execute_fails, update_count,
+        invalid_reqs_count, execute_fails, update_count, update_fails,
         rate_limiter_throttled_events, rate_limiter_event_count, io_engine_throttled_events,
     }
     timings { read_agg, write_agg }

@@ -27,6 +27,8 @@ use crate::{Interface, RateLimit};
 pub(crate) const GROUP: &str = "net";
 const HEADER_SIZE: usize = 12;
 const ETHERNET_HEADER_SIZE: usize = 14;
+/// Where the Ethernet source address ends.
+const SOURCE_END: usize = HEADER_SIZE + 12;
 /// A virtio header, an Ethernet header with a VLAN tag, and the largest IPv6 packet.
 const LARGEST_FRAME: usize = HEADER_SIZE + ETHERNET_HEADER_SIZE + 4 + 40 + 65_535;
 
@@ -54,8 +56,11 @@ const OFFLOADS: [(u32, u32, u32); 4] = [
 jumpjack_telemetry::counters! {
     pub(crate) struct Counters {
         rx_bytes_count, rx_packets_count, rx_fails, no_rx_avail_buffer, rx_rate_limiter_throttled,
+        rx_count, rx_event_rate_limiter_count, rx_tap_event_count, tap_read_fails,
         tx_bytes_count, tx_packets_count, tx_fails, tx_malformed_frames, tx_rate_limiter_throttled,
+        tx_count, tx_rate_limiter_event_count, tx_spoofed_mac_count, tap_write_fails,
     }
+    timings { tap_write_agg }
 }
 
 pub(crate) const CORE_NAMES: CoreNames = &[
@@ -118,7 +123,6 @@ impl Net {
             if !(HEADER_SIZE + ETHERNET_HEADER_SIZE..=LARGEST_FRAME).contains(&length) {
                 self.counters.tx_malformed_frames.bump();
             } else if !self.send(request.from_driver) {
-                self.counters.tx_rate_limiter_throttled.bump();
                 ring.put_back();
                 break;
             }
@@ -151,16 +155,27 @@ impl Net {
 
     fn send_to_tap(&mut self, mut frame: Buffers) -> bool {
         let length = frame.len() - HEADER_SIZE;
-        if !self.transmit_limiter.admit(length) {
+        let (counters, tap) = (&self.counters, self.interface.tap.as_fd());
+        let throttled = &counters.tx_rate_limiter_throttled;
+        let released = &counters.tx_rate_limiter_event_count;
+        if !(self.transmit_limiter).admit_counting(length, throttled, released) {
             return false;
         }
-        match frame.write_to(self.interface.tap.as_fd(), None) {
+        // Such a frame is sent all the same: the guest may be a bridge.
+        if (self.interface.mac).is_some_and(|mac| !frame.peek::<SOURCE_END>().ends_with(&mac.0)) {
+            counters.tx_spoofed_mac_count.bump();
+        }
+        match counters.tap_write_agg.time(|| frame.write_to(tap, None)) {
             Ok(_) => {
-                self.counters.tx_packets_count.bump();
-                self.counters.tx_bytes_count.add(length);
+                counters.tx_count.bump();
+                counters.tx_packets_count.bump();
+                counters.tx_bytes_count.add(length);
             }
             // A TAP that is down refuses frames, as a cable that is out would lose them.
-            Err(_) => self.counters.tx_fails.bump(),
+            Err(_) => {
+                counters.tx_fails.bump();
+                counters.tap_write_fails.bump();
+            }
         }
         true
     }
@@ -189,8 +204,12 @@ impl Net {
     fn receive_from_tap(&mut self, buffers: &mut ReceiveBuffers) -> Result<(), Violation> {
         while self.incoming == Incoming::Maybe {
             // A frame's size is known only once it is read, so it is paid for afterwards.
-            if !self.receive_limiter.can_pay(1) {
-                self.counters.rx_rate_limiter_throttled.bump();
+            let can_pay = self.receive_limiter.can_pay(1);
+            self.receive_limiter.count(
+                &self.counters.rx_rate_limiter_throttled,
+                &self.counters.rx_event_rate_limiter_count,
+            );
+            if !can_pay {
                 break;
             }
             let Some(mut room) = buffers.room()? else {
@@ -202,6 +221,7 @@ impl Net {
                     buffers.deliver(length)?;
                     let length = length.saturating_sub(HEADER_SIZE);
                     self.receive_limiter.pay(length);
+                    self.counters.rx_count.bump();
                     self.counters.rx_packets_count.bump();
                     self.counters.rx_bytes_count.add(length);
                 }
@@ -210,6 +230,7 @@ impl Net {
                 }
                 Err(error) => {
                     self.counters.rx_fails.bump();
+                    self.counters.tap_read_fails.bump();
                     let is_gone = error.raw_os_error() == Some(libc::EBADFD);
                     self.incoming = if is_gone {
                         Incoming::Never
@@ -278,6 +299,7 @@ impl Device for Net {
     }
 
     fn on_host_event(&mut self) {
+        self.counters.rx_tap_event_count.bump();
         if self.incoming == Incoming::Nothing {
             self.incoming = Incoming::Maybe;
         }

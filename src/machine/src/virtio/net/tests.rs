@@ -5,8 +5,8 @@ use std::sync::Mutex;
 use jumpjack_mmds::{Service, Settings, Store, Version};
 
 use super::*;
-use crate::TokenBucket;
 use crate::virtio::test_driver::Driver;
+use crate::{MacAddress, TokenBucket};
 
 const RECEIVE: usize = 0;
 const TRANSMIT: usize = 1;
@@ -120,6 +120,8 @@ fn throttled_frames_wait_and_go_on_when_the_limit_is_lifted() {
         [driver.collect(RECEIVE), driver.collect(TRANSMIT)],
         [Some(72), Some(0)]
     );
+    let released = ["rx_event_rate_limiter_count", "tx_rate_limiter_event_count"];
+    assert_eq!(driver.counts(released), [1, 1]);
 }
 
 #[test]
@@ -167,4 +169,67 @@ fn a_buffer_from_before_a_reset_is_never_written() {
     wire.send(&frame(60)).unwrap();
     assert_eq!(driver.collect(RECEIVE), Some(72));
     assert_eq!([old, new].map(|buffer| driver.read(buffer, 13)[12]), [0, 1]);
+}
+
+#[test]
+fn a_frame_from_another_address_is_counted_and_sent() {
+    let own = MacAddress([7, 8, 9, 10, 11, 12]);
+    for (mac, spoofed) in [(None, 0), (Some(own), 0), (Some(MacAddress([6; 6])), 1)] {
+        let (mut driver, wire) = net(0, |interface| interface.mac = mac);
+        let frame = frame(60);
+        driver.offer(TRANSMIT, &[&frame[..20], &frame[20..]], &[]);
+        assert_eq!(driver.collect(TRANSMIT), Some(0));
+        assert_eq!(sent(&wire), Some(frame));
+        assert_eq!(driver.counts(["tx_spoofed_mac_count"]), [spoofed]);
+    }
+}
+
+#[test]
+fn each_queue_and_the_tap_have_their_own_counts() {
+    jumpjack_telemetry::start_timing();
+    let (mut driver, wire) = net(NO_MERGING, |_| {});
+    for _ in 0..3 {
+        driver.offer(TRANSMIT, &[&frame(30_000)], &[]);
+    }
+    driver.take_turn(false);
+    let names = [
+        "tx_count",
+        "tx_queue_event_count",
+        "tx_remaining_reqs_count",
+        "rx_queue_event_count",
+        "tap_write_agg.sum_us",
+    ];
+    assert!(matches!(driver.counts(names), [3, 1, 3, 0, (1..)]));
+
+    driver.offer(RECEIVE, &[], &[2000]);
+    wire.send(&frame(60)).unwrap();
+    driver.take_turn(true);
+    driver.device().take_wakeup();
+    driver.take_turn(false);
+    let names = [
+        "rx_count",
+        "rx_queue_event_count",
+        "rx_tap_event_count",
+        "no_tx_avail_buffer",
+        "tx_queue_event_count",
+    ];
+    assert_eq!(driver.counts(names), [1, 1, 1, 1, 0]);
+}
+
+#[test]
+fn a_tap_that_fails_is_counted_for_each_direction() {
+    let (tap, wire) = Tap::pair();
+    let tap = Arc::new(tap);
+    let mut driver = Driver::new(Net::new(Interface::new("eth0", tap.clone())), NO_MERGING);
+    // A datagram socket gets an error when its peer turns away with messages unread.
+    rustix::io::write(&*tap, b"unread").unwrap();
+    rustix::net::connect_unspec(&wire).unwrap();
+    driver.offer(RECEIVE, &[], &[2000]);
+    driver.take_turn(true);
+    assert_eq!(driver.counts(["tap_read_fails", "rx_count"]), [1, 0]);
+
+    drop(wire);
+    driver.offer(TRANSMIT, &[&frame(60)], &[]);
+    assert_eq!(driver.collect(TRANSMIT), Some(0));
+    assert_eq!(driver.counts(["tap_write_fails", "tx_count"]), [1, 0]);
 }

@@ -6,8 +6,10 @@ use std::net::Shutdown;
 use std::num::Wrapping;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::Counters;
 use super::packet::*;
 use crate::to_u32;
 use crate::virtio::buffers::Buffers;
@@ -38,6 +40,7 @@ pub(super) struct Connection {
     pub ports: Ports,
     phase: Phase,
     deadline: Option<Instant>,
+    counters: Arc<Counters>,
 
     /// From the guest, not yet taken by the host.
     backlog: VecDeque<u8>,
@@ -62,12 +65,13 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub fn from_host(stream: UnixStream, ports: Ports) -> Self {
+    pub fn from_host(stream: UnixStream, ports: Ports, counters: Arc<Counters>) -> Self {
         Self {
             stream,
             ports,
             phase: Phase::Calling,
             deadline: Some(Instant::now() + PATIENCE),
+            counters,
             backlog: VecDeque::new(),
             watches_room: false,
             forwarded: Wrapping(0),
@@ -85,12 +89,12 @@ impl Connection {
         }
     }
 
-    pub fn from_guest(stream: UnixStream, request: &Header) -> Self {
+    pub fn from_guest(stream: UnixStream, request: &Header, counters: Arc<Counters>) -> Self {
         Self {
             phase: Phase::Answering,
             deadline: None,
             guest_capacity: request.capacity,
-            ..Self::from_host(stream, request.ports())
+            ..Self::from_host(stream, request.ports(), counters)
         }
     }
 
@@ -113,11 +117,17 @@ impl Connection {
     }
 
     pub fn time_out(&mut self) {
-        self.enter(if self.phase == Phase::Calling {
+        self.kill(if self.phase == Phase::Calling {
             Phase::Ended
         } else {
             Phase::Resetting
         });
+    }
+
+    /// Ends it, though neither side has asked for that.
+    fn kill(&mut self, phase: Phase) {
+        self.counters.conns_killed.bump();
+        self.enter(phase);
     }
 
     /// The guest's driver is gone.
@@ -176,13 +186,13 @@ impl Connection {
             }
             (Phase::Open, CREDIT_REQUEST) => self.report_is_due = true,
             (Phase::Open, CREDIT_UPDATE) | (Phase::Closing | Phase::Resetting, _) => {}
-            _ => self.enter(Phase::Resetting),
+            _ => self.kill(Phase::Resetting),
         }
     }
 
     fn forward(&mut self, payload: &mut Buffers) {
         if self.backlog.len() + payload.len() > CAPACITY as usize {
-            return self.enter(Phase::Resetting);
+            return self.kill(Phase::Resetting);
         }
         // Straight from the guest's memory where possible. After an error, `pass_backlog` meets it again.
         if self.backlog.is_empty() && !payload.is_empty() {
@@ -202,6 +212,11 @@ impl Connection {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 // The host reads no more. What it wrote before closing still goes to the guest.
                 Err(_) => {
+                    // Room is watched for only once bytes have had to wait.
+                    match self.watches_room {
+                        true => self.counters.tx_flush_fails.bump(),
+                        false => self.counters.tx_write_fails.bump(),
+                    }
                     self.host_has_closed = true;
                     let _ = self.stream.shutdown(Shutdown::Both);
                     self.backlog.len()
@@ -275,7 +290,8 @@ impl Connection {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     self.may_be_readable = false
                 }
-                Ok(0) | Err(_) => {
+                end @ (Ok(0) | Err(_)) => {
+                    self.counters.rx_read_fails.add(end.is_err().into());
                     self.host_has_finished = true;
                     if !self.host_has_closed {
                         return Some(Header {

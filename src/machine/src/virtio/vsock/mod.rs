@@ -30,7 +30,10 @@ use crate::wakeup::wait;
 jumpjack_telemetry::counters! {
     pub(crate) struct Counters {
         rx_bytes_count, rx_packets_count, tx_bytes_count, tx_packets_count, conns_added, conns_removed,
+        conns_killed, rx_read_fails, tx_write_fails, tx_flush_fails, conn_event_fails, muxer_event_fails,
+        rx_queue_event_fails, tx_queue_event_fails, ev_queue_event_fails,
     }
+    zeros { killq_resync }
 }
 
 pub(crate) const CORE_NAMES: CoreNames = &[
@@ -145,12 +148,16 @@ impl Device for VsockDevice {
             self.restoration = None;
             return Ok(());
         };
-        self.take_from_guest(transmit)?;
+        self.take_from_guest(transmit)
+            .inspect_err(|_| self.switch.counters.tx_queue_event_fails.bump())?;
         if let Some(restoration) = self.restoration.take() {
-            self.restoration = restoration.advance(events)?;
+            self.restoration = restoration
+                .advance(events)
+                .inspect_err(|_| self.switch.counters.ev_queue_event_fails.bump())?;
         }
         if self.restoration.is_none() {
-            self.give_to_guest(receive)?;
+            self.give_to_guest(receive)
+                .inspect_err(|_| self.switch.counters.rx_queue_event_fails.bump())?;
         }
         Ok(())
     }

@@ -38,7 +38,7 @@ pub(super) struct Switch {
     last_token: Token,
     pub last_host_port: u32,
     may_accept: bool,
-    max_connections: u64,
+    pub max_connections: u64,
     callers: HashMap<Token, Caller>,
     connections: BTreeMap<Token, Connection>,
     by_ports: HashMap<Ports, Token>,
@@ -93,6 +93,9 @@ impl Switch {
         );
         for epoll::Event { flags, data, .. } in events {
             let has_closed = flags.intersects(EventFlags::HUP | EventFlags::ERR);
+            if flags.contains(EventFlags::ERR) {
+                self.counters.conn_event_fails.bump();
+            }
             self.may_accept |= data.u64() == LISTENER;
             self.hear_caller(data.u64());
             self.update(data.u64(), |connection| {
@@ -128,6 +131,7 @@ impl Switch {
                 Err(error) => {
                     // Out of descriptors, say: the caller is tried again in the next turn.
                     self.may_accept = error.kind() != io::ErrorKind::WouldBlock;
+                    self.counters.muxer_event_fails.add(self.may_accept.into());
                     break;
                 }
             }
@@ -140,8 +144,11 @@ impl Switch {
 
     fn admit(&mut self, socket: &impl AsFd) -> Option<Token> {
         self.last_token += 1;
-        (!self.is_full() && watch(&self.events, socket, self.last_token).is_ok())
-            .then_some(self.last_token)
+        if self.is_full() || watch(&self.events, socket, self.last_token).is_err() {
+            self.counters.muxer_event_fails.bump();
+            return None;
+        }
+        Some(self.last_token)
     }
 
     fn hear_caller(&mut self, token: Token) {
@@ -153,7 +160,10 @@ impl Switch {
             Greeting::Bad => {}
             Greeting::Port(guest) => {
                 let ports = self.free_ports(guest);
-                self.add(token, Connection::from_host(caller.stream, ports));
+                self.add(
+                    token,
+                    Connection::from_host(caller.stream, ports, self.counters.clone()),
+                );
             }
         }
     }
@@ -226,9 +236,10 @@ impl Switch {
             None if is_ours && header.operation == REQUEST && !self.is_full() => {
                 let stream = self.endpoint.call(header.destination_port).ok();
                 match stream.and_then(|stream| Some((self.admit(&stream)?, stream))) {
-                    Some((token, stream)) => {
-                        self.add(token, Connection::from_guest(stream, header))
-                    }
+                    Some((token, stream)) => self.add(
+                        token,
+                        Connection::from_guest(stream, header, self.counters.clone()),
+                    ),
                     None => self.refuse(header),
                 }
             }

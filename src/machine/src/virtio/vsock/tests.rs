@@ -168,6 +168,7 @@ fn a_guest_that_exceeds_its_credit_is_reset() {
     rig.fill();
     rig.send(packet(DATA), &[1; 4096]);
     assert_eq!(rig.next_operation(), Some(RESET));
+    assert_eq!(rig.driver.counts(["conns_killed"]), [1]);
 }
 
 #[test]
@@ -290,6 +291,7 @@ fn a_bad_greeting_or_a_silent_guest_closes_the_socket_with_no_reply() {
     std::thread::sleep(rig.driver.take_turn(true).deadline.unwrap() - Instant::now());
     assert_eq!(rig.next_operation(), Some(RESET));
     assert_eq!(read_to_end(stream), b"");
+    assert_eq!(rig.driver.counts(["conns_killed"]), [1]);
 }
 
 #[test]
@@ -385,4 +387,71 @@ fn a_restored_guest_gets_no_call_until_it_has_taken_the_reset_even_if_it_is_slow
     assert_eq!(rig.driver.read(event, 4), [0; 4]);
     rig.driver.offer(EVENTS, &[], &[4]);
     assert_eq!(rig.next_operation(), Some(REQUEST));
+}
+
+#[test]
+fn a_host_that_closes_too_early_is_counted_by_what_failed() {
+    let names = [
+        "tx_write_fails",
+        "tx_flush_fails",
+        "conn_event_fails",
+        "rx_read_fails",
+    ];
+    let mut rig = Rig::new();
+    let stream = rig.connect_to_service();
+    stream.shutdown(std::net::Shutdown::Read).unwrap();
+    rig.send(packet(DATA), b"late");
+    assert_eq!(rig.driver.counts(names), [1, 0, 0, 0]);
+
+    let mut rig = Rig::new();
+    let stream = rig.connect_to_service();
+    rig.fill();
+    drop(stream);
+    while rig.next_operation() != Some(SHUTDOWN) {}
+    assert!(matches!(rig.driver.counts(names), [0, 1, (1..), _]));
+
+    let mut rig = Rig::new();
+    let stream = rig.connect_to_service();
+    rig.send(packet(DATA), b"unread");
+    drop(stream);
+    while rig.next_operation() != Some(SHUTDOWN) {}
+    assert!(matches!(rig.driver.counts(names), [0, 0, (1..), 1]));
+}
+
+#[test]
+fn a_stop_is_counted_for_the_queue_that_caused_it() {
+    let names = [
+        "rx_queue_event_fails",
+        "tx_queue_event_fails",
+        "ev_queue_event_fails",
+    ];
+    for queue in 0..3 {
+        let mut rig = Rig::new();
+        // The other two queues are looked at only for a packet, and after a restore.
+        let _caller = rig.call(b"CONNECT 1\n");
+        if queue == 2 {
+            let clone = Vsock::new(3, rig.folder.path().join("clone")).unwrap();
+            rig.driver
+                .restore_into(VsockDevice::new(clone).unwrap())
+                .unwrap();
+        }
+        rig.driver.offer(queue, &[], &[1]);
+        (0..3).for_each(|_| _ = rig.driver.take_turn(true));
+        assert_eq!(
+            rig.driver.counts(names),
+            [0, 1, 2].map(|it| u64::from(it == queue))
+        );
+    }
+}
+
+#[test]
+fn a_caller_that_finds_no_place_is_counted() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("v");
+    let mut device = VsockDevice::new(Vsock::new(3, &path).unwrap()).unwrap();
+    device.switch.max_connections = 1;
+    let mut driver = Driver::new(device, 0);
+    let _callers = [(); 3].map(|()| UnixStream::connect(&path).unwrap());
+    driver.take_turn(true);
+    assert_eq!(driver.counts(["muxer_event_fails"]), [2]);
 }

@@ -18,7 +18,10 @@ use crate::kvm::failed;
 use crate::{CpuTemplate, lock};
 
 jumpjack_telemetry::counters! {
-    pub(crate) struct Counters { exit_io_in, exit_io_out, exit_mmio_read, exit_mmio_write, failures }
+    pub(crate) struct Counters {
+        exit_io_in, exit_io_out, exit_mmio_read, exit_mmio_write, failures, kvmclock_ctrl_fails,
+    }
+    timings { exit_io_in_agg, exit_io_out_agg, exit_mmio_read_agg, exit_mmio_write_agg }
 }
 
 /// What firmware would have set: fast string copies, and write-back caching for all memory.
@@ -98,10 +101,10 @@ impl Vcpu {
         }
     }
 
-    /// Keeps the guest's watchdogs from taking a pause for a hang.
-    pub(super) fn announce_pause(&self) {
-        // It fails only for a guest that does not use KVM's clock.
-        let _ = self.fd.kvmclock_ctrl();
+    /// Keeps the guest's watchdogs from taking a pause for a hang. Returns false for a guest that does
+    /// not use KVM's clock.
+    pub(super) fn announce_pause(&self) -> bool {
+        self.fd.kvmclock_ctrl().is_ok()
     }
 
     /// Points the first vCPU at the kernel. The kernel starts the others.
@@ -163,7 +166,10 @@ impl Vcpu {
                     .run_to_next_exit(buses, counters)
                     .inspect_err(|_| counters.failures.bump())?;
                 if is_pausing && was_interrupted {
-                    break vcpu.announce_pause();
+                    if !vcpu.announce_pause() {
+                        counters.kvmclock_ctrl_fails.bump();
+                    }
+                    break;
                 }
             }
         }
@@ -177,19 +183,19 @@ impl Vcpu {
         match self.fd.run() {
             Ok(VcpuExit::IoIn(port, data)) => {
                 counters.exit_io_in.bump();
-                buses.ports.read(port.into(), data);
+                (counters.exit_io_in_agg).time(|| buses.ports.read(port.into(), data));
             }
             Ok(VcpuExit::IoOut(port, data)) => {
                 counters.exit_io_out.bump();
-                buses.ports.write(port.into(), data);
+                (counters.exit_io_out_agg).time(|| buses.ports.write(port.into(), data));
             }
             Ok(VcpuExit::MmioRead(address, data)) => {
                 counters.exit_mmio_read.bump();
-                buses.mmio.read(address, data);
+                (counters.exit_mmio_read_agg).time(|| buses.mmio.read(address, data));
             }
             Ok(VcpuExit::MmioWrite(address, data)) => {
                 counters.exit_mmio_write.bump();
-                buses.mmio.write(address, data);
+                (counters.exit_mmio_write_agg).time(|| buses.mmio.write(address, data));
             }
             Ok(VcpuExit::Intr) => return Ok(true),
             Ok(VcpuExit::Shutdown) => {

@@ -35,7 +35,10 @@ const BUFFER_SIZE: usize = 16;
 const CTRL_ALT_DEL: [u8; 4] = [0x14, 0x11, 0xe0, 0x71];
 
 jumpjack_telemetry::counters! {
-    pub(crate) struct Counters { read_count, write_count, reset_count }
+    pub(crate) struct Counters {
+        read_count, write_count, reset_count, missed_read_count, missed_write_count,
+    }
+    zeros { error_count }
 }
 
 pub(crate) struct KeyboardController {
@@ -93,6 +96,9 @@ impl KeyboardController {
             };
             return UNLOCKED | waiting | self.awaiting.map_or(0, |_| PARAMETER_EXPECTED);
         }
+        if self.buffer.is_empty() {
+            self.counters.missed_read_count.bump();
+        }
         let byte = self.buffer.pop_front().unwrap_or(0);
         self.interrupt();
         byte
@@ -109,7 +115,7 @@ impl KeyboardController {
             (COMMAND_PORT, READ_OUTPUT_PORT, _) => self.buffer = [self.output_port].into(),
             (COMMAND_PORT, SELF_TEST, _) => self.buffer = [0x55].into(),
             (COMMAND_PORT, WRITE_CONTROL | WRITE_OUTPUT_PORT, _) => self.awaiting = Some(byte),
-            (COMMAND_PORT, ..) => {}
+            (COMMAND_PORT, ..) => self.counters.missed_write_count.bump(),
             (_, _, Some(WRITE_CONTROL)) => self.control = byte,
             (_, _, Some(_)) => self.output_port = byte,
             (_, IDENTIFY_KEYBOARD, None) => self.answer(&[ACKNOWLEDGED, 0xab, 0x83]),
@@ -160,6 +166,19 @@ mod tests {
         assert_eq!(
             [0; 5].map(|_| controller.read(DATA_PORT)),
             [ACKNOWLEDGED, 0x14, 0x11, 0xe0, 0x71]
+        );
+    }
+
+    #[test]
+    fn an_unknown_command_and_a_read_of_no_data_are_counted_as_missed() {
+        let mut controller = KeyboardController::new(Line::Counted(Default::default()));
+        controller.write(COMMAND_PORT, 0xa7);
+        controller.write(COMMAND_PORT, SELF_TEST);
+        assert_eq!([0; 3].map(|_| controller.read(DATA_PORT)), [0x55, 0, 0]);
+        let counts = controller.counters.take();
+        assert_eq!(
+            [counts["missed_write_count"], counts["missed_read_count"]],
+            [1, 2]
         );
     }
 
