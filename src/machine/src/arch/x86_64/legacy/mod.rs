@@ -130,6 +130,9 @@ impl BusDevice for PortRange {
             (i8042::DATA_PORT | i8042::COMMAND_PORT, [byte]) => {
                 *byte = lock(&devices.keyboard).read(port)
             }
+            (i8042::DATA_PORT..=i8042::COMMAND_PORT, _) => {
+                lock(&devices.keyboard).counters.missed_read_count.bump()
+            }
             (power::STATUS_PORT..=power::CONTROL_PORT, data @ [_, _]) => {
                 data.copy_from_slice(&lock(&devices.power).read(port).to_le_bytes())
             }
@@ -150,6 +153,9 @@ impl BusDevice for PortRange {
                 .for_each(|&byte| devices.serial.write(port, byte)),
             (i8042::DATA_PORT | i8042::COMMAND_PORT, &[byte]) => {
                 exit = lock(&devices.keyboard).write(port, byte)
+            }
+            (i8042::DATA_PORT..=i8042::COMMAND_PORT, _) => {
+                lock(&devices.keyboard).counters.missed_write_count.bump()
             }
             (power::STATUS_PORT..=power::CONTROL_PORT, &[low, high]) => {
                 exit = lock(&devices.power).write(port, u16::from_le_bytes([low, high]))
