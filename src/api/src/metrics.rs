@@ -1,14 +1,17 @@
 //! The metrics: one line of JSON for each report, in Firecracker's format.
 
+mod line;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_machine::{Metrics, SnapshotKind};
-use jumpjack_telemetry::{Counter, Counts, LineSink};
+use jumpjack_telemetry::{Counter, LineSink, logger};
+pub(crate) use line::Labels;
+use line::Line;
 use rustix::time::{ClockId, clock_gettime};
-use serde_json::{Value, json};
 
 use crate::request::{Command, Preparation, Request};
 
@@ -26,6 +29,7 @@ const COUNTED: [Counted; 3] = [
         "get_api_requests",
         &[
             ("", "instance_info"),
+            ("hotplug", "hotplug_memory"),
             ("machine-config", "machine_cfg"),
             ("mmds", "mmds"),
             ("version", "vmm_version"),
@@ -39,11 +43,13 @@ const COUNTED: [Counted; 3] = [
             ("boot-source", "boot_source"),
             ("cpu-config", "cpu_cfg"),
             ("drives", "drive"),
+            ("hotplug", "hotplug_memory"),
             ("logger", "logger"),
             ("machine-config", "machine_cfg"),
             ("metrics", "metrics"),
             ("mmds", "mmds"),
             ("network-interfaces", "network"),
+            ("pmem", "pmem"),
             ("serial", "serial"),
             ("vsock", "vsock"),
         ],
@@ -53,9 +59,11 @@ const COUNTED: [Counted; 3] = [
         "patch_api_requests",
         &[
             ("drives", "drive"),
+            ("hotplug", "hotplug_memory"),
             ("machine-config", "machine_cfg"),
             ("mmds", "mmds"),
             ("network-interfaces", "network"),
+            ("pmem", "pmem"),
         ],
     ),
 ];
@@ -106,22 +114,32 @@ pub struct StartTimes {
 /// How many requests came and how many failed, by group and stem.
 pub(crate) type RequestCounts = BTreeMap<(&'static str, &'static str), [u64; 2]>;
 
+/// Lines of the log and of the metrics that were lost, until a report of that gets through.
+#[derive(Default)]
+struct Losses {
+    log_lines: u64,
+    suppressed_log_lines: u64,
+    reports: u64,
+    failed_reports: u64,
+}
+
 #[derive(Default)]
 pub(crate) struct Reporter {
     sink: Option<LineSink>,
+    labels: Labels,
     /// From the first report on.
     due: Option<Instant>,
     requests: RequestCounts,
     pub deprecated_calls: Counter,
-    /// Lines of the log and of the metrics that were dropped, until a report of that gets through.
-    missed: (u64, u64),
+    losses: Losses,
     /// From the request's arrival and from the start of its work.
     latencies: BTreeMap<&'static str, [Duration; 2]>,
-    start_up: Counts,
+    /// On the clock, and of CPU time.
+    start_up: [u64; 2],
 }
 
 impl Reporter {
-    pub fn open(&mut self, path: &Path) -> Result<()> {
+    pub fn open(&mut self, path: &Path, labels: Labels) -> Result<()> {
         if self.sink.is_some() {
             return Err(Error::new("the metrics have a file already").help("name it once"));
         }
@@ -129,6 +147,7 @@ impl Reporter {
             LineSink::open(path)
                 .context(|| format!("cannot open the metrics file \"{}\"", path.display()))?,
         );
+        self.labels = labels;
         jumpjack_telemetry::start_timing();
         Ok(())
     }
@@ -143,14 +162,7 @@ impl Reporter {
         };
         let cpu = since(ClockId::ProcessCPUTime, times.cpu)
             .saturating_add(times.parents_cpu.unwrap_or(0));
-        self.start_up = [
-            (
-                "process_startup_time_us",
-                since(ClockId::Monotonic, times.clock),
-            ),
-            ("process_startup_time_cpu_us", cpu),
-        ]
-        .into();
+        self.start_up = [since(ClockId::Monotonic, times.clock), cpu];
     }
 
     pub fn count(&mut self, counter: (&'static str, &'static str), has_failed: bool) {
@@ -179,66 +191,111 @@ impl Reporter {
         missed_log_lines: impl FnOnce() -> u64,
         gather: impl FnOnce(&mut Metrics),
     ) {
-        if self.sink.is_none() {
+        let Some(mut sink) = self.sink.take() else {
             return;
-        }
+        };
         let mut metrics = Metrics::default();
         gather(&mut metrics);
-        metrics.add("api_server", self.start_up.clone());
-        metrics.add(
-            "deprecated_api",
-            [("deprecated_http_api_calls", self.deprecated_calls.take())].into(),
-        );
-        self.missed.0 += missed_log_lines();
-        metrics.add(
-            "logger",
-            [
-                ("missed_log_count", self.missed.0),
-                ("missed_metrics_count", self.missed.1),
-            ]
-            .into(),
-        );
-        let mut line = json!({});
-        for (group, counts) in metrics.groups() {
-            for (name, &count) in counts {
-                let field = (name.split('.')).fold(&mut line[group], |outer, key| &mut outer[key]);
-                *field = count.into();
-            }
-        }
+        self.losses.log_lines += missed_log_lines();
+        self.losses.suppressed_log_lines += logger::SUPPRESSED.take();
+
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let mut line = Line::new(microseconds(now) / 1000, &self.labels);
+        self.add_own(&mut line);
         self.add_requests(&mut line);
-        line["utc_timestamp_ms"] =
-            (microseconds(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()) / 1000).into();
-        if self
-            .sink
-            .as_mut()
-            .is_some_and(|sink| !sink.write(format!("{line}\n").as_bytes()))
-        {
-            self.missed.1 += 1;
-        } else {
-            self.missed = (0, 0);
+        for (key, counts) in metrics.groups() {
+            line.group(key, counts);
         }
-        self.due = Some(Instant::now() + INTERVAL);
+        if sink.write(line.finish().as_bytes()) {
+            self.losses = Losses::default();
+        } else {
+            self.losses.reports += 1;
+        }
+        self.losses.failed_reports += u64::from(sink.has_failed());
+        (self.sink, self.due) = (Some(sink), Some(Instant::now() + INTERVAL));
     }
 
-    fn add_requests(&mut self, line: &mut Value) {
+    fn add_own(&self, line: &mut Line) {
+        let mut group = |key, fields: &[(&str, u64)]| {
+            line.open_group(key);
+            for &(name, count) in fields {
+                line.field([name, ""], count);
+            }
+            line.close_group();
+        };
+        let ([clock, cpu], losses) = (self.start_up, &self.losses);
+        group(
+            "api_server",
+            &[
+                ("process_startup_time_us", clock),
+                ("process_startup_time_cpu_us", cpu),
+            ],
+        );
+        group(
+            "deprecated_api",
+            &[("deprecated_http_api_calls", self.deprecated_calls.take())],
+        );
+        group(
+            "logger",
+            &[
+                ("missed_log_count", losses.log_lines),
+                ("rate_limited_log_count", losses.suppressed_log_lines),
+                ("missed_metrics_count", losses.reports),
+                ("metrics_fails", losses.failed_reports),
+            ],
+        );
+    }
+
+    fn add_requests(&mut self, line: &mut Line) {
         for (method, group, routes) in COUNTED {
+            line.open_group(group);
             for &(_, stem) in routes {
                 let [came, failed] = self.requests.remove(&(group, stem)).unwrap_or_default();
-                line[group][format!("{stem}_count")] = came.into();
+                line.field([stem, "_count"], came);
                 if method != "GET" {
-                    line[group][format!("{stem}_fails")] = failed.into();
+                    line.field([stem, "_fails"], failed);
                 }
             }
+            line.close_group();
         }
+        line.open_group("latencies_us");
         for name in TIMED {
-            let [whole, work] = self
-                .latencies
-                .get(name)
-                .copied()
-                .unwrap_or_default()
-                .map(microseconds);
-            line["latencies_us"][name] = whole.into();
-            line["latencies_us"][format!("vmm_{name}")] = work.into();
+            let [whole, work] = self.latencies.get(name).copied().unwrap_or_default();
+            line.field(["", name], microseconds(whole));
+            line.field(["vmm_", name], microseconds(work));
         }
+        line.close_group();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn reports_that_a_full_disk_refused_are_counted_in_the_next_that_gets_through() {
+        let mut reporter = Reporter::default();
+        reporter
+            .open("/dev/full".as_ref(), Labels::default())
+            .unwrap();
+        (0..2).for_each(|_| reporter.report(|| 3, |_| {}));
+        let folder = jumpjack_base::TempFolder::new().unwrap();
+        let file = folder.path().join("metrics");
+        reporter.sink = Some(LineSink::open(&file).unwrap());
+        (0..2).for_each(|_| reporter.report(|| 0, |_| {}));
+        let losses = |line| {
+            let line: Value = serde_json::from_str(line).unwrap();
+            json!(
+                ["metrics_fails", "missed_metrics_count", "missed_log_count"]
+                    .map(|name| &line["logger"][name])
+            )
+        };
+        let text = std::fs::read_to_string(&file).unwrap();
+        assert_eq!(
+            Vec::from_iter(text.lines().map(losses)),
+            [json!([2, 2, 6]), json!([0, 0, 0])]
+        );
     }
 }

@@ -14,7 +14,7 @@ use jumpjack_telemetry::trace::Trace;
 use rustix::event::PollFlags;
 use serde_json::Value;
 
-use crate::metrics::{Reporter, latency_of};
+use crate::metrics::{Labels, Reporter, latency_of};
 use crate::request::{Call, Fault, MetadataRequest, Preparation, Query, Request};
 use crate::running::Running;
 use crate::setup::Setup;
@@ -101,7 +101,7 @@ impl Monitor {
 
     /// Sends the metrics to a file or a FIFO.
     pub fn open_metrics(&mut self, path: &Path) -> Result<()> {
-        self.reporter.open(path)
+        self.reporter.open(path, Labels::default())
     }
 
     /// Fills the metadata store from a JSON file.
@@ -267,7 +267,7 @@ impl Monitor {
                 self.logger.configure(body.check()?)?
             }
             (Request::BeforeBoot(Preparation::Metrics(body)), Phase::Setup(_)) => {
-                self.reporter.open(&body.metrics_path)?
+                body.open(&mut self.reporter, self.logger.id())?
             }
             (Request::BeforeBoot(Preparation::Serial(body)), Phase::Setup(_)) => {
                 self.console = body.open(&self.standard_console)?

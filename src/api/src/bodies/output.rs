@@ -8,10 +8,12 @@ use jumpjack_machine::Console;
 use jumpjack_telemetry::logger::{LoggerConfig, parse_level};
 use jumpjack_telemetry::open_for_output;
 use serde::Deserialize;
+use serde_json::{Map, Value};
 
 use super::Body;
 use super::limiter::BucketBody;
 use crate::either_name;
+use crate::metrics::{Labels, Reporter};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a logger object")]
@@ -44,10 +46,20 @@ impl LoggerBody {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a metrics object")]
 pub(crate) struct MetricsBody {
-    pub metrics_path: PathBuf,
+    metrics_path: PathBuf,
+    emit_id: Option<bool>,
+    properties: Option<Map<String, Value>>,
 }
 
 impl Body for MetricsBody {}
+
+impl MetricsBody {
+    /// `id` is the microVM's.
+    pub fn open(self, reporter: &mut Reporter, id: &str) -> Result<()> {
+        let id = (self.emit_id == Some(true)).then_some(id);
+        reporter.open(&self.metrics_path, Labels::new(id, self.properties)?)
+    }
+}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a serial object")]
