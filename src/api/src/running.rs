@@ -1,10 +1,12 @@
 //! A microVM after its boot, running or paused.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jumpjack_error::{Error, Result};
 use jumpjack_machine::{Machine, Metrics};
 use jumpjack_mmds::Service;
+use jumpjack_telemetry::Counter;
 use serde_json::{Value, json};
 
 use crate::bodies::{DrivePatch, InterfacePatch, LimiterBody, RandomizationBody};
@@ -19,6 +21,8 @@ pub(crate) struct Running {
     mmds: Option<Arc<Service>>,
     is_clone: bool,
     has_snapshot: bool,
+    /// By drive. A file that cannot be opened never reaches the device, which counts all else.
+    failed_updates: BTreeMap<String, Counter>,
 }
 
 impl Running {
@@ -34,6 +38,7 @@ impl Running {
             mmds,
             is_clone,
             has_snapshot: false,
+            failed_updates: BTreeMap::new(),
         }
     }
 
@@ -43,6 +48,9 @@ impl Running {
 
     pub fn report(&self, metrics: &mut Metrics) {
         self.machine.report(metrics);
+        for (id, count) in &self.failed_updates {
+            metrics.add_failed_updates(id, count.take());
+        }
         if let Some(mmds) = &self.mmds {
             metrics.add("mmds", mmds.take_counts());
         }
@@ -88,8 +96,14 @@ impl Running {
                 .help("give path_on_host, rate_limiter or both"));
         }
         if let Some(path) = patch.path_on_host {
-            self.machine
-                .replace_drive(&drive.drive_id, drive.open_replacement(&path)?)?;
+            (drive.open_replacement(&path))
+                .and_then(|storage| self.machine.replace_drive(&drive.drive_id, storage))
+                .inspect_err(|_| {
+                    self.failed_updates
+                        .entry(patch.drive_id)
+                        .or_default()
+                        .bump()
+                })?;
             drive.path_on_host = Some(path);
         }
         drive.rate_limiter = LimiterBody::patched(drive.rate_limiter, patch.rate_limiter);
