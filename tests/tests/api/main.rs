@@ -8,6 +8,7 @@ mod endings;
 mod head_start;
 mod http;
 mod metadata;
+mod metrics;
 mod openapi;
 mod phases;
 mod process;

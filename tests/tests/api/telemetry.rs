@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::process::signal;
 use crate::tiny_guest::{REBOOT, count, press};
-use crate::{assert_fault, equipped, halting, on_network, on_stage, read, tiny, with_api};
+use crate::{assert_fault, halting, on_stage, read, tiny, with_api};
 
 /// What every boot logs.
 const BOOT_MESSAGE: &str = "kernel randomization";
@@ -165,36 +165,6 @@ fn a_counter_holds_what_happened_since_the_last_line() {
             assert_eq!(line["uart"]["write_count"], 2 * times);
             assert_eq!(line["get_api_requests"]["machine_cfg_count"], times);
             monitor.api.resume();
-        }
-    });
-}
-
-#[test]
-fn each_device_has_its_metrics() {
-    on_network(|stage| {
-        let line = flushed(
-            stage,
-            &equipped(halting(stage))
-                .flags("--metrics-path metrics")
-                .launch(),
-        );
-        for pointer in [
-            "/api_server/process_startup_time_us",
-            "/balloon/inflate_count",
-            "/block/read_bytes",
-            "/block_root/read_bytes",
-            "/entropy/entropy_bytes",
-            "/logger/missed_log_count",
-            "/mmds/rx_accepted",
-            "/net/rx_bytes_count",
-            "/net_eth0/rx_bytes_count",
-            "/vcpu/exit_io_in",
-            "/vsock/rx_bytes_count",
-        ] {
-            assert!(
-                line.pointer(pointer).is_some_and(Value::is_u64),
-                "{pointer}: {line}"
-            );
         }
     });
 }
