@@ -53,11 +53,16 @@ impl Setup {
                 self.boot.insert(body.open()?).least_randomization = self.least_randomization;
                 self.description.boot_source = body;
             }
-            Setting::Machine(body) => self.set_machine(body.whole()?)?,
-            Setting::MachinePatch(body) => {
-                self.set_machine(body.over(self.description.machine_config)?)?
+            Setting::Machine(body) => {
+                self.change_machine(body.whole(self.description.machine_config)?, &body)?
             }
-            Setting::Cpu(body) => self.machine.cpu_template = body.check()?,
+            Setting::MachinePatch(body) => {
+                self.change_machine(body.over(self.description.machine_config)?, &body)?
+            }
+            Setting::Cpu(body) => {
+                self.machine.cpu_template = body.check()?;
+                self.description.machine_config.cpu_template = CpuTemplateName::None;
+            }
             Setting::Drive(body) => {
                 let name = format!("drive \"{}\"", body.drive_id);
                 self.put_drive(body).context(|| name)?;
@@ -100,6 +105,18 @@ impl Setup {
             vsock,
             drives.filter_map(|drive| drive.storage.socket()).collect(),
         )
+    }
+
+    fn change_machine(
+        &mut self,
+        settings: MachineSettings,
+        body: &MachineConfigBody,
+    ) -> Result<()> {
+        self.set_machine(settings)?;
+        if let Some(template) = body.template() {
+            self.machine.cpu_template = template;
+        }
+        Ok(())
     }
 
     fn set_machine(&mut self, settings: MachineSettings) -> Result<()> {

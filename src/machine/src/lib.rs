@@ -38,7 +38,7 @@ mod wakeup;
 use std::io;
 use std::sync::{Mutex, MutexGuard, TryLockError};
 
-pub use arch::cpu::{BitChange, CpuTemplate, LeafChange};
+pub use arch::cpu::{BitChange, CpuTemplate, LeafChange, StaticTemplate};
 pub use arch::memory_map::MemoryMap;
 pub use config::{
     Balloon, BootSource, CacheMode, Drive, Entropy, HugePages, Interface, MacAddress,

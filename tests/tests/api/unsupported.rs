@@ -7,10 +7,9 @@ use crate::{ask, assert_fault, drive, halting, on_stage, with};
 
 #[test]
 fn each_is_refused_by_name_in_a_request_and_in_a_config_file() {
-    let machine = |template| json!({"vcpu_count": 1, "mem_size_mib": 64, "cpu_template": template});
     let vhost = json!({"drive_id": "a", "is_root_device": false, "socket": "backend"});
     let hinting = json!({"amount_mib": 0, "deflate_on_oom": true, "free_page_hinting": true});
-    let mut cases = vec![
+    let cases = [
         ("/drives/a", "drives", json!([vhost]), "vhost-user"),
         (
             "/drives/a",
@@ -32,10 +31,6 @@ fn each_is_refused_by_name_in_a_request_and_in_a_config_file() {
             "hot",
         ),
     ];
-    cases.extend(
-        ["C3", "T2", "T2S", "T2CL", "T2A"]
-            .map(|name| ("/machine-config", "machine-config", machine(name), name)),
-    );
     on_stage(|stage| {
         let monitor = Monitor::start(stage, &[]);
         for (route, key, part, name) in cases {

@@ -29,7 +29,7 @@ pub use interface::InterfaceBody;
 pub(crate) use interface::InterfacePatch;
 pub use limiter::{BucketBody, EntropyBody, LimiterBody};
 pub(crate) use machine_config::MachineConfigBody;
-pub use machine_config::{HugePagesName, MachineSettings};
+pub use machine_config::{CpuTemplateName, HugePagesName, MachineSettings};
 pub use mmds::{MmdsConfigBody, VersionName};
 pub(crate) use output::{LoggerBody, MetricsBody, SerialBody};
 pub use randomization::RandomizationBody;
