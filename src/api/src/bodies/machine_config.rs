@@ -1,11 +1,13 @@
 //! `machine-config`.
 
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_machine::{Balloon, HugePages, MachineConfig, MemoryMap, Topology};
+use jumpjack_machine::{
+    Balloon, CpuTemplate, HugePages, MachineConfig, MemoryMap, StaticTemplate, Topology,
+};
 use serde::{Deserialize, Serialize};
 
 use super::Body;
-use crate::{either_name, unsupported};
+use crate::either_name;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum HugePagesName {
@@ -13,6 +15,34 @@ pub enum HugePagesName {
     Transparent,
     #[serde(rename = "2M")]
     Reserved,
+}
+
+#[derive(Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum CpuTemplateName {
+    #[default]
+    None,
+    C3,
+    T2,
+    T2S,
+    T2CL,
+    T2A,
+}
+
+impl CpuTemplateName {
+    fn is_none(&self) -> bool {
+        *self == Self::None
+    }
+
+    fn template(self) -> CpuTemplate {
+        match self {
+            Self::None => CpuTemplate::default(),
+            Self::C3 => StaticTemplate::C3.into(),
+            Self::T2 => StaticTemplate::T2.into(),
+            Self::T2S => StaticTemplate::T2S.into(),
+            Self::T2CL => StaticTemplate::T2CL.into(),
+            Self::T2A => StaticTemplate::T2A.into(),
+        }
+    }
 }
 
 /// The settings in force.
@@ -23,6 +53,9 @@ pub struct MachineSettings {
     pub smt: bool,
     pub track_dirty_pages: bool,
     pub huge_pages: HugePagesName,
+    /// Only for showing: a restored guest has its template in the state of its vCPUs.
+    #[serde(default, skip_serializing_if = "CpuTemplateName::is_none")]
+    pub cpu_template: CpuTemplateName,
 }
 
 impl Default for MachineSettings {
@@ -33,6 +66,7 @@ impl Default for MachineSettings {
             smt: false,
             track_dirty_pages: false,
             huge_pages: HugePagesName::None,
+            cpu_template: CpuTemplateName::None,
         }
     }
 }
@@ -68,7 +102,7 @@ pub(crate) struct MachineConfigBody {
     smt: Option<bool>,
     track_dirty_pages: Option<bool>,
     huge_pages: Option<HugePagesName>,
-    cpu_template: Option<String>,
+    cpu_template: Option<CpuTemplateName>,
     ht_enabled: Option<bool>,
 }
 
@@ -79,8 +113,13 @@ impl Body for MachineConfigBody {
 }
 
 impl MachineConfigBody {
-    /// What a PUT sets.
-    pub(crate) fn whole(self) -> Result<MachineSettings> {
+    /// What replaces the template in force, even one from `cpu-config`.
+    pub(crate) fn template(&self) -> Option<CpuTemplate> {
+        self.cpu_template.map(CpuTemplateName::template)
+    }
+
+    /// What a PUT makes of `current`. Of the fields that it leaves out, only the template stays.
+    pub(crate) fn whole(&self, current: MachineSettings) -> Result<MachineSettings> {
         for (field, value) in [
             ("vcpu_count", self.vcpu_count),
             ("mem_size_mib", self.mem_size_mib),
@@ -92,20 +131,18 @@ impl MachineConfigBody {
                 );
             }
         }
-        self.over(MachineSettings::default())
+        self.over(MachineSettings {
+            cpu_template: current.cpu_template,
+            ..MachineSettings::default()
+        })
     }
 
     /// What a PATCH makes of `current`.
-    pub(crate) fn over(self, current: MachineSettings) -> Result<MachineSettings> {
-        if self == Self::default() {
+    pub(crate) fn over(&self, current: MachineSettings) -> Result<MachineSettings> {
+        if *self == Self::default() {
             return Err(
                 Error::new("the machine-config object is empty").help("give the fields to change")
             );
-        }
-        if let Some(name) = self.cpu_template.filter(|name| name != "None") {
-            return Err(unsupported(&format!(
-                "the static \"cpu_template\": \"{name}\""
-            )));
         }
         Ok(MachineSettings {
             vcpu_count: self.vcpu_count.unwrap_or(current.vcpu_count),
@@ -114,6 +151,7 @@ impl MachineConfigBody {
                 .unwrap_or(current.smt),
             track_dirty_pages: self.track_dirty_pages.unwrap_or(current.track_dirty_pages),
             huge_pages: self.huge_pages.unwrap_or(current.huge_pages),
+            cpu_template: self.cpu_template.unwrap_or(current.cpu_template),
         })
     }
 }

@@ -19,25 +19,52 @@ pub enum Linux {
 #[derive(Debug, Clone, Copy)]
 pub struct Processor {
     vendor: &'static [u8; 4],
+    signature: u32,
     xcr0: u32,
+    /// EBX, ECX and EDX of leaf 7, without the bits that depend on the kernel or are mitigations.
+    instructions: [u32; 3],
     has_shadow_stacks: bool,
 }
 
-const fn processor(vendor: &'static [u8; 4], xcr0: u32, has_shadow_stacks: bool) -> Processor {
-    Processor {
-        vendor,
-        xcr0,
-        has_shadow_stacks,
-    }
-}
-
 const TILES: u32 = 3 << 17;
-pub const CASCADE_LAKE: Processor = processor(b"Genu", 0x2ff, false);
-pub const ICE_LAKE: Processor = processor(b"Genu", 0x2e7, false);
+pub const SKYLAKE: Processor = Processor {
+    vendor: b"Genu",
+    signature: 0x5_0654,
+    xcr0: 0x2ff,
+    instructions: [0xd19f_4fbb, 0xc, 0],
+    has_shadow_stacks: false,
+};
+pub const CASCADE_LAKE: Processor = Processor {
+    signature: 0x5_0657,
+    instructions: [0xd19f_47ab, 0x80c, 0],
+    ..SKYLAKE
+};
+pub const ICE_LAKE: Processor = Processor {
+    signature: 0x6_06a6,
+    xcr0: 0x2e7,
+    instructions: [0xf1bf_07ab, 0x41_5f4e, 0x10],
+    ..SKYLAKE
+};
 /// Granite Rapids differs in nothing that matters here.
-pub const SAPPHIRE_RAPIDS: Processor = processor(b"Genu", 0x2e7 | TILES, true);
-pub const MILAN: Processor = processor(b"Auth", 0x207, true);
-pub const GENOA: Processor = processor(b"Auth", 0x2e7, true);
+pub const SAPPHIRE_RAPIDS: Processor = Processor {
+    signature: 0x8_06f8,
+    xcr0: 0x2e7 | TILES,
+    has_shadow_stacks: true,
+    ..ICE_LAKE
+};
+pub const MILAN: Processor = Processor {
+    vendor: b"Auth",
+    signature: 0xa0_0f11,
+    xcr0: 0x207,
+    instructions: [0x219c_05ab, 0x40_060c, 0x10],
+    has_shadow_stacks: true,
+};
+pub const GENOA: Processor = Processor {
+    signature: 0xa1_0f11,
+    xcr0: 0x2e7,
+    instructions: ICE_LAKE.instructions,
+    ..MILAN
+};
 pub const AMD_L1_CACHES: [u32; 4] = [0xff40_ff40, 0xff40_ff40, 0x2008_0140, 0x2008_0140];
 
 impl Processor {
@@ -59,7 +86,14 @@ pub struct Host {
 
 /// Every processor under every kernel, with and without permission for AMX.
 pub fn all() -> impl Iterator<Item = Host> {
-    let processors = [CASCADE_LAKE, ICE_LAKE, SAPPHIRE_RAPIDS, MILAN, GENOA];
+    let processors = [
+        SKYLAKE,
+        CASCADE_LAKE,
+        ICE_LAKE,
+        SAPPHIRE_RAPIDS,
+        MILAN,
+        GENOA,
+    ];
     let kernels = [Linux::V5_10, Linux::V6_1, Linux::V6_18];
     let hosts = (processors.into_iter()).flat_map(move |it| kernels.map(|linux| it.under(linux)));
     hosts.flat_map(|host| {
@@ -98,17 +132,25 @@ impl Host {
         // WAITPKG came with AMX, and shadow stacks are bit 7.
         let leaf_7_ecx =
             bits(self.processor.xcr0 & TILES != 0, 1 << 5) | bits(self.has_shadow_stacks(), 1 << 7);
+        let [ebx, ecx, edx] = self.processor.instructions;
+        let leaf_7_edx = edx | 1 << 26 | bits(amx, 0x0340_0000);
+        let signature = self.processor.signature;
         let vendor = u32::from_le_bytes(*self.processor.vendor);
 
         let mut leaves = vec![
             (0, 0, [0x1f, vendor, 0, 0]),
-            (1, 0, [0, 0x800, 0x7600_0001 | bits(!amd, 0x8020), 0]),
-            (7, 0, [1, 0, leaf_7_ecx, 1 << 26 | bits(amx, 0x0340_0000)]),
+            (
+                1,
+                0,
+                [signature, 0x800, 0x7600_0001 | bits(!amd, 0x8020), 0],
+            ),
+            (7, 0, [1, ebx, ecx | leaf_7_ecx, leaf_7_edx]),
             (7, 1, [1 << 5 | bits(amx, 1 << 21), 0, 0, bits(amx, 1 << 8)]),
             (0xa, 0, [bits(!amd, 0x0830_0802), 0, 0, 0]),
             (0xb, 0, [0; 4]),
             (0xd, 0, [xcr0, 0, 0, 0]),
-            (0x8000_0001, 0, [0, 0, 0x21 | bits(amd, 0x80_0004), 0]),
+            (0xd, 1, [0xf, 0, 0, 0]),
+            (0x8000_0001, 0, [0, 0, 0x121 | bits(amd, 0x80_00c4), 0]),
             (0x8000_0005, 0, offered_caches),
             (0x8000_0008, 0, [0x302e, 0, 0, 0]),
         ];

@@ -45,6 +45,9 @@ pub(crate) struct CpuModel {
 
 impl CpuModel {
     pub fn new(offer: Offer, config: &MachineConfig) -> Result<Self> {
+        if let Some(name) = config.cpu_template.name {
+            name.check_host(&offer.leaves)?;
+        }
         let deadline_timer = if offer.has_deadline_timer {
             TSC_DEADLINE
         } else {
@@ -219,7 +222,11 @@ mod tests {
             let ecx = |function| registers(&guest, function, 0)[2];
             assert_eq!(ecx(1), 0xf700_0001, "{host:?}");
             assert_eq!(ecx(7) & WAITPKG, 0, "{host:?}");
-            assert_eq!(ecx(0x8000_0001), 0x21, "{host:?}");
+            assert_eq!(
+                ecx(0x8000_0001) & (SVM | CORE_COUNTERS | 0x21),
+                0x21,
+                "{host:?}"
+            );
             assert_eq!(registers(&guest, 0xa, 0), [0; 4], "{host:?}");
         }
     }

@@ -4,6 +4,7 @@ use jumpjack_error::{Error, Result};
 use kvm_bindings::kvm_cpuid_entry2;
 use kvm_ioctls::Kvm;
 
+use super::StaticTemplate;
 use crate::to_u32;
 
 /// Changes to CPUID and to model-specific registers. The topology is filled in after them.
@@ -16,6 +17,8 @@ pub struct CpuTemplate {
     pub msrs: Vec<(u32, BitChange)>,
     /// KVM capabilities that the host must have.
     pub capabilities: Vec<u32>,
+    /// The static template that it was made from, which says what the host must be.
+    pub(super) name: Option<StaticTemplate>,
 }
 
 /// Changes to one leaf of CPUID.
