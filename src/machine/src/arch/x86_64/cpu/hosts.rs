@@ -133,7 +133,7 @@ impl Host {
         let leaf_7_ecx =
             bits(self.processor.xcr0 & TILES != 0, 1 << 5) | bits(self.has_shadow_stacks(), 1 << 7);
         let [ebx, ecx, edx] = self.processor.instructions;
-        let leaf_7_edx = edx | 1 << 26 | bits(amx, 0x0340_0000);
+        let leaf_7_edx = edx | 1 << 26 | 1 << 29 | bits(amx, 0x0340_0000);
         let signature = self.processor.signature;
         let vendor = u32::from_le_bytes(*self.processor.vendor);
 

@@ -7,7 +7,7 @@ use kvm_bindings::{CpuId, kvm_cpuid_entry2};
 use super::leaves::{
     ADDRESS_SIZES, EXTENDED_FEATURES, FEATURES, STRUCTURED_FEATURES, set_registers,
 };
-use super::offer::L1_CACHES;
+use super::offer::{L1_CACHES, is_amd};
 use super::{Offer, amx, topology};
 use crate::{MachineConfig, MemoryMap, Topology};
 
@@ -18,10 +18,17 @@ const TSC_DEADLINE: u32 = 1 << 24;
 const RDRAND: u32 = 1 << 30;
 const HYPERVISOR: u32 = 1 << 31;
 
+// In EBX of leaf 7. Each says that the x87 unit leaves something out.
+const FDP_EXCEPTION_ONLY: u32 = 1 << 6;
+const ZERO_FCS_FDS: u32 = 1 << 13;
+
 // In ECX of leaf 7.
 const WAITPKG: u32 = 1 << 5;
 const SHADOW_STACKS: u32 = 1 << 7;
 const CR4_CET: u64 = 1 << 23;
+
+// In EDX of leaf 7.
+const ARCH_CAPABILITIES: u32 = 1 << 29;
 
 // In ECX of leaf 0x80000001.
 const SVM: u32 = 1 << 2;
@@ -70,6 +77,7 @@ impl CpuModel {
                 _ => {}
             }
         }
+        match_maker(&mut leaves);
         amx::complete_subleaves(&mut leaves);
         config.cpu_template.change_leaves(&mut leaves)?;
         amx::hide_unless_whole(&mut leaves);
@@ -123,6 +131,20 @@ impl CpuModel {
     pub fn cpuid(&self, vcpu: u8) -> Result<CpuId> {
         CpuId::from_entries(&topology::describe(&self.leaves, self.topology, vcpu))
             .map_err(Error::new)
+    }
+}
+
+/// Evens out the bits in which KVM's releases differ from each other, and from the processor.
+fn match_maker(leaves: &mut [kvm_cpuid_entry2]) {
+    let amd = (leaves.iter()).any(|leaf| leaf.function == 0 && is_amd(leaf.ebx));
+    for leaf in leaves {
+        match (leaf.function, leaf.index) {
+            // KVM may emulate this register of Intel's, which no guest expects of AMD.
+            (STRUCTURED_FEATURES, 0) if amd => leaf.edx &= !ARCH_CAPABILITIES,
+            // Older releases leave them out, and a guest loses nothing by believing them.
+            (STRUCTURED_FEATURES, 0) => leaf.ebx |= FDP_EXCEPTION_ONLY | ZERO_FCS_FDS,
+            _ => {}
+        }
     }
 }
 
@@ -228,6 +250,15 @@ mod tests {
                 "{host:?}"
             );
             assert_eq!(registers(&guest, 0xa, 0), [0; 4], "{host:?}");
+        }
+    }
+
+    #[test]
+    fn only_an_intel_guest_has_intels_own_bits() {
+        for host in hosts::all() {
+            let [_, ebx, _, edx] = registers(&guest_on(&host, &[]), 7, 0);
+            let shown = [ebx & 1 << 6, ebx & 1 << 13, edx & 1 << 29].map(|bit| bit != 0);
+            assert_eq!(shown, [!host.is_amd(); 3], "{host:?}");
         }
     }
 

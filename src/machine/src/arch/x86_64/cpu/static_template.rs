@@ -287,6 +287,8 @@ mod tests {
         let get = |function, index| registers(&guest, function, index);
         let ([_, ebx, ecx, edx], extended) = (get(7, 0), get(0x8000_0001, 0)[2]);
         let (state, xsave) = (get(0xd, 0)[0], get(0xd, 1)[0]);
+        // Intel's quirks of the x87 unit and its ARCH_CAPABILITIES are not instructions.
+        let (ebx, edx) = (ebx & !(1 << 6 | 1 << 13), edx & !(1 << 29));
         [get(1, 0)[2], ebx, ecx, edx, state, xsave, extended]
     }
 
