@@ -37,7 +37,7 @@ fn vms(monitor: &Monitor) -> usize {
 }
 
 /// Waits until there is one VM, and nothing works on it.
-fn settle(monitor: &Monitor) {
+pub fn settle(monitor: &Monitor) {
     let is_idle =
         || !(monitor.threads().iter()).any(|it| matches!(&*it.1, "head start" | "sweeper"));
     eventually("the VM is made ahead", || {

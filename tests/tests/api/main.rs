@@ -2,6 +2,7 @@
 
 mod chains;
 mod configuration;
+mod cpu_templates;
 mod demands;
 mod drive_locks;
 mod endings;

@@ -11,6 +11,7 @@ mod leaks;
 mod memory;
 mod metadata;
 mod nbd;
+mod platforms;
 mod puppet;
 mod queues;
 mod seccomp;
