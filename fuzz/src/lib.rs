@@ -25,7 +25,7 @@ const fn target(name: &'static str, run: fn(&[u8]) -> bool, seeds: fn() -> Vec<V
 }
 
 /// All of them.
-pub const TARGETS: [Target; 19] = [
+pub const TARGETS: [Target; 24] = [
     target(
         "elf",
         |bytes| rando::elf(bytes) & machine::boot(bytes),
@@ -48,6 +48,27 @@ pub const TARGETS: [Target; 19] = [
     target("runtime", protocols::runtime, protocols::runtime_requests),
     target("session", protocols::link, protocols::links),
     target("nbd", machine::nbd_server, machine::nbd_server_seeds),
+    target(
+        "vhost-user",
+        machine::vhost_back_end,
+        machine::vhost_back_end_seeds,
+    ),
+    target("pci", machine::pci, seeds::moves),
+    target(
+        "uring",
+        |bytes| machine::device(Kind::Uring, bytes),
+        seeds::moves,
+    ),
+    target(
+        "pmem",
+        |bytes| machine::device(Kind::Pmem, bytes),
+        seeds::moves,
+    ),
+    target(
+        "virtio-mem",
+        |bytes| machine::device(Kind::Memory, bytes),
+        seeds::moves,
+    ),
     target(
         "block",
         |bytes| machine::device(Kind::Block, bytes),

@@ -8,13 +8,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::bodies::*;
-use crate::refuse_if;
 use crate::request::{Preparation, Setting};
 use crate::text_file::{MAX_SIZE_KIB, explain, read_json};
 
-/// Keys of Firecracker's that ask for something this monitor does not have.
-const UNSUPPORTED: [&str; 2] = ["memory-hotplug", "pmem"];
-const KEYS: [&str; 12] = [
+const KEYS: [&str; 14] = [
     "boot-source",
     "machine-config",
     "cpu-config",
@@ -24,6 +21,8 @@ const KEYS: [&str; 12] = [
     "vsock",
     "entropy",
     "balloon",
+    "pmem",
+    "memory-hotplug",
     "logger",
     "metrics",
     "serial",
@@ -46,6 +45,8 @@ struct Contents {
     vsock: Option<VsockBody>,
     entropy: Option<EntropyBody>,
     balloon: Option<BalloonBody>,
+    pmem: Option<Vec<PmemBody>>,
+    memory_hotplug: Option<MemoryHotplugBody>,
     logger: Option<LoggerBody>,
     metrics: Option<MetricsBody>,
     serial: Option<SerialBody>,
@@ -88,7 +89,7 @@ impl Contents {
             .chain(self.metrics.take().map(Preparation::Metrics))
             .chain(self.serial.take().map(Preparation::Serial));
         outputs.try_for_each(&mut prepare)?;
-        self.check_keys()?;
+        self.check_keys();
         let cpu_config = self.cpu_config.map(read_cpu_config).transpose()?;
         let settings = (self.boot_source.map(Setting::BootSource).into_iter())
             .chain(self.machine_config.map(Setting::Machine))
@@ -103,7 +104,9 @@ impl Contents {
             .chain(self.mmds_config.map(Setting::Mmds))
             .chain(self.vsock.map(Setting::Vsock))
             .chain(self.entropy.map(Setting::Entropy))
-            .chain(self.balloon.map(Setting::Balloon));
+            .chain(self.balloon.map(Setting::Balloon))
+            .chain(self.pmem.into_iter().flatten().map(Setting::Pmem))
+            .chain(self.memory_hotplug.map(Setting::MemoryHotplug));
         settings
             .map(|setting| Preparation::Set(Box::new(setting)))
             .try_for_each(prepare)
@@ -120,20 +123,13 @@ impl Contents {
         }))
     }
 
-    fn check_keys(&self) -> Result<()> {
-        for (key, value) in &self.others {
-            if UNSUPPORTED.contains(&key.as_str()) {
-                refuse_if(
-                    !value.is_null() && value.as_array().is_none_or(|list| !list.is_empty()),
-                    key,
-                )?;
-            } else {
-                let meant = closest(key, KEYS).map(|meant| format!("; did you mean \"{meant}\"?"));
-                log::warn!(
-                    "the config file's key \"{key}\" is not known, and has no effect{}",
-                    meant.unwrap_or_default()
-                );
-            }
+    fn check_keys(&self) {
+        for key in self.others.keys() {
+            let meant = closest(key, KEYS).map(|meant| format!("; did you mean \"{meant}\"?"));
+            log::warn!(
+                "the config file's key \"{key}\" is not known, and has no effect{}",
+                meant.unwrap_or_default()
+            );
         }
         let drives = self
             .drives
@@ -148,11 +144,11 @@ impl Contents {
         let mut seen = BTreeSet::new();
         for (kind, id) in drives
             .chain(interfaces)
+            .chain(self.pmem.iter().flatten().map(|pmem| ("pmem", &pmem.id)))
             .filter(|device| !seen.insert(*device))
         {
             log::warn!("the config file has {kind} \"{id}\" twice, and the later one stands");
         }
-        Ok(())
     }
 }
 

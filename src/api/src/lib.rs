@@ -8,6 +8,7 @@ mod config_file;
 mod description;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
+mod hot_plug;
 mod http;
 mod metrics;
 mod monitor;
@@ -21,27 +22,12 @@ mod view;
 pub use config_file::ConfigFile;
 pub use description::Description;
 pub use http::Server;
-use jumpjack_error::{Error, ErrorKind, Result};
+use jumpjack_error::{Error, Result};
 pub use metrics::StartTimes;
 pub use monitor::{Monitor, MonitorOptions};
 
 /// The release of Firecracker whose interface this is.
 pub const INTERFACE_VERSION: &str = "1.16.1";
-
-fn unsupported(what: &str) -> Error {
-    Error::new(format!("{what} is not supported"))
-        .with_kind(ErrorKind::Unsupported)
-        .help("do without it; docs/differences.md lists what is left out")
-}
-
-/// Fails if a setting that is not supported `is_used`.
-fn refuse_if(is_used: bool, setting: &str) -> Result<()> {
-    if is_used {
-        Err(unsupported(setting))
-    } else {
-        Ok(())
-    }
-}
 
 /// The value of a field that has an older name too.
 fn either_name<T>(

@@ -27,6 +27,10 @@ use crate::{ConfigFile, Server, StartTimes};
 pub struct MonitorOptions {
     /// Whether the guest can have its boot time logged.
     pub boot_timer: bool,
+    /// Whether a guest that boots has its devices on PCI.
+    pub pci: bool,
+    /// Whether requests can come after the boot. Without, the monitor keeps no right to plug devices in.
+    pub has_api: bool,
     /// No guest is started or loaded with less.
     pub least_randomization: Mode,
     /// Where the timestamps of the boot go.
@@ -53,6 +57,8 @@ impl Default for MonitorOptions {
     fn default() -> Self {
         Self {
             boot_timer: false,
+            pci: false,
+            has_api: false,
             least_randomization: Mode::None,
             trace: Trace::default(),
             mmds_size_limit: Server::DEFAULT_PAYLOAD_LIMIT,
@@ -183,7 +189,7 @@ impl Monitor {
         let gather = |metrics: &mut Metrics| {
             metrics.add("mmds", Service::no_counts());
             (self.options.own_metrics)(metrics);
-            if let Phase::Running(running) = &self.phase {
+            if let Phase::Running(running) = &mut self.phase {
                 running.report(metrics);
             }
         };
@@ -253,13 +259,18 @@ impl Monitor {
                 ));
                 return Err(error.help("start it, or load a snapshot, first").into());
             }
+            (Request::BeforeBoot(Preparation::Set(setting)), Phase::Running(running))
+                if setting.is_pluggable() && running.machine.can_hot_plug() =>
+            {
+                running.plug(*setting)?
+            }
             (Request::BeforeBoot(_), Phase::Running(_)) => {
                 let error = Error::new(format!(
                     "this {name} is not supported after starting the microVM"
                 ));
                 return Err(error
                     .help(
-                        "send it before the start; hot-plugging needs PCI, which is not supported",
+                        "send it before the start; only drives, pmem and interfaces can come later, under --enable-pci",
                     )
                     .into());
             }

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use jumpjack_error::{Error, Result};
-use jumpjack_machine::SnapshotKind;
+use jumpjack_machine::{Pluggable, SnapshotKind};
 use serde_json::Value;
 
 use crate::bodies::*;
@@ -62,6 +62,8 @@ pub(crate) enum Setting {
     Vsock(VsockBody),
     Entropy(EntropyBody),
     Balloon(BalloonBody),
+    Pmem(PmemBody),
+    MemoryHotplug(MemoryHotplugBody),
 }
 
 pub(crate) enum Command {
@@ -72,6 +74,13 @@ pub(crate) enum Command {
     Drive(DrivePatch),
     Interface(InterfacePatch),
     Balloon(BalloonPatch),
+    Pmem(PmemPatch),
+    Unplug(Pluggable, String),
+    RequestMemory(MemoryHotplugPatch),
+    PluggedMemory,
+    StartHinting(HintingStart),
+    StopHinting,
+    HintingStatus,
     BalloonStatistics,
     StatisticsInterval(StatisticsPatch),
     Snapshot(SnapshotKind, CreateSnapshotBody),

@@ -3,13 +3,14 @@
 use std::time::Instant;
 
 use jumpjack_error::{Context, Error, Result};
+use jumpjack_machine::Pluggable;
 use serde::Deserialize;
 
 use crate::bodies::*;
+use crate::metrics;
 use crate::request::Request::{AfterBoot, Anytime, BeforeBoot};
 use crate::request::{Call, Command, MetadataRequest, Preparation, Query, Request, Setting};
 use crate::text_file::parse_json;
-use crate::{metrics, unsupported};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object with action_type")]
@@ -72,15 +73,10 @@ pub(crate) fn parse(method: &str, path: &str, body: &[u8]) -> Call {
         is_deprecated: false,
     };
     let request = match (method, &parts[..]) {
-        (_, ["pmem", ..]) => Err(unsupported("pmem")),
-        (_, ["hotplug", ..]) => Err(unsupported("memory hot-plug")),
-        (_, ["balloon", "hinting", ..]) => Err(unsupported("balloon hinting")),
-        ("DELETE", ["drives" | "network-interfaces", _]) => {
-            Err(unsupported("unplugging a device, which needs PCI,"))
+        ("GET" | "DELETE", _) if !body.is_empty() => {
+            Err(Error::new(format!("a {method} cannot have a body")).help("leave it out"))
         }
-        ("GET", _) if !body.is_empty() => {
-            Err(Error::new("a GET cannot have a body").help("leave it out"))
-        }
+        ("DELETE", parts) => Ok(delete(parts)),
         ("GET", parts) => Ok(get(parts)),
         ("PUT", parts) => put(parts, &mut payload),
         ("PATCH", parts) => patch(parts, &mut payload),
@@ -108,9 +104,21 @@ fn get(path: &[&str]) -> Option<Request> {
         ["mmds"] => Anytime(Query::Metadata(MetadataRequest::Get)),
         ["balloon"] => Anytime(Query::Balloon),
         ["balloon", "statistics"] => AfterBoot(Command::BalloonStatistics),
+        ["balloon", "hinting", "status"] => AfterBoot(Command::HintingStatus),
+        ["hotplug", "memory"] => AfterBoot(Command::PluggedMemory),
         ["randomization"] => AfterBoot(Command::Randomization),
         _ => return None,
     })
+}
+
+fn delete(path: &[&str]) -> Option<Request> {
+    let (kind, id) = match *path {
+        ["drives", id] => (Pluggable::Drive, id),
+        ["network-interfaces", id] => (Pluggable::Interface, id),
+        ["pmem", id] => (Pluggable::Pmem, id),
+        _ => return None,
+    };
+    Some(AfterBoot(Command::Unplug(kind, id.into())))
 }
 
 fn set(setting: Setting) -> Request {
@@ -133,6 +141,10 @@ fn put(path: &[&str], body: &mut Payload) -> Result<Option<Request>> {
         ["network-interfaces", id] => set(Setting::Interface(
             body.parse_for(id, |net: &InterfaceBody| &net.iface_id)?,
         )),
+        ["pmem", id] => set(Setting::Pmem(
+            body.parse_for(id, |pmem: &PmemBody| &pmem.id)?,
+        )),
+        ["hotplug", "memory"] => set(Setting::MemoryHotplug(body.parse()?)),
         ["vsock"] => set(Setting::Vsock(body.parse()?)),
         ["entropy"] => set(Setting::Entropy(body.parse()?)),
         ["balloon"] => set(Setting::Balloon(body.parse()?)),
@@ -164,6 +176,15 @@ fn patch(path: &[&str], body: &mut Payload) -> Result<Option<Request>> {
         ["network-interfaces", id] => AfterBoot(Command::Interface(
             body.parse_for(id, |net: &InterfacePatch| &net.iface_id)?,
         )),
+        ["pmem", id] => AfterBoot(Command::Pmem(
+            body.parse_for(id, |pmem: &PmemPatch| &pmem.id)?,
+        )),
+        ["hotplug", "memory"] => AfterBoot(Command::RequestMemory(body.parse()?)),
+        ["balloon", "hinting", "start"] => AfterBoot(Command::StartHinting(match body.bytes {
+            [] => HintingStart::default(),
+            _ => body.parse()?,
+        })),
+        ["balloon", "hinting", "stop"] => AfterBoot(Command::StopHinting),
         ["balloon"] => AfterBoot(Command::Balloon(body.parse()?)),
         ["balloon", "statistics"] => AfterBoot(Command::StatisticsInterval(body.parse()?)),
         _ => return Ok(None),

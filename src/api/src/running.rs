@@ -46,7 +46,7 @@ impl Running {
         self.mmds.is_some()
     }
 
-    pub fn report(&self, metrics: &mut Metrics) {
+    pub fn report(&mut self, metrics: &mut Metrics) {
         self.machine.report(metrics);
         for (id, count) in &self.failed_updates {
             metrics.add_failed_updates(id, count.take());
@@ -60,6 +60,28 @@ impl Running {
         match command {
             Command::Randomization => return Ok(Some(self.randomization())),
             Command::BalloonStatistics => return self.balloon_statistics().map(Some),
+            Command::PluggedMemory => return self.plugged_memory().map(Some),
+            Command::HintingStatus => {
+                let status = self.machine.hinting_status()?;
+                return Ok(Some(
+                    json!({"host_cmd": status.host_cmd, "guest_cmd": status.guest_cmd}),
+                ));
+            }
+            Command::StartHinting(body) => self
+                .machine
+                .start_hinting(body.acknowledge_on_stop != Some(false))?,
+            Command::StopHinting => self.machine.stop_hinting()?,
+            Command::RequestMemory(patch) => {
+                self.description.memory_hotplug()?;
+                self.machine.request_memory(patch.requested_size_mib)?;
+            }
+            Command::Unplug(kind, id) => self.unplug(kind, &id)?,
+            Command::Pmem(patch) => {
+                let pmem = self.description.pmem(&patch.id)?;
+                self.machine
+                    .limit_pmem(&patch.id, LimiterBody::limit(patch.rate_limiter))?;
+                pmem.rate_limiter = LimiterBody::patched(pmem.rate_limiter, patch.rate_limiter);
+            }
             Command::Pause => self.machine.pause()?,
             Command::Resume => self.machine.resume()?,
             Command::CtrlAltDel => self.machine.press_ctrl_alt_del()?,
@@ -91,9 +113,20 @@ impl Running {
 
     fn patch_drive(&mut self, patch: DrivePatch) -> Result<()> {
         let drive = self.description.drive(&patch.drive_id)?;
-        if patch.path_on_host.is_none() && patch.rate_limiter.is_none() {
-            return Err(Error::new("the request changes nothing")
-                .help("give path_on_host, rate_limiter or both"));
+        let is_empty = patch.path_on_host.is_none() && patch.rate_limiter.is_none();
+        match (drive.socket.is_some(), is_empty) {
+            (true, true) => return self.machine.refresh_drive(&patch.drive_id),
+            (true, false) => {
+                return Err(
+                    Error::new("a vhost-user drive has no path_on_host or rate_limiter")
+                        .help("change them in the back end, and send drive_id alone"),
+                );
+            }
+            (false, true) => {
+                return Err(Error::new("the request changes nothing")
+                    .help("give path_on_host, rate_limiter or both"));
+            }
+            (false, false) => {}
         }
         if let Some(path) = patch.path_on_host {
             (drive.open_replacement(&path))
@@ -121,6 +154,14 @@ impl Running {
             [patch.rx_rate_limiter, patch.tx_rate_limiter].map(LimiterBody::limit);
         self.machine
             .limit_interface(&patch.iface_id, receive, transmit)
+    }
+
+    fn plugged_memory(&self) -> Result<Value> {
+        let mut answer = json!(self.description.memory_hotplug()?);
+        let [plugged, requested] = self.machine.plugged_memory()?;
+        (answer["plugged_size_mib"], answer["requested_size_mib"]) =
+            (plugged.into(), requested.into());
+        Ok(answer)
     }
 
     fn randomization(&self) -> Value {

@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_machine::{
-    Balloon, BootSource, Console, HeadStart, Machine, MachineConfig, MemorySource, Snapshot, Vsock,
+    Balloon, BootSource, Console, HeadStart, IoRing, Machine, MachineConfig, MemorySource,
+    Pluggable, Snapshot, Vsock,
 };
 use jumpjack_mmds::{Service, Store};
 use jumpjack_rando::Mode;
@@ -34,6 +35,7 @@ impl Setup {
     pub fn new(options: &MonitorOptions) -> Self {
         let mut machine = MachineConfig::default();
         machine.boot_timer = options.boot_timer;
+        (machine.pci, machine.allows_hot_plug) = (options.pci, options.has_api);
         machine.trace = options.trace.clone();
         (machine.confine, machine.on_stuck) = (options.confine.clone(), options.on_stuck);
         Self {
@@ -71,6 +73,14 @@ impl Setup {
                 let name = format!("network interface \"{}\"", body.iface_id);
                 self.put_interface(body).context(|| name)?;
             }
+            Setting::Pmem(body) => {
+                let name = format!("pmem \"{}\"", body.id);
+                self.put_pmem(body).context(|| name)?;
+            }
+            Setting::MemoryHotplug(body) => {
+                self.machine.memory_hotplug = Some(body.check()?);
+                self.description.memory_hotplug = Some(body);
+            }
             Setting::Mmds(body) => self.set_mmds(body)?,
             Setting::Vsock(body) => self.set_vsock(body)?,
             Setting::Entropy(body) => {
@@ -82,7 +92,7 @@ impl Setup {
                     self.machine.memory,
                     self.machine.huge_pages,
                 )?;
-                self.machine.balloon = Some(body.device()?);
+                self.machine.balloon = Some(body.device());
                 self.description.balloon = Some(body);
             }
         }
@@ -125,28 +135,39 @@ impl Setup {
         Ok(())
     }
 
-    fn put_drive(&mut self, mut body: DriveBody) -> Result<()> {
-        let bodies = &mut self.description.drives;
-        let is_other_root =
-            |other: &&DriveBody| other.is_root_device && other.drive_id != body.drive_id;
-        if let Some(root) = bodies
-            .iter()
-            .find(is_other_root)
-            .filter(|_| body.is_root_device)
-        {
-            return Err(Error::new(format!(
-                "both \"{}\" and \"{}\" are the root drive",
-                root.drive_id, body.drive_id
+    /// Fails if another device is the root.
+    fn check_root(&self, kind: Pluggable, id: &str) -> Result<()> {
+        match self.description.root().filter(|&root| root != (kind, id)) {
+            Some((_, root)) => Err(Error::new(format!(
+                "both \"{root}\" and \"{id}\" are the root drive"
             ))
-            .help("set is_root_device on one drive only"));
+            .help("set is_root_device on one drive only, or root_device on one pmem device")),
+            None => Ok(()),
         }
+    }
+
+    fn put_pmem(&mut self, body: PmemBody) -> Result<()> {
+        if body.root_device {
+            self.check_root(Pluggable::Pmem, &body.id)?;
+        }
+        let place = self.description.pmem.iter().position(|it| it.id == body.id);
+        put(&mut self.machine.pmem, place, body.open()?);
+        put(&mut self.description.pmem, place, body);
+        Ok(())
+    }
+
+    fn put_drive(&mut self, mut body: DriveBody) -> Result<()> {
+        if body.is_root_device {
+            self.check_root(Pluggable::Drive, &body.drive_id)?;
+        }
+        let bodies = &mut self.description.drives;
         let place = bodies
             .iter()
             .position(|other| other.drive_id == body.drive_id);
-        // An NBD server may take only one connection, and end when that is closed.
+        // A server may take only one connection, and end when that is closed.
         let same_export = (place.filter(|&place| bodies[place].has_same_export(&body)))
             .map(|place| self.machine.drives[place].storage.clone());
-        let drive = body.open(same_export)?;
+        let drive = body.open(same_export, IoRing::new)?;
         put(bodies, place, body);
         put(&mut self.machine.drives, place, drive);
         bodies.sort_by_key(|drive| !drive.is_root_device);
@@ -157,20 +178,11 @@ impl Setup {
     }
 
     fn put_interface(&mut self, body: InterfaceBody) -> Result<()> {
+        self.description.check_mac(&body)?;
         let (bodies, interfaces) = (
             &mut self.description.network_interfaces,
             &mut self.machine.interfaces,
         );
-        let mac = body.mac()?;
-        if let Some(other) = interfaces
-            .iter()
-            .find(|other| mac.is_some() && other.mac == mac && other.id != body.iface_id)
-        {
-            return Err(
-                Error::new(format!("\"{}\" has the same guest_mac", other.id))
-                    .help("give each interface its own"),
-            );
-        }
         let place = bodies
             .iter()
             .position(|other| other.iface_id == body.iface_id);
@@ -277,7 +289,9 @@ impl Setup {
             .chain(saved.mmds_config.map(Setting::Mmds))
             .chain(saved.vsock.map(Setting::Vsock))
             .chain(saved.entropy.map(Setting::Entropy))
-            .chain(saved.balloon.map(Setting::Balloon));
+            .chain(saved.balloon.map(Setting::Balloon))
+            .chain(saved.pmem.into_iter().map(Setting::Pmem))
+            .chain(saved.memory_hotplug.map(Setting::MemoryHotplug));
         for device in devices {
             self.apply(device)?;
         }

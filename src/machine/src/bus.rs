@@ -1,7 +1,7 @@
 //! The buses that lead a vCPU's port and memory accesses to a device.
 
 use std::ops::Range;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use jumpjack_error::{Error, Result};
 
@@ -19,12 +19,16 @@ pub(crate) struct Buses {
     pub mmio: Bus,
 }
 
-/// Ranges of addresses that do not overlap. It can gain and lose devices while the vCPUs run.
+/// Ranges of addresses that do not overlap.
 #[derive(Default)]
-pub(crate) struct Bus(RwLock<Vec<Entry>>);
+pub(crate) struct Bus {
+    entries: RwLock<Vec<Entry>>,
+    /// Gets the accesses that no range has, with their whole addresses.
+    subtractive: OnceLock<Arc<dyn BusDevice>>,
+}
 
 struct Entry {
-    /// Names the device, whatever others come and go. One device may have several ranges.
+    /// Names the device. One device may have several ranges.
     id: String,
     range: Range<u64>,
     device: Arc<dyn BusDevice>,
@@ -32,7 +36,7 @@ struct Entry {
 
 impl Bus {
     pub fn insert(&self, id: &str, range: Range<u64>, device: Arc<dyn BusDevice>) -> Result<()> {
-        let mut entries = self.0.write().unwrap_or_else(PoisonError::into_inner);
+        let mut entries = self.entries.write().unwrap_or_else(PoisonError::into_inner);
         let place = entries.partition_point(|entry| entry.range.end <= range.start);
         if let Some(other) = entries.get(place).filter(|it| it.range.start < range.end) {
             let other = &other.id;
@@ -45,11 +49,8 @@ impl Bus {
         Ok(())
     }
 
-    /// Frees every range of a device. An access that has begun keeps the device until it ends.
-    #[cfg_attr(not(test), expect(dead_code, reason = "MMIO cannot unplug a device"))]
-    pub fn remove(&self, id: &str) {
-        let mut entries = self.0.write().unwrap_or_else(PoisonError::into_inner);
-        entries.retain(|entry| entry.id != id);
+    pub fn set_subtractive(&self, device: Arc<dyn BusDevice>) {
+        self.subtractive.get_or_init(|| device);
     }
 
     /// An address that no device has reads as 0.
@@ -66,12 +67,15 @@ impl Bus {
         }
     }
 
-    /// The lock is not held during the access, which may wait, or change the bus.
+    /// The lock is not held during the access, which may wait.
     fn find(&self, address: u64) -> Option<(Arc<dyn BusDevice>, u64)> {
-        let entries = self.0.read().unwrap_or_else(PoisonError::into_inner);
-        let entry = entries.get(entries.partition_point(|it| it.range.end <= address))?;
-        let offset = address.checked_sub(entry.range.start)?;
-        Some((entry.device.clone(), offset))
+        let entries = self.entries.read().unwrap_or_else(PoisonError::into_inner);
+        match entries.get(entries.partition_point(|it| it.range.end <= address)) {
+            Some(it) if it.range.start <= address => {
+                Some((it.device.clone(), address - it.range.start))
+            }
+            _ => Some((self.subtractive.get()?.clone(), address)),
+        }
     }
 }
 
@@ -97,7 +101,7 @@ mod tests {
     }
 
     #[test]
-    fn devices_come_and_go_and_the_others_keep_their_ranges() {
+    fn each_range_has_one_device_and_the_subtractive_one_has_the_rest() {
         let bus = Bus::default();
         let insert = |id, range, number| bus.insert(id, range, Arc::new(Numbered(number)));
         for (id, range, number) in [("b", 5..7, 20), ("a", 1..3, 10), ("b", 3..4, 30)] {
@@ -107,8 +111,7 @@ mod tests {
         for range in [0..2, 4..6, 6..9, 0..9] {
             assert!(insert("c", range, 40).is_err());
         }
-        bus.remove("b");
-        insert("c", 4..6, 40).unwrap();
-        assert_eq!(dump(&bus), [0, 10, 11, 0, 40, 41, 0, 0]);
+        bus.set_subtractive(Arc::new(Numbered(40)));
+        assert_eq!(dump(&bus), [40, 10, 11, 30, 44, 20, 21, 47]);
     }
 }

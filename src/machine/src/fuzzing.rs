@@ -8,9 +8,11 @@ use crate::arch::boot::{self, Platform};
 use crate::arch::legacy::serial::{FIRST_PORT, LAST_PORT, SerialPort};
 use crate::irq::Line;
 use crate::memory::FreshMemory;
+use crate::snapshot::schema::State;
 pub use crate::virtio::block::{nbd_server, nbd_server_seeds};
-pub use crate::virtio::fuzzing::{Kind, device};
-use crate::virtio::fuzzing::{restore, saved};
+pub use crate::virtio::fuzzing::{Kind, device, pci};
+use crate::virtio::fuzzing::{restore, saved, saved_on_pci};
+pub use crate::virtio::vhost::scripted::{vhost_back_end, vhost_back_end_seeds};
 use crate::{BootSource, Console, MachineConfig, MemoryMap, SNAPSHOT_VERSION, Snapshot};
 
 /// A vmlinux or a bzImage, put in memory beside an initrd with all the boot's structures.
@@ -28,6 +30,7 @@ pub fn boot(kernel: &[u8]) -> bool {
         traits: source.traits(),
         topology: config.topology,
         devices: Vec::new(),
+        has_pci: kernel.len().is_multiple_of(2),
         root: None,
     };
     let mut memory = FreshMemory::new(&config).expect("it is small");
@@ -73,10 +76,18 @@ pub fn state_file_seeds(real: &[u8]) -> Vec<Vec<u8>> {
             &serde_json::to_vec(&state).expect("it is plain data"),
         )
     };
+    let on_pci = |mut state: State| {
+        state.virtio = vec![saved_on_pci()];
+        sealed(
+            SNAPSHOT_VERSION,
+            &serde_json::to_vec(&state).expect("it is plain data"),
+        )
+    };
     let earlier = [real.to_vec(), sealed(2, &real[header_size(1)..])];
-    Kind::ALL
-        .map(with_device)
+    let devices = Kind::ALL.map(with_device);
+    devices
         .into_iter()
+        .chain([on_pci(state)])
         .chain(earlier)
         .collect()
 }

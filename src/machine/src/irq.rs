@@ -3,11 +3,7 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use jumpjack_error::Result;
 use kvm_ioctls::VmFd;
-
-use crate::Wakeup;
-use crate::kvm::failed;
 
 /// A line to the guest's interrupt controller.
 pub(crate) enum Line {
@@ -35,16 +31,6 @@ impl Line {
     pub fn pulse(&self) {
         self.set(true);
         self.set(false);
-    }
-
-    /// Has KVM pulse the line at each write to `eventfd`.
-    pub fn add_irqfd(&self, eventfd: &Wakeup) -> Result<()> {
-        match self {
-            Self::Pin(vm, pin) => (vm.register_irqfd(eventfd.event(), (*pin).into()))
-                .map_err(failed("connect an interrupt")),
-            #[cfg(any(test, feature = "fuzzing"))]
-            Self::Counted(_) => Ok(()),
-        }
     }
 }
 

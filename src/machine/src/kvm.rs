@@ -1,7 +1,6 @@
 //! What KVM is asked for on every architecture: a VM, its memory slots and its ioeventfds.
 
 use std::io;
-use std::sync::Arc;
 
 use jumpjack_base::PhysAddr;
 use jumpjack_error::{Context, Error, Result};
@@ -22,11 +21,11 @@ pub(crate) fn failed(doing: &str) -> impl FnOnce(kvm_ioctls::Error) -> Error {
 }
 
 /// An ioeventfd: a register whose writes KVM turns into a wake-up, with no exit to the monitor.
-pub(crate) struct IoEvent {
+pub(crate) struct IoEvent<'a> {
     pub address: PhysAddr,
     /// If there is one, a write of any other value does exit.
     pub value: Option<u32>,
-    pub wakeup: Arc<Wakeup>,
+    pub wakeup: &'a Wakeup,
 }
 
 pub(crate) fn create_vm(kvm: &Kvm, slots: &[kvm_userspace_memory_region]) -> Result<VmFd> {
@@ -34,12 +33,24 @@ pub(crate) fn create_vm(kvm: &Kvm, slots: &[kvm_userspace_memory_region]) -> Res
     for &slot in slots {
         // SAFETY: the slots describe the guest's own mappings. KVM touches them only while a vCPU
         // runs, and each vCPU's thread keeps them alive.
-        unsafe { vm.set_user_memory_region(slot) }.map_err(failed("take the guest's memory"))?;
+        unsafe { set_slot(&vm, slot) }?;
     }
     Ok(vm)
 }
 
-pub(crate) fn add_io_events(vm: &VmFd, io_events: &[IoEvent]) -> Result<()> {
+/// Gives the guest a slot, or takes it away if it has no size.
+///
+/// # Safety
+/// Its bytes must stay mapped, and hold nothing of the monitor's, for as long as a vCPU can reach them.
+pub(crate) unsafe fn set_slot(vm: &VmFd, slot: kvm_userspace_memory_region) -> Result<()> {
+    // SAFETY: the caller promises it.
+    unsafe { vm.set_user_memory_region(slot) }.map_err(failed("take the guest's memory"))
+}
+
+pub(crate) fn add_io_events<'a>(
+    vm: &VmFd,
+    io_events: impl Iterator<Item = IoEvent<'a>>,
+) -> Result<()> {
     for io_event in io_events {
         let address = IoEventAddress::Mmio(io_event.address.0);
         let event = io_event.wakeup.event();

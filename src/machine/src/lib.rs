@@ -28,6 +28,7 @@ mod log_budget;
 mod machine;
 mod memory;
 mod metrics;
+mod pci;
 mod randomization;
 mod snapshot;
 mod socket;
@@ -42,7 +43,7 @@ pub use arch::cpu::{BitChange, CpuTemplate, LeafChange, StaticTemplate};
 pub use arch::memory_map::MemoryMap;
 pub use config::{
     Balloon, BootSource, CacheMode, Drive, Entropy, HugePages, Interface, MacAddress,
-    MachineConfig, Root, Topology, Vsock,
+    MachineConfig, MemoryHotplug, Pmem, Root, Topology, Vsock,
 };
 pub use console::Console;
 pub use exit::Exit;
@@ -50,7 +51,7 @@ pub use file_lock::{Access, FileLock};
 use jumpjack_base::lock;
 use jumpjack_error::{Context, Result};
 pub use limiter::{RateLimit, TokenBucket};
-pub use machine::{Confine, HeadStart, Machine, ThreadKind};
+pub use machine::{Confine, HeadStart, Machine, Pluggable, ThreadKind};
 pub use metrics::Metrics;
 pub use randomization::{EntropyBits, Randomization};
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -59,9 +60,10 @@ pub use snapshot::{
     merge_diffs, snapshot_version,
 };
 pub use socket::listen;
-pub use virtio::balloon::BalloonStatistics;
-pub use virtio::block::Storage;
+pub use virtio::balloon::{BalloonStatistics, HintingStatus};
+pub use virtio::block::{IoRing, Storage};
 pub use virtio::net::Tap;
+pub use virtio::pmem::PmemFile;
 pub use wakeup::{Wakeup, wait};
 
 /// Fresh bytes from the operating system.

@@ -8,7 +8,7 @@ use crate::arch::cpu;
 use crate::arch::legacy::i8042;
 use crate::console;
 use crate::virtio::core::{CoreCounters, Interrupts};
-use crate::virtio::{balloon, block, entropy, net, vsock};
+use crate::virtio::{balloon, block, entropy, mem, net, pmem, vsock};
 
 /// Groups of counts, under the keys of Firecracker's metrics.
 #[derive(Debug, Clone)]
@@ -24,7 +24,7 @@ impl Default for Metrics {
                 metrics.add($kind::GROUP, CoreCounters::default().take($kind::CORE_NAMES, own));
             )+};
         }
-        add_kinds!(balloon, block, entropy, net, vsock);
+        add_kinds!(balloon, block, entropy, mem, net, pmem, vsock);
         metrics.add("interrupts", Interrupts::default().take());
         metrics.add("vcpu", cpu::Counters::default().take());
         metrics.add("uart", console::Counters::default().take());

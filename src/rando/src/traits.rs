@@ -32,6 +32,8 @@ pub struct Traits {
     pub can_do_without_pit: bool,
     /// Where it has both of those, it also finds every interrupt under hardware-reduced ACPI.
     pub takes_reduced_acpi: bool,
+    /// It has no driver for VMClock, and cannot load one.
+    pub lacks_vmclock: bool,
 }
 
 impl Traits {
@@ -53,6 +55,7 @@ impl Traits {
             finds_devices_by_acpi: bits & 1 != 0,
             can_do_without_pit: bits & 2 != 0,
             takes_reduced_acpi: bits & 4 != 0,
+            lacks_vmclock: bits & 8 != 0,
         }
     }
 
@@ -61,6 +64,7 @@ impl Traits {
         u32::from(self.finds_devices_by_acpi)
             | u32::from(self.can_do_without_pit) << 1
             | u32::from(self.takes_reduced_acpi) << 2
+            | u32::from(self.lacks_vmclock) << 3
     }
 
     /// Those that still hold with the words of `line`.

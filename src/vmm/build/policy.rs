@@ -2,69 +2,98 @@
 
 use kvm_bindings::*;
 use libc::{
-    _IO, _IOR, _IOW, _IOWR, AF_UNIX, F_GETFD, F_OFD_GETLK, F_OFD_SETLK, F_SETLEASE, FIONBIO,
-    FUTEX_CLOCK_REALTIME, FUTEX_PRIVATE_FLAG, FUTEX_WAIT, FUTEX_WAIT_BITSET, FUTEX_WAKE,
-    MADV_DONTNEED, MADV_HUGEPAGE, MAP_ANONYMOUS, MAP_PRIVATE, PROT_READ, PROT_WRITE, SOCK_CLOEXEC,
-    SOCK_NONBLOCK, SOCK_STREAM, STDIN_FILENO, TCGETS, TCGETS2, TCSETS, TCSETS2, TUNSETOFFLOAD,
+    _IO, _IOR, _IOW, _IOWR, AF_UNIX, CLONE_CHILD_CLEARTID, CLONE_FILES, CLONE_FS,
+    CLONE_PARENT_SETTID, CLONE_SETTLS, CLONE_SIGHAND, CLONE_SYSVSEM, CLONE_THREAD, CLONE_VM,
+    F_GETFD, F_OFD_GETLK, F_OFD_SETLK, F_SETLEASE, FIONBIO, FUTEX_CLOCK_REALTIME,
+    FUTEX_PRIVATE_FLAG, FUTEX_WAIT, FUTEX_WAIT_BITSET, FUTEX_WAKE, MADV_DONTNEED, MADV_HUGEPAGE,
+    MADV_REMOVE, MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, MAP_STACK,
+    PR_SET_NAME, PR_SET_NO_NEW_PRIVS, PROT_NONE, PROT_READ, PROT_WRITE, SECCOMP_SET_MODE_FILTER,
+    SOCK_CLOEXEC, SOCK_NONBLOCK, SOCK_STREAM, STDIN_FILENO, TCGETS, TCGETS2, TCSETS, TCSETS2,
+    TUNSETIFF, TUNSETOFFLOAD, TUNSETVNETHDRSZ,
 };
 use serde_json::{Value, json};
 
 /// Stands for the monitor's process id, which is put in as a filter is installed. No process has it.
 pub const OWN_PID: u32 = 0x7fff_7069;
 
-/// The libc crate does not name it.
+// The libc crate does not name these.
 const F_SETSIG: i32 = 10;
+const MADV_GUARD_INSTALL: i32 = 102;
 
 type Rules = Vec<Value>;
 
 /// In the JSON that seccompiler reads.
 pub fn document() -> Value {
     let vectored = || any(&["preadv2", "pwritev2"]);
-    let threads = [
-        ("vmm", [owner(), interrupts()].concat()),
-        ("api", listener()),
-        ("vcpu", [vcpu(), interrupts()].concat()),
-        ("console", interrupts()),
-        (
-            "block",
-            [vectored(), any(&["fdatasync"]), interrupts()].concat(),
-        ),
+    let pluggable = [
+        ("block", [vectored(), any(&["fdatasync"])].concat()),
+        ("uring", any(&["io_uring_enter"])),
         (
             "nbd",
-            [
-                any(&["preadv2", "recvfrom", "sendto"]),
-                connector(),
-                interrupts(),
-            ]
-            .concat(),
+            [any(&["preadv2", "recvfrom", "sendto"]), connector()].concat(),
         ),
-        ("watcher", any(&["recvfrom"])),
-        ("net", [vectored(), interrupts()].concat()),
         (
-            "vsock",
-            [
-                vectored(),
-                any(&["epoll_ctl", "epoll_pwait"]),
-                listener(),
-                connector(),
-                interrupts(),
-            ]
-            .concat(),
+            "vhost",
+            any(&[
+                "sendmsg",
+                "recvfrom",
+                "shutdown",
+                "eventfd2",
+                "epoll_create1",
+                "epoll_ctl",
+            ]),
         ),
-        ("entropy", [any(&["getrandom"]), interrupts()].concat()),
-        ("balloon", interrupts()),
+        ("pmem", any(&["fdatasync"])),
+        ("net", vectored()),
+    ];
+    let spawner = pluggable
+        .iter()
+        .flat_map(|it| it.1.clone())
+        .chain(spawner())
+        .collect();
+    let sockets = [any(&["epoll_ctl", "epoll_pwait"]), listener(), connector()].concat();
+    let (slots, shared) = (
+        || vec![memory_slots()],
+        || vec![only("madvise", &[(2, MADV_REMOVE)])],
+    );
+    let interrupting = [
+        ("vmm", owner()),
+        ("vmm-hotplug", [owner(), hot_plugger()].concat()),
+        ("vcpu", vcpu()),
+        ("vcpu-pci", [vcpu(), vec![io_events()]].concat()),
+        ("vcpu-shared", [vcpu(), shared()].concat()),
+        (
+            "vcpu-pci-shared",
+            [vcpu(), vec![io_events()], shared()].concat(),
+        ),
+        ("spawner", spawner),
+        ("console", Vec::new()),
+        ("vsock", [vectored(), sockets].concat()),
+        ("entropy", any(&["getrandom"])),
+        ("balloon", Vec::new()),
+        ("balloon-shared", shared()),
+        ("memory", slots()),
+        ("memory-shared", [slots(), shared()].concat()),
+    ];
+    let others = [
+        ("api", listener()),
+        ("watcher", any(&["recvfrom"])),
         ("sweeper", Vec::new()),
         (
             "timer",
             vec![ioctl("KVM_REINJECT_CONTROL", _IO(KVMIO, 0x71))],
         ),
     ];
+    let interrupting = interrupting.into_iter().chain(pluggable);
+    let threads = interrupting
+        .map(|(thread, own)| (thread, [own, interrupts()].concat()))
+        .chain(others);
     let filter = |(thread, own): (&str, Rules)| {
         let rules = [own, every_thread()].concat();
         let filter = json!({"default_action": "trap", "filter_action": "allow", "filter": rules});
         (thread.to_owned(), filter)
     };
-    threads.into_iter().map(filter).collect()
+    threads.map(filter).collect()
 }
 
 /// Descriptors that are open already, memory that is never executable, locks, clocks, and ending.
@@ -108,7 +137,86 @@ fn every_thread() -> Rules {
 }
 
 fn interrupts() -> Rules {
-    vec![ioctl("KVM_IRQ_LINE", _IOW::<kvm_irq_level>(KVMIO, 0x61))]
+    vec![
+        ioctl("KVM_IRQ_LINE", _IOW::<kvm_irq_level>(KVMIO, 0x61)),
+        ioctl("KVM_SIGNAL_MSI", _IOW::<kvm_msi>(KVMIO, 0xa5)),
+    ]
+}
+
+fn memory_slots() -> Value {
+    ioctl(
+        "KVM_SET_USER_MEMORY_REGION",
+        _IOW::<kvm_userspace_memory_region>(KVMIO, 0x46),
+    )
+}
+
+/// A doorbell moves with its BAR.
+fn io_events() -> Value {
+    ioctl("KVM_IOEVENTFD", _IOW::<kvm_ioeventfd>(KVMIO, 0x79))
+}
+
+/// Opening a TAP, greeting a server, and mapping a pmem file. It can make neither a thread nor an io_uring.
+fn hot_plugger() -> Rules {
+    let mut rules = [
+        any(&["eventfd2", "sendto", "sendmsg", "recvfrom"]),
+        connector(),
+    ]
+    .concat();
+    let (writable, file) = (PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED);
+    rules.extend([
+        ioctl("TUNSETIFF", TUNSETIFF),
+        ioctl("TUNSETVNETHDRSZ", TUNSETVNETHDRSZ),
+        ioctl("TUNSETOFFLOAD", TUNSETOFFLOAD),
+        only(
+            "mmap",
+            &[
+                (2, writable),
+                (3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE),
+            ],
+        ),
+        only("mmap", &[(2, writable), (3, file)]),
+        only("mmap", &[(2, PROT_READ), (3, file)]),
+        memory_slots(),
+        io_events(),
+    ]);
+    rules
+}
+
+/// What the C library and Rust's do to start a thread, and what that does to confine itself further.
+fn spawner() -> Rules {
+    const THREAD: i32 = CLONE_VM
+        | CLONE_FS
+        | CLONE_FILES
+        | CLONE_SIGHAND
+        | CLONE_THREAD
+        | CLONE_SYSVSEM
+        | CLONE_SETTLS
+        | CLONE_PARENT_SETTID
+        | CLONE_CHILD_CLEARTID;
+    // A filter cannot read the flags of clone3. One that is installed before this has it fail with
+    // ENOSYS, which outranks this rule, and the C library then uses clone.
+    let mut rules = any(&["clone3", "rseq", "set_robust_list", "sched_getaffinity"]);
+    for protection in [PROT_NONE, PROT_READ | PROT_WRITE] {
+        rules.push(only(
+            "mmap",
+            &[
+                (2, protection),
+                (3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK),
+            ],
+        ));
+        rules.push(only("mprotect", &[(2, protection)]));
+    }
+    rules.extend([
+        only("clone", &[(0, THREAD)]),
+        only("madvise", &[(2, MADV_GUARD_INSTALL)]),
+        only("prctl", &[(0, PR_SET_NAME)]),
+        only("prctl", &[(0, PR_SET_NO_NEW_PRIVS)]),
+        only(
+            "seccomp",
+            &[(0, SECCOMP_SET_MODE_FILTER.cast_signed()), (1, 0)],
+        ),
+    ]);
+    rules
 }
 
 fn vcpu() -> Rules {

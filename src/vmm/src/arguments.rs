@@ -21,6 +21,7 @@ usage: jumpjack-vmm [--api-sock PATH] [--config-file FILE] [OPTIONS]
   --id ID                the microVM's name [default: anonymous-instance]
   --metadata FILE        JSON to put in the metadata service
   --boot-timer           let the guest have its boot time logged
+  --enable-pci           put the devices on PCI, where they can be hot-plugged
   --randomization MODE   start no guest with less than this: kaslr or fgkaslr
 
   --allow-path DIR        open nothing but under DIR, with Landlock; may be repeated
@@ -209,7 +210,8 @@ fn take_flag(flag: &str, parser: &mut Parser, settings: &mut Settings) -> Result
         "no-seccomp" => settings.seccomp = Seccomp::Off,
         // The old way to say --no-seccomp.
         "seccomp-level" if value()? == "0" => settings.seccomp = Seccomp::Off,
-        "enable-pci" | "seccomp-level" => {
+        "enable-pci" => options.pci = true,
+        "seccomp-level" => {
             return Err(bad(
                 format!("--{flag} is not supported"),
                 "leave it out; see --help",

@@ -99,6 +99,7 @@ fn run(mut settings: Settings) -> Result<()> {
     settings.options.confine = Some(Arc::new(move |kind: ThreadKind| {
         confine(&for_machine, seccomp::name_of(kind))
     }));
+    settings.options.has_api = settings.api_socket.is_some();
     settings.options.on_stuck = |error| std::process::exit(fail(error, 1).into());
     settings.options.after_request = wipe::stack_and_registers;
     if !settings.allowed_paths.is_empty() {

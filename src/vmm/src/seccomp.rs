@@ -7,6 +7,7 @@ use std::path::Path;
 use jumpjack_base::InputFile;
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_machine::ThreadKind;
+use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO};
 use seccompiler::sock_filter;
 
 include!(concat!(env!("OUT_DIR"), "/filters.rs"));
@@ -17,7 +18,15 @@ pub const API: &str = "api";
 /// A file must have these. The first also serves every thread that it has no filter for.
 const REQUIRED: [&str; 3] = ["vmm", API, "vcpu"];
 /// These are not among Firecracker's threads, and keep their built-in filters unless a file has them.
-const KEPT: [&str; 4] = ["timer", "nbd", "watcher", "sweeper"];
+const KEPT: [&str; 5] = ["timer", "nbd", "watcher", "sweeper", SPAWNER];
+const SPAWNER: &str = "spawner";
+/// Has clone3 fail with ENOSYS, and leaves every other call to the next filter.
+const NO_CLONE3: [u64; 4] = [
+    instruction(BPF_LD | BPF_ABS, 0, 0),
+    instruction(BPF_JMP | BPF_JEQ, 1, 435),
+    instruction(BPF_RET, 0, SECCOMP_RET_ERRNO | libc::ENOSYS.cast_unsigned()),
+    instruction(BPF_RET, 0, SECCOMP_RET_ALLOW),
+];
 const MAX_FILE_KIB: u64 = 1024;
 /// Linux's limit.
 const MAX_INSTRUCTIONS: usize = 4096;
@@ -31,13 +40,37 @@ pub struct Filters(Vec<(Cow<'static, str>, Cow<'static, [u64]>)>);
 
 pub fn name_of(kind: ThreadKind) -> &'static str {
     match kind {
-        ThreadKind::Vcpu => "vcpu",
+        ThreadKind::Owner { can_hot_plug: true } => "vmm-hotplug",
+        ThreadKind::Vcpu {
+            has_pci,
+            frees_shared_memory,
+        } => match (has_pci, frees_shared_memory) {
+            (false, false) => "vcpu",
+            (true, false) => "vcpu-pci",
+            (false, true) => "vcpu-shared",
+            (true, true) => "vcpu-pci-shared",
+        },
+        ThreadKind::Spawner => SPAWNER,
+        ThreadKind::Uring => "uring",
+        ThreadKind::Vhost => "vhost",
+        ThreadKind::Pmem => "pmem",
+        ThreadKind::Memory {
+            shares_memory: false,
+        } => "memory",
+        ThreadKind::Memory {
+            shares_memory: true,
+        } => "memory-shared",
         ThreadKind::Console => "console",
         ThreadKind::Block => "block",
         ThreadKind::Net => "net",
         ThreadKind::Vsock => "vsock",
         ThreadKind::Entropy => "entropy",
-        ThreadKind::Balloon => "balloon",
+        ThreadKind::Balloon {
+            shares_memory: false,
+        } => "balloon",
+        ThreadKind::Balloon {
+            shares_memory: true,
+        } => "balloon-shared",
         ThreadKind::Nbd => "nbd",
         ThreadKind::Timer => "timer",
         ThreadKind::Watcher => "watcher",
@@ -106,22 +139,32 @@ impl Filters {
 
     /// Puts the calling thread under the filter for its kind, for good.
     pub fn install(&self, thread: &str) -> Result<()> {
-        let thread = self.find(thread).map_or(REQUIRED[0], |_| thread);
-        let program = self.find(thread);
+        // A file that lacks "vcpu-pci" has "vcpu" stand for it.
+        let names = [thread, thread.split('-').next().unwrap_or(thread)];
+        let thread = (names.into_iter().find(|it| self.find(it).is_some())).unwrap_or(REQUIRED[0]);
+        let first = (thread == SPAWNER).then_some(&NO_CLONE3[..]);
         let pid = std::process::id();
         let with_pid = |&word: &u64| {
             let it = unpack(word);
             let k = if it.k == OWN_PID { pid } else { it.k };
             sock_filter { k, ..it }
         };
-        let program: Vec<_> = program.unwrap_or_default().iter().map(with_pid).collect();
-        seccompiler::apply_filter(&program)
-            .map_err(Error::new)
-            .context(|| format!("cannot install the seccomp filter for \"{thread}\""))
-            .help(
-                "the host needs CONFIG_SECCOMP_FILTER, and a filter of your own must be valid BPF",
-            )
+        let apply = |program: &[u64]| {
+            seccompiler::apply_filter(&program.iter().map(with_pid).collect::<Vec<_>>())
+        };
+        (first
+            .into_iter()
+            .chain(self.find(thread))
+            .try_for_each(apply))
+        .map_err(Error::new)
+        .context(|| format!("cannot install the seccomp filter for \"{thread}\""))
+        .help("the host needs CONFIG_SECCOMP_FILTER, and a filter of your own must be valid BPF")
     }
+}
+
+/// `skipped` is how far a comparison jumps if it is false.
+const fn instruction(code: u32, skipped: u8, constant: u32) -> u64 {
+    code as u64 | (skipped as u64) << 24 | (constant as u64) << 32
 }
 
 fn unpack(word: u64) -> sock_filter {

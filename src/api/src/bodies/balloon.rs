@@ -1,11 +1,9 @@
 //! `balloon`.
 
-use jumpjack_error::Result;
 use jumpjack_machine::Balloon;
 use serde::{Deserialize, Serialize};
 
 use super::Body;
-use crate::refuse_if;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a balloon object")]
@@ -23,13 +21,13 @@ pub struct BalloonBody {
 impl Body for BalloonBody {}
 
 impl BalloonBody {
-    pub(crate) fn device(&self) -> Result<Balloon> {
-        refuse_if(self.free_page_hinting, "the balloon's free_page_hinting")?;
+    pub(crate) fn device(&self) -> Balloon {
         let mut device = Balloon::default();
         (device.target_mib, device.deflate_on_oom) = (self.amount_mib, self.deflate_on_oom);
         device.statistics_interval_s = self.stats_polling_interval_s;
         device.free_page_reporting = self.free_page_reporting;
-        Ok(device)
+        device.free_page_hinting = self.free_page_hinting;
+        device
     }
 }
 
@@ -51,3 +49,11 @@ pub(crate) struct StatisticsPatch {
 }
 
 impl Body for StatisticsPatch {}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object with acknowledge_on_stop")]
+pub(crate) struct HintingStart {
+    pub acknowledge_on_stop: Option<bool>,
+}
+
+impl Body for HintingStart {}

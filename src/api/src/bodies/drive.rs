@@ -3,11 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use jumpjack_error::{Context, Error, ErrorKind, Result};
-use jumpjack_machine::{CacheMode, Drive, Root, Storage};
+use jumpjack_machine::{CacheMode, Drive, IoRing, Root, Storage};
 use serde::{Deserialize, Serialize};
 
 use super::{Body, LimiterBody};
-use crate::refuse_if;
 
 #[derive(Default, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a drive object")]
@@ -20,7 +19,7 @@ pub struct DriveBody {
     pub path_on_host: Option<PathBuf>,
     pub rate_limiter: Option<LimiterBody>,
     pub io_engine: Option<IoEngine>,
-    pub socket: Option<String>,
+    pub socket: Option<PathBuf>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shared: Option<bool>,
 }
@@ -41,21 +40,20 @@ impl Body for DriveBody {}
 
 impl DriveBody {
     /// Fills in the defaults, too. `storage` is the drive's, if that is open already.
-    pub(crate) fn open(&mut self, storage: Option<Storage>) -> Result<Drive> {
-        refuse_if(self.socket.is_some(), "a vhost-user socket")?;
-        let engine = self.io_engine.get_or_insert(IoEngine::Sync);
-        refuse_if(
-            *engine == IoEngine::Async,
-            "\"io_engine\": \"Async\" (io_uring)",
-        )?;
-        self.is_read_only.get_or_insert(false);
-        let path = self.path_on_host.as_ref().ok_or_else(|| {
-            Error::new("it has no path_on_host").help("give the path of a raw disk image")
-        })?;
-        let mut drive = Drive::new(
-            &self.drive_id,
-            storage.map_or_else(|| Storage::open(path, self.reads_only()), Ok)?,
-        );
+    pub(crate) fn open(
+        &mut self,
+        storage: Option<Storage>,
+        new_ring: impl FnOnce() -> Result<IoRing>,
+    ) -> Result<Drive> {
+        let storage = storage.map_or_else(|| self.open_storage(), Ok)?;
+        let mut drive = Drive::new(&self.drive_id, storage);
+        if self.socket.is_none() {
+            self.is_read_only.get_or_insert(false);
+            // An NBD server has many requests at a time in any case.
+            let has_ring = *self.io_engine.get_or_insert(IoEngine::Sync) == IoEngine::Async
+                && !self.is_remote();
+            drive.ring = has_ring.then(new_ring).transpose()?;
+        }
         drive.cache = match self.cache_type.get_or_insert(CacheType::Writeback) {
             CacheType::Unsafe => CacheMode::Unsafe,
             CacheType::Writeback => CacheMode::Writeback,
@@ -78,6 +76,38 @@ impl DriveBody {
         Ok(drive)
     }
 
+    fn open_storage(&self) -> Result<Storage> {
+        self.check_fields()?;
+        match (&self.socket, &self.path_on_host) {
+            (Some(socket), _) => Storage::connect(socket),
+            (_, Some(path)) => Storage::open(path, self.reads_only()),
+            _ => {
+                Err(Error::new("it has no path_on_host").help("give the path of a raw disk image"))
+            }
+        }
+    }
+
+    /// A back end decides all of these itself, so a value here would promise what nothing enforces.
+    fn check_fields(&self) -> Result<()> {
+        let given = [
+            ("path_on_host", self.path_on_host.is_some()),
+            ("is_read_only", self.is_read_only.is_some()),
+            ("rate_limiter", self.rate_limiter.is_some()),
+            ("io_engine", self.io_engine.is_some()),
+            ("shared", self.shared.is_some()),
+        ];
+        match given
+            .iter()
+            .find(|(_, is_given)| *is_given && self.socket.is_some())
+        {
+            Some((field, _)) => Err(Error::new(format!(
+                "it has both a vhost-user socket and {field}"
+            ))
+            .help(format!("take {field} out, and set that in the back end"))),
+            None => Ok(()),
+        }
+    }
+
     fn reads_only(&self) -> bool {
         self.is_read_only == Some(true)
     }
@@ -87,7 +117,8 @@ impl DriveBody {
     }
 
     pub(crate) fn has_same_export(&self, other: &Self) -> bool {
-        self.is_remote()
+        (self.is_remote() || self.socket.is_some() && other.check_fields().is_ok())
+            && self.socket == other.socket
             && self.path_on_host == other.path_on_host
             && self.reads_only() == other.reads_only()
     }

@@ -2,14 +2,13 @@
 
 use std::path::PathBuf;
 
-use jumpjack_error::{Error, Result};
+use jumpjack_error::{Error, ErrorKind, Result};
 use jumpjack_machine::{MemorySource, SnapshotKind};
 use serde::{Deserialize, Serialize};
 
 use super::Body;
 use super::machine_config::HugePagesName;
 use crate::description::Description;
-use crate::refuse_if;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object with state")]
@@ -48,10 +47,11 @@ impl CreateSnapshotBody {
             .version
             .as_ref()
             .is_some_and(|version| !version.is_empty());
-        refuse_if(
-            names_a_release,
-            "a snapshot's version, which asks for the format of a Firecracker release,",
-        )?;
+        if names_a_release {
+            return Err(Error::new("a snapshot's version, which asks for the format of a Firecracker release, is not supported")
+                .with_kind(ErrorKind::Unsupported)
+                .help("take version out; snapshots are in jumpjack's own format"));
+        }
         Ok(match self.snapshot_type {
             None | Some(SnapshotType::Full) => SnapshotKind::Full,
             Some(SnapshotType::Diff) => SnapshotKind::Diff,

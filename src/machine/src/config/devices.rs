@@ -7,7 +7,7 @@ use std::sync::Arc;
 use jumpjack_error::{Error, Result};
 
 use crate::virtio::vsock::Endpoint;
-use crate::{HugePages, MemoryMap, RateLimit, Storage, Tap};
+use crate::{HugePages, IoRing, MemoryMap, PmemFile, RateLimit, Storage, Tap};
 
 /// A virtio block device.
 #[derive(Clone)]
@@ -25,6 +25,8 @@ pub struct Drive {
     pub root: Option<Root>,
     /// On bytes and requests, reads and writes together.
     pub limit: RateLimit,
+    /// With one, a file gets many requests at a time.
+    pub ring: Option<IoRing>,
 }
 
 impl Drive {
@@ -36,6 +38,36 @@ impl Drive {
             cache: CacheMode::Writeback,
             is_shared: false,
             root: None,
+            limit: RateLimit::default(),
+            ring: None,
+        }
+    }
+}
+
+/// A virtio-pmem device: a file that is mapped into the guest.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Pmem {
+    /// Names the device in logs and metrics.
+    pub id: String,
+    /// Where its bytes are.
+    pub file: Arc<PmemFile>,
+    /// Whether its file is left unlocked, so that other guests can write to it too.
+    pub is_shared: bool,
+    /// Whether it holds the root file system.
+    pub is_root: bool,
+    /// On flushes, each of which costs the whole size in bytes.
+    pub limit: RateLimit,
+}
+
+impl Pmem {
+    /// One that is not the root, and is locked.
+    pub fn new(id: impl Into<String>, file: PmemFile) -> Self {
+        Self {
+            id: id.into(),
+            file: Arc::new(file),
+            is_shared: false,
+            is_root: false,
             limit: RateLimit::default(),
         }
     }
@@ -183,6 +215,8 @@ pub struct Balloon {
     pub deflate_on_oom: bool,
     /// How often the guest is asked for statistics; 0 for a balloon that has none.
     pub statistics_interval_s: u16,
+    /// Whether the host can ask the guest for its free pages.
+    pub free_page_hinting: bool,
     /// Whether the guest reports its free pages, which then go back to the host too.
     pub free_page_reporting: bool,
 }

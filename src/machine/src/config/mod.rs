@@ -4,11 +4,14 @@
 
 mod boot;
 mod devices;
+mod memory_hotplug;
 
 pub use boot::BootSource;
-pub use devices::{Balloon, CacheMode, Drive, Entropy, Interface, MacAddress, Root, Vsock};
+pub use devices::{Balloon, CacheMode, Drive, Entropy, Interface, MacAddress, Pmem, Root, Vsock};
+use jumpjack_base::{MIB, PhysRange};
 use jumpjack_error::{Error, Result};
 use jumpjack_telemetry::trace::Trace;
+pub use memory_hotplug::MemoryHotplug;
 
 use crate::{Confine, CpuTemplate, MemoryMap};
 
@@ -39,6 +42,14 @@ pub struct MachineConfig {
     pub entropy: Option<Entropy>,
     /// The memory balloon.
     pub balloon: Option<Balloon>,
+    /// They become `/dev/pmem0` and so on, in this order.
+    pub pmem: Vec<Pmem>,
+    /// Memory that can be added after the boot.
+    pub memory_hotplug: Option<MemoryHotplug>,
+    /// Whether the virtio devices are on PCI, and not on MMIO. A snapshot has its own say in that.
+    pub pci: bool,
+    /// Whether its owner may plug devices into a machine with PCI, which takes more rights.
+    pub allows_hot_plug: bool,
     /// Whether the guest can have the time since the start logged.
     pub boot_timer: bool,
     /// Takes timestamps of the phases of the start, and of the guest's markers.
@@ -68,11 +79,33 @@ impl Default for MachineConfig {
             vsock: None,
             entropy: None,
             balloon: None,
+            pmem: Vec::new(),
+            memory_hotplug: None,
+            pci: false,
+            allows_hot_plug: false,
             boot_timer: false,
             trace: Trace::default(),
             confine: None,
             on_stuck: drop,
         }
+    }
+}
+
+impl MachineConfig {
+    /// Whether another process serves one of its devices, and so must be able to map its RAM.
+    pub(crate) fn shares_memory(&self) -> bool {
+        (self.drives.iter()).any(|drive| drive.storage.back_end().is_some())
+    }
+
+    pub(crate) fn hot_range(&self) -> Option<PhysRange> {
+        let shape = self.memory_hotplug?;
+        let start = self.memory.after_ram().align_up(shape.block);
+        Some(start..start + shape.total)
+    }
+
+    /// The size of its memory file, which has room for hot-pluggable memory too.
+    pub(crate) fn whole_mib(&self) -> u64 {
+        self.memory.mib() + self.memory_hotplug.map_or(0, |it| it.total / MIB)
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use jumpjack_error::{Context, Error, ErrorKind, Result};
 
 use crate::file_lock::FileId;
-use crate::{Access, Drive, FileLock, Storage};
+use crate::{Access, Drive, FileLock, MachineConfig, Pluggable, Pmem, Storage};
 
 /// The longest tick of Linux's timer, which is how finely it dates a write.
 const TICK: Duration = Duration::from_millis(10);
@@ -15,7 +15,8 @@ const TICK: Duration = Duration::from_millis(10);
 #[derive(Default)]
 pub(super) struct DriveLocks(Vec<Image>);
 
-struct Image {
+pub(super) struct Image {
+    kind: Pluggable,
     drive_id: String,
     file: Option<Arc<File>>,
     access: Access,
@@ -33,14 +34,14 @@ struct Version {
 
 impl DriveLocks {
     /// For a boot.
-    pub fn take(drives: &[Drive]) -> Result<Self> {
-        let mut locks = Self(drives.iter().map(Image::of).collect());
+    pub fn take(config: &MachineConfig) -> Result<Self> {
+        let mut locks = Self(Image::all_of(config).collect());
         locks.take_back().map(|()| locks)
     }
 
     /// For a guest that is restored paused. It may yet be given other images, so those that are in
     /// use are no error until it resumes.
-    pub fn take_free(drives: &[Drive]) -> Self {
+    pub fn take_free(config: &MachineConfig) -> Self {
         let take = |mut image: Image| {
             match image.acquire() {
                 Ok(lock) => image.lock = lock,
@@ -48,7 +49,7 @@ impl DriveLocks {
             }
             image
         };
-        Self(drives.iter().map(Image::of).map(take).collect())
+        Self(Image::all_of(config).map(take).collect())
     }
 
     /// Takes every image that is not held, or none.
@@ -59,6 +60,14 @@ impl DriveLocks {
             (image.lock, image.left) = (lock.or(image.lock.take()), None);
         }
         Ok(())
+    }
+
+    pub fn extend(&mut self, image: Option<Image>) {
+        self.0.extend(image);
+    }
+
+    pub fn remove(&mut self, kind: Pluggable, id: &str) {
+        self.0.retain(|it| !it.is(kind, id));
     }
 
     pub fn let_go(&mut self) {
@@ -80,7 +89,11 @@ impl DriveLocks {
         storage: &Storage,
         swap: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let Some(old) = self.0.iter_mut().find(|it| it.drive_id == drive_id) else {
+        let Some(old) = self
+            .0
+            .iter_mut()
+            .find(|it| it.is(Pluggable::Drive, drive_id))
+        else {
             return swap();
         };
         let mut new = Image {
@@ -108,22 +121,66 @@ impl DriveLocks {
 }
 
 impl Image {
-    fn of(drive: &Drive) -> Self {
+    fn all_of(config: &MachineConfig) -> impl Iterator<Item = Self> {
+        (config.drives.iter().map(Self::of_drive)).chain(config.pmem.iter().map(Self::of_pmem))
+    }
+
+    pub fn of_drive(drive: &Drive) -> Self {
+        let storage = &drive.storage;
+        Self::new(
+            (Pluggable::Drive, &drive.id),
+            storage.file(),
+            storage.is_read_only(),
+            drive.is_shared,
+        )
+    }
+
+    pub fn of_pmem(pmem: &Pmem) -> Self {
+        let file = &pmem.file;
+        Self::new(
+            (Pluggable::Pmem, &pmem.id),
+            Some(file.file.clone()),
+            file.is_read_only,
+            pmem.is_shared,
+        )
+    }
+
+    fn new(
+        (kind, id): (Pluggable, &str),
+        file: Option<Arc<File>>,
+        is_read_only: bool,
+        is_shared: bool,
+    ) -> Self {
         Self {
-            drive_id: drive.id.clone(),
-            file: drive.storage.file(),
-            access: match drive.storage.is_read_only() {
+            kind,
+            drive_id: id.into(),
+            file,
+            access: match is_read_only {
                 true => Access::Read,
                 false => Access::Write,
             },
-            is_shared: drive.is_shared,
+            is_shared,
             lock: None,
             left: None,
         }
     }
 
+    pub fn locked(mut self) -> Result<Self> {
+        self.lock = self.acquire()?;
+        Ok(self)
+    }
+
+    fn is(&self, kind: Pluggable, id: &str) -> bool {
+        self.kind == kind && self.drive_id == id
+    }
+
     fn name(&self) -> String {
-        format!("drive \"{}\"", self.drive_id)
+        let kind = if self.kind == Pluggable::Pmem {
+            "pmem"
+        } else {
+            "drive"
+        };
+        format!("{kind} \"{}\"", self.drive_id)
     }
 
     fn id(&self) -> Option<FileId> {
@@ -153,7 +210,10 @@ impl Image {
             return Err(Error::new(
                 "its image was written to while this guest was paused, so what the guest remembers of it is wrong",
             )
-            .help("use PATCH /drives to give it a copy that was made at the snapshot"));
+            .help(match self.kind {
+                Pluggable::Pmem => "load the snapshot again, with a copy that was made at the snapshot",
+                _ => "use PATCH /drives to give it a copy that was made at the snapshot",
+            }));
         }
         Ok(Some(lock))
     }

@@ -19,7 +19,9 @@ use super::ThreadKind;
 use super::groundwork::{self, Groundwork};
 use super::threads::spawn_confined;
 use crate::file_lock::{FileId, may_have_writers};
-use crate::{BootSource, CpuTemplate, HugePages, MachineConfig, MemoryMap, Topology};
+use crate::{
+    BootSource, CpuTemplate, HugePages, MachineConfig, MemoryHotplug, MemoryMap, Topology,
+};
 
 /// Work done ahead for [`Machine::start_from`](crate::Machine::start_from). It serves one start at most.
 #[derive(Default)]
@@ -41,6 +43,7 @@ struct Work {
 #[derive(PartialEq)]
 struct Inputs {
     machine: (Topology, CpuTemplate, MemoryMap, HugePages, bool),
+    memory_hotplug: Option<MemoryHotplug>,
     files: [Option<FileState>; 3],
     arguments: Option<String>,
     randomization: (Option<Mode>, Mode, Option<Seed>, bool),
@@ -126,6 +129,7 @@ impl Work {
             trace: config.trace.clone(),
             drives: Vec::new(),
             interfaces: Vec::new(),
+            pmem: Vec::new(),
             vsock: None,
             confine: None,
             ..*config
@@ -180,6 +184,10 @@ fn wait_for_file_clock(time: Duration, hurried: &Receiver<()>) -> Option<()> {
 
 impl Inputs {
     fn of(config: &MachineConfig, source: &BootSource) -> Option<Self> {
+        // The work is done without the drives, and so in RAM that no back end could map.
+        if config.shares_memory() {
+            return None;
+        }
         let [kernel, table, initrd] = source.files().map(|file| match file {
             Some(file) => FileState::of(file).map(Some),
             None => Some(None),
@@ -192,6 +200,7 @@ impl Inputs {
                 config.huge_pages,
                 config.track_dirty_pages,
             ),
+            memory_hotplug: config.memory_hotplug,
             files: [kernel?, table?, initrd?],
             arguments: source.arguments.clone(),
             randomization: (

@@ -4,7 +4,9 @@ mod control;
 mod drive_locks;
 mod groundwork;
 mod head_start;
+mod hot_plug;
 mod save;
+mod spawner;
 mod start;
 mod threads;
 
@@ -13,6 +15,7 @@ use std::sync::{Arc, Mutex};
 
 use drive_locks::DriveLocks;
 pub use head_start::HeadStart;
+pub use hot_plug::Pluggable;
 use jumpjack_error::Result;
 use kvm_ioctls::{Kvm, VmFd};
 use rustix::event::PollFlags;
@@ -25,10 +28,10 @@ use crate::bus::Buses;
 use crate::exit::Ending;
 use crate::gate::Gate;
 use crate::memory::Memory;
+use crate::pci::PciBus;
 use crate::snapshot::History;
-use crate::virtio::core::VirtioDevice;
 use crate::virtio::transport::Transport;
-use crate::{Exit, FileLock, Metrics, Randomization, Vsock, wait};
+use crate::{Exit, FileLock, Metrics, Randomization, Vsock, lock, wait};
 
 /// A microVM that has started. Dropping it stops the guest.
 pub struct Machine {
@@ -39,6 +42,8 @@ pub struct Machine {
     mapped: Option<FileLock>,
     drive_locks: DriveLocks,
     vsock: Option<Vsock>,
+    /// The last counts of the devices that have been unplugged.
+    unreported: Option<Metrics>,
 }
 
 /// What the machine's threads share.
@@ -49,7 +54,8 @@ struct Parts {
     vcpu_counters: cpu::Counters,
     buses: Buses,
     legacy: Arc<LegacyDevices>,
-    virtio: Vec<Arc<dyn Transport>>,
+    pci: Option<Arc<PciBus>>,
+    virtio: Mutex<Vec<Arc<dyn Transport>>>,
     gate: Gate,
     ending: Arc<Ending>,
     /// Last, so that it outlives all that KVM could write to it through.
@@ -57,8 +63,15 @@ struct Parts {
 }
 
 impl Parts {
-    fn virtio_devices(&self) -> impl Iterator<Item = &VirtioDevice> {
-        self.virtio.iter().map(|transport| transport.device())
+    fn transports(&self) -> Vec<Arc<dyn Transport>> {
+        lock(&self.virtio).clone()
+    }
+
+    fn find(&self, id: &str) -> Option<Arc<dyn Transport>> {
+        lock(&self.virtio)
+            .iter()
+            .find(|it| it.device().id() == id)
+            .cloned()
     }
 }
 
@@ -99,10 +112,13 @@ impl Machine {
     }
 
     /// Adds what the vCPUs and the devices have counted since the last report.
-    pub fn report(&self, metrics: &mut Metrics) {
+    pub fn report(&mut self, metrics: &mut Metrics) {
+        for (group, counts) in self.unreported.take().iter().flat_map(Metrics::groups) {
+            metrics.add(group, counts.clone());
+        }
         metrics.add("vcpu", self.parts().vcpu_counters.take());
         self.parts().legacy.report(metrics);
-        (self.parts().virtio_devices()).for_each(|device| device.report(metrics));
+        (self.parts().transports().iter()).for_each(|it| it.device().report(metrics));
     }
 }
 

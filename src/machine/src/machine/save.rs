@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use jumpjack_error::{Context, Error, Result};
+use jumpjack_error::{Error, Result};
 
 use super::Machine;
+use super::hot_plug::flush;
 use crate::arch::{cpu, vm};
 use crate::snapshot::Destination;
 use crate::snapshot::schema::virtio::Attached;
 use crate::snapshot::schema::{Stamp, State};
-use crate::virtio::block;
 use crate::{SnapshotKind, lock};
 
 impl Machine {
@@ -31,14 +31,10 @@ impl Machine {
         let (drives, mapped) = (self.drive_locks.files(), self.mapped.as_ref());
         let destination = Destination::open(state_path, memory_path, drives, mapped)?;
         // The snapshot counts on the drives, so what is durable must be so before it is.
-        for drive in parts
-            .virtio_devices()
-            .filter(|it| it.group() == block::GROUP)
-        {
-            block::flush(drive).context(|| format!("cannot flush {}", drive.id()))?;
-        }
+        let transports = parts.transports();
+        transports.iter().try_for_each(|it| flush(it.device()))?;
         let vcpus = (parts.vcpus.iter()).map(|vcpu| cpu::save_vcpu(&parts.kvm, &lock(vcpu)));
-        let virtio = parts.virtio.iter().map(|transport| Attached {
+        let virtio = transports.iter().map(|transport| Attached {
             id: transport.device().id(),
             core: transport.device().save(),
             transport: transport.save(),
@@ -50,6 +46,7 @@ impl Machine {
             vcpus: vcpus.collect::<Result<_>>()?,
             vm: vm::save(&parts.vm)?,
             devices: parts.legacy.save(),
+            pci: parts.pci.as_ref().map(|it| it.save()),
             virtio: virtio.collect(),
             chain: None,
             journal_bases: Vec::new(),

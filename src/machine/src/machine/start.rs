@@ -20,8 +20,9 @@ use crate::bus::Buses;
 use crate::exit::Ending;
 use crate::gate::Gate;
 use crate::memory::Memory;
+use crate::pci::PciBus;
 use crate::snapshot::{History, map_memory, schema};
-use crate::virtio::set::DeviceSet;
+use crate::virtio::set::{Board, DeviceSet};
 use crate::{BootSource, Console, MachineConfig, MemorySource, Randomization, Snapshot, kvm};
 
 /// Starting more threads than this is worth a thread of its own.
@@ -64,7 +65,7 @@ impl Machine {
     ) -> Result<Self> {
         let trace = &config.trace;
         let devices = NewDevices::new(config, console, None)?;
-        let drive_locks = DriveLocks::take(&config.drives)?;
+        let drive_locks = DriveLocks::take(config)?;
         let laid = head_start.take(config, source)?;
         let traits =
             (laid.as_ref()).map_or_else(|| groundwork::traits(config, source), |it| it.traits);
@@ -97,7 +98,8 @@ impl Machine {
         }
         let platform = Platform {
             topology: config.topology,
-            devices: devices.virtio.slots(),
+            devices: devices.virtio.mmio_slots(),
+            has_pci: devices.virtio.has_pci,
             root: devices.virtio.root.clone(),
             traits,
         };
@@ -117,6 +119,7 @@ impl Machine {
             mapped: None,
             drive_locks,
             vsock: config.vsock.clone(),
+            unreported: None,
         })
     }
 
@@ -166,8 +169,9 @@ impl Machine {
             randomization: snapshot.randomization(),
             history: History::after(snapshot),
             mapped,
-            drive_locks: DriveLocks::take_free(&config.drives),
+            drive_locks: DriveLocks::take_free(config),
             vsock: config.vsock.clone(),
+            unreported: None,
         })
     }
 }
@@ -208,13 +212,12 @@ impl<'a> NewDevices<'a> {
             config,
             console,
             boot_timer: config.boot_timer.then(BootTimer::start),
-            virtio: DeviceSet::new(config, saved.map(|state| &state.virtio[..]))?,
+            virtio: DeviceSet::new(config, saved)?,
             saved,
         })
     }
 
     fn connect(self, new: NewVm, memory: Arc<Memory>, ending: Arc<Ending>) -> Result<Parts> {
-        kvm::add_io_events(&new.vm, &self.virtio.io_events())?;
         let (vm, buses) = (Arc::new(new.vm), Buses::default());
         let wiring = Wiring {
             vm: &vm,
@@ -224,9 +227,22 @@ impl<'a> NewDevices<'a> {
             trace: &self.config.trace,
         };
         (self.boot_timer).map_or(Ok(()), |timer| timer.attach(&buses.mmio))?;
+        let saved_bus = self.saved.and_then(|it| it.pci.as_ref());
+        let pci = self
+            .virtio
+            .has_pci
+            .then(|| PciBus::attach(&buses, saved_bus))
+            .transpose()?;
+        let board = Board {
+            vm: &vm,
+            memory: &memory,
+            mmio: &buses.mmio,
+            pci: pci.as_deref(),
+        };
         Ok(Parts {
             legacy: LegacyDevices::attach(&buses.ports, &wiring, self.saved.map(|it| &it.devices))?,
-            virtio: self.virtio.attach(&buses.mmio, &vm, &memory)?,
+            virtio: self.virtio.attach(&board)?.into(),
+            pci,
             buses,
             kvm: new.kvm,
             vm,

@@ -7,14 +7,15 @@ use std::time::Duration;
 use jumpjack_error::{Context, Error, Result};
 
 use super::Parts;
+use super::spawner::Spawner;
 use crate::arch::cpu::{self, Vcpu};
 use crate::arch::vm;
-use crate::deadline::poll_until;
+use crate::deadline::{PATIENCE, poll_until};
 use crate::exit::Ending;
 use crate::kick::{allow_kicks, kick};
 use crate::memory::PageServer;
-use crate::virtio::set::DeviceSet;
-use crate::virtio::worker;
+use crate::virtio::set::{DeviceSet, thread_for};
+use crate::virtio::{Device, worker};
 use crate::{Console, MachineConfig};
 
 /// How long the devices get for their last work, after a guest that ended well and after a failure.
@@ -28,13 +29,29 @@ const OWNER_PATIENCE: Duration = Duration::from_secs(3);
 #[non_exhaustive]
 pub enum ThreadKind {
     /// It has started the machine, and goes on to pause, change, save and stop it.
-    Owner,
+    Owner {
+        /// Whether it also opens the devices that are plugged in later.
+        can_hot_plug: bool,
+    },
     /// It runs a vCPU, and the registers of every device.
-    Vcpu,
+    Vcpu {
+        /// Whether those are on PCI.
+        has_pci: bool,
+        /// Whether it serves a balloon that frees RAM which another process has mapped too.
+        frees_shared_memory: bool,
+    },
+    /// It starts the threads of hot-plugged devices, which inherit its confinement and add their own.
+    Spawner,
     /// It feeds the console's input to the guest.
     Console,
     /// It serves a drive that is a file.
     Block,
+    /// It serves a drive that is a file, through an io_uring.
+    Uring,
+    /// It hands a drive's queue to a vhost-user back end.
+    Vhost,
+    /// It flushes a pmem device.
+    Pmem,
     /// It serves a drive that is an NBD export, and connects to the server again when it must.
     Nbd,
     /// It serves a network interface, and the metadata service on it.
@@ -44,7 +61,15 @@ pub enum ThreadKind {
     /// It serves the entropy device.
     Entropy,
     /// It serves the balloon.
-    Balloon,
+    Balloon {
+        /// Whether another process has the RAM mapped too.
+        shares_memory: bool,
+    },
+    /// It plugs and unplugs the guest's memory.
+    Memory {
+        /// Whether another process has the RAM mapped too.
+        shares_memory: bool,
+    },
     /// It changes one setting of KVM's timer soon after the start, and ends.
     Timer,
     /// It waits for the page server to die.
@@ -62,9 +87,35 @@ type Work = Box<dyn FnOnce(&Parts) -> Result<()> + Send>;
 pub(super) struct ThreadPlan {
     jobs: Vec<(String, ThreadKind, Work)>,
     confine: Option<Confine>,
+    can_hot_plug: bool,
+}
+
+fn device_job(device: &dyn Device, shares_memory: bool) -> (String, ThreadKind, Work) {
+    let (id, (kind, mut worker)) = (device.description().id(), thread_for(device, shares_memory));
+    let name = thread_name(&id);
+    let serve = move |parts: &Parts| {
+        let transport = parts
+            .find(&id)
+            .expect("a device stays until its thread has ended");
+        worker::serve(transport.device(), &mut *worker, &parts.gate, &parts.ending)
+    };
+    (name, kind, Box::new(serve))
+}
+
+fn thread_name(device_id: &str) -> String {
+    device_id.escape_default().to_string()
 }
 
 impl ThreadPlan {
+    /// For a device that is plugged into a running machine.
+    pub fn of_device(device: &dyn Device, confine: Option<Confine>) -> Self {
+        Self {
+            jobs: vec![device_job(device, false)],
+            confine,
+            can_hot_plug: false,
+        }
+    }
+
     pub fn new(
         config: &MachineConfig,
         virtio: &DeviceSet,
@@ -72,6 +123,12 @@ impl ThreadPlan {
         has_pit: bool,
     ) -> Self {
         let mut jobs: Vec<(_, _, Work)> = Vec::new();
+        let shares_memory = config.shares_memory();
+        let vcpu = ThreadKind::Vcpu {
+            has_pci: virtio.has_pci,
+            frees_shared_memory: shares_memory
+                && config.balloon.is_some_and(|it| it.free_page_hinting),
+        };
         for number in 0..usize::from(config.topology.vcpus) {
             let run = move |parts: &Parts| {
                 Vcpu::run(
@@ -82,19 +139,9 @@ impl ThreadPlan {
                     &parts.vcpu_counters,
                 )
             };
-            jobs.push((format!("fc_vcpu {number}"), ThreadKind::Vcpu, Box::new(run)));
+            jobs.push((format!("fc_vcpu {number}"), vcpu, Box::new(run)));
         }
-        for (number, (name, kind, mut worker)) in virtio.threads().enumerate() {
-            let serve = move |parts: &Parts| {
-                worker::serve(
-                    parts.virtio[number].device(),
-                    &mut *worker,
-                    &parts.gate,
-                    &parts.ending,
-                )
-            };
-            jobs.push((name, kind, Box::new(serve)));
-        }
+        jobs.extend(virtio.devices().map(|it| device_job(it, shares_memory)));
         if let Some(input) = console.input.clone() {
             let feed =
                 move |parts: &Parts| parts.legacy.serial.feed(&input, &parts.gate, &parts.ending);
@@ -105,17 +152,32 @@ impl ThreadPlan {
             jobs.push(("timer".into(), ThreadKind::Timer, Box::new(settle)));
         }
         let confine = config.confine.clone();
-        Self { jobs, confine }
+        Self {
+            jobs,
+            confine,
+            can_hot_plug: virtio.has_pci && config.allows_hot_plug,
+        }
     }
 
     pub fn len(&self) -> usize {
-        self.jobs.len()
+        self.jobs.len() + usize::from(self.can_hot_plug)
     }
 
     /// The threads inherit the caller's affinity, so it must never have set its own: Linux would go
     /// on applying that mask when the cpuset grows.
     pub fn spawn(self) -> Result<Waiting> {
         allow_kicks()?;
+        let spawner = self
+            .can_hot_plug
+            .then(|| Spawner::start(self.confine.clone()))
+            .transpose()?;
+        Ok(Waiting {
+            spawner,
+            ..self.spawn_jobs()?
+        })
+    }
+
+    pub fn spawn_jobs(self) -> Result<Waiting> {
         let (report, reports) = mpsc::sync_channel(self.jobs.len());
         let spawn = |(name, kind, work): (String, ThreadKind, Work)| {
             let (start, started) = mpsc::sync_channel::<Arc<Parts>>(1);
@@ -134,11 +196,15 @@ impl ThreadPlan {
             threads: self.jobs.into_iter().map(spawn).collect::<Result<_>>()?,
             reports,
             confine: self.confine,
+            spawner: None,
         })
     }
 }
 
-fn spawn_named(name: String, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+pub(super) fn spawn_named(
+    name: String,
+    work: impl FnOnce() + Send + 'static,
+) -> Result<JoinHandle<()>> {
     (thread::Builder::new().name(name).spawn(work))
         .context(|| "cannot start a thread")
         .help("raise this process's limit on threads")
@@ -182,31 +248,34 @@ pub(super) struct Waiting {
     threads: Vec<(ThreadKind, JoinHandle<()>, mpsc::SyncSender<Arc<Parts>>)>,
     reports: mpsc::Receiver<Result<()>>,
     confine: Option<Confine>,
+    spawner: Option<Spawner>,
 }
 
 impl Waiting {
-    /// The caller is confined last, since it could not try again afterwards.
-    pub fn start(self, parts: Parts) -> Result<Threads> {
+    /// Fails unless every thread is confined.
+    pub fn check(&self) -> Result<()> {
         for _ in &self.threads {
             self.reports.recv().map_err(Error::new)??;
         }
-        if let Some(confine) = self.confine {
-            confine(ThreadKind::Owner)?;
+        self.spawner.as_ref().map_or(Ok(()), Spawner::check)
+    }
+
+    /// The caller is confined last, since it could not try again afterwards.
+    pub fn start(mut self, parts: Parts) -> Result<Threads> {
+        self.check()?;
+        if let Some(confine) = &self.confine {
+            confine(ThreadKind::Owner {
+                can_hot_plug: self.spawner.is_some(),
+            })?;
         }
         let mut threads = Threads {
             parts: Arc::new(parts),
             vcpus: Vec::new(),
             devices: Vec::new(),
             console: None,
+            spawner: self.spawner.take(),
         };
-        for (kind, handle, start) in self.threads {
-            let _ = start.send(threads.parts.clone());
-            match kind {
-                ThreadKind::Vcpu => threads.vcpus.push(handle),
-                ThreadKind::Console => threads.console = Some(handle),
-                _ => threads.devices.push(handle),
-            }
-        }
+        threads.release(self);
         Ok(threads)
     }
 }
@@ -216,13 +285,42 @@ pub(super) struct Threads {
     pub vcpus: Vec<JoinHandle<()>>,
     devices: Vec<JoinHandle<()>>,
     console: Option<JoinHandle<()>>,
+    pub spawner: Option<Spawner>,
 }
 
 impl Threads {
+    /// Lets threads that have been checked begin their work.
+    pub fn release(&mut self, waiting: Waiting) {
+        for (kind, handle, start) in waiting.threads {
+            let _ = start.send(self.parts.clone());
+            match kind {
+                ThreadKind::Vcpu { .. } => self.vcpus.push(handle),
+                ThreadKind::Console => self.console = Some(handle),
+                _ => self.devices.push(handle),
+            }
+        }
+    }
+
+    /// Returns whether the thread of an unplugged device has ended in time.
+    pub fn join_device(&mut self, id: &str) -> bool {
+        let name = thread_name(id);
+        let Some(place) = self
+            .devices
+            .iter()
+            .position(|it| it.thread().name() == Some(&name))
+        else {
+            return true;
+        };
+        poll_until(PATIENCE, || self.devices[place].is_finished().then_some(()))
+            .map(|()| self.devices.swap_remove(place).join())
+            .is_some()
+    }
+
     /// Returns false if it gave up on a thread, which then ends with the process.
     pub fn stop(&mut self) -> bool {
         self.parts.ending.stop();
         self.parts.gate.abandon();
+        self.spawner = None;
         // The console's thread is stuck in a read if another process took the input that woke it.
         self.vcpus.extend(self.console.take());
         let patience = match self.parts.ending.reason() {

@@ -20,18 +20,22 @@ impl Memory {
 
     /// The pages that may differ from the last snapshot, or from the start if there was none.
     pub fn changed_pages(&self, vm: &VmFd) -> Result<&PageSet> {
-        if !self.is_tracked {
+        if self.is_tracked {
+            let offsets = self.regions.iter().map(|region| region.offset);
+            for (slot, offset) in self
+                .slots()
+                .into_iter()
+                .zip(offsets)
+                .chain(self.hot_slots())
+            {
+                // Reading KVM's log clears it, so its pages stay in ours until a snapshot has succeeded.
+                let log = vm.get_dirty_log(slot.slot, to_usize(slot.memory_size));
+                (self.changed).merge(offset, log.map_err(failed("list the changed pages"))?);
+            }
+        } else {
             self.add_touched_pages(&self.changed);
-            return Ok(&self.changed);
         }
-        for (region, slot) in self.regions.iter().zip(0..) {
-            // Reading KVM's log clears it, so its pages stay in ours until a snapshot has succeeded.
-            let log = vm.get_dirty_log(slot, region.size());
-            self.changed.merge(
-                region.offset,
-                log.map_err(failed("list the changed pages"))?,
-            );
-        }
+        self.leave_out_unplugged(&self.changed);
         Ok(&self.changed)
     }
 
@@ -48,6 +52,7 @@ impl Memory {
         } else {
             pages.insert(0..self.size());
         }
+        self.leave_out_unplugged(&pages);
         pages
     }
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use jumpjack_base::{PhysAddr, PhysRange};
+use jumpjack_base::{GIB, PhysAddr, PhysRange};
 use jumpjack_error::{Error, Result};
 use jumpjack_rando::{GuestRam, SLOT_SIZE};
 use kvm_bindings::kvm_userspace_memory_region;
@@ -15,8 +15,8 @@ use rustix::process::{Resource, getrlimit};
 use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
 
 use super::region::{Region, TILE};
-use super::{Memory, PageServer, PageSet, userfault};
-use crate::arch::memory_map::PAGE;
+use super::{Memory, PageServer, PageSet, hot, shared, userfault};
+use crate::arch::memory_map::{PAGE, check_addressable};
 use crate::{HugePages, MachineConfig, sparse, to_usize};
 
 /// RAM that nothing else can touch yet.
@@ -31,18 +31,29 @@ impl FreshMemory {
     /// Zeroed RAM.
     pub fn new(config: &MachineConfig) -> Result<Self> {
         config.huge_pages.check(config.memory)?;
-        Self::map(config, |guest, offset| {
-            Region::anonymous(guest, offset, config.huge_pages)
-        })
+        let share = || shared::create(config.whole_mib() << 20, config.huge_pages);
+        let file = config.shares_memory().then(share).transpose()?;
+        let mut fresh = Self::map(config, |guest, offset| {
+            Region::zeroed(guest, offset, config.huge_pages, file.as_ref())
+        })?;
+        // No log has a back end's writes, so every page that is in use counts as changed.
+        fresh.memory.is_tracked &= file.is_none();
+        fresh.memory.shared = file;
+        Ok(fresh)
     }
 
     /// A private copy of `file`, which is as large as the RAM. Pages are read as they are needed.
     pub fn of_file(config: &MachineConfig, file: &File) -> Result<Self> {
+        if config.shares_memory() {
+            let fresh = Self::new(config)?;
+            fresh.memory.fill_from(file)?;
+            return Ok(fresh);
+        }
         if config.huge_pages == HugePages::Reserved {
             return Err(Error::new("a mapped file cannot have reserved huge pages")
                 .help("load it through the Uffd backend, or with \"huge_pages\": \"None\""));
         }
-        let holes = holes_to_cover(file, to_usize(config.memory.mib() << 20))?;
+        let holes = holes_to_cover(file, to_usize(config.whole_mib() << 20))?;
         let mut fresh = Self::map(config, |guest, offset| {
             Ok(Region::of_file(guest, offset, file, &holes)?)
         })?;
@@ -52,6 +63,12 @@ impl FreshMemory {
 
     /// RAM whose pages come from the server that listens on `socket`.
     pub fn served_from(config: &MachineConfig, socket: &Path) -> Result<(Self, PageServer)> {
+        if config.shares_memory() {
+            return Err(Error::new(
+                "a vhost-user back end would read zeros in the pages that are not served yet",
+            )
+            .help("load a snapshot that has a vhost-user drive with the File backend"));
+        }
         let mut fresh = Self::new(config)?;
         let (userfaultfd, connection) = userfault::hand_over(socket, &fresh.memory.regions)?;
         (fresh.memory._userfaultfd, fresh.memory.began_empty) = (Some(userfaultfd), false);
@@ -63,7 +80,9 @@ impl FreshMemory {
         map_region: impl Fn(PhysRange, usize) -> Result<Region>,
     ) -> Result<Self> {
         let (mut regions, mut views, mut size) = (Vec::new(), Vec::new(), 0);
-        for guest in config.memory.regions() {
+        let hot = config.hot_range();
+        hot.iter().try_for_each(|it| check_addressable(it.end))?;
+        for guest in config.memory.regions().into_iter().chain(hot.clone()) {
             let region = map_region(guest, size)?;
             let (protection, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE);
             // SAFETY: these bytes are the region's, which `Memory` keeps for as long as the view.
@@ -81,6 +100,12 @@ impl FreshMemory {
         let memory = Memory {
             ram: GuestMemoryMmap::from_regions(views).map_err(Error::new)?,
             regions,
+            first_window: (hot.as_ref())
+                .map_or(config.memory.after_ram(), |it| it.end.align_up(2 * GIB)),
+            hot: (hot.zip(config.memory_hotplug))
+                .map(|(range, shape)| hot::Blocks::new(range.start.0, shape)),
+            shared: None,
+            windows: Default::default(),
             changed: PageSet::empty(size),
             is_tracked: config.track_dirty_pages,
             began_empty: true,
@@ -171,8 +196,8 @@ impl GuestRam for FreshMemory {
 
     fn pad(&mut self, range: PhysRange, byte: u8) -> bool {
         let is_whole = (range.start.0 | range.end.0).is_multiple_of(PAGE);
-        // The other kinds promise huge pages everywhere.
-        if !is_whole || self.huge_pages != HugePages::ForLoading {
+        // The other kinds promise huge pages everywhere, and a back end would not see a tile.
+        if !is_whole || self.huge_pages != HugePages::ForLoading || self.memory.shared.is_some() {
             return false;
         }
         if self.tile.as_ref().is_none_or(|(its, _)| *its != byte) {
@@ -194,7 +219,6 @@ impl GuestRam for FreshMemory {
 mod tests {
     use std::os::unix::fs::FileExt;
 
-    use jumpjack_base::GIB;
     use vm_memory::Bytes;
 
     use super::*;

@@ -5,13 +5,18 @@
 
 mod changes;
 mod fresh;
+mod hot;
 mod page_server;
 mod pages;
 mod region;
+mod shared;
 mod userfault;
+mod windows;
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::sync::Mutex;
 
 pub(crate) use fresh::FreshMemory;
 use jumpjack_base::PhysAddr;
@@ -19,17 +24,28 @@ use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
 pub(crate) use page_server::PageServer;
 pub(crate) use pages::PageSet;
 use region::Region;
-use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, VolatileSlice};
+pub(crate) use windows::{View, WINDOW_UNIT};
 
 use crate::arch::memory_map::PAGE;
 use crate::to_usize;
+
+// KVM's slots begin with those of the boot's RAM.
+const FIRST_WINDOW_SLOT: u32 = 2;
+const FIRST_HOT_SLOT: u32 = 64;
 
 /// Memory that the guest and the devices use at the same time.
 pub(crate) struct Memory {
     /// The same regions, for `vm-memory`.
     ram: GuestMemoryMmap,
-    /// In ascending order. A region's index is its KVM slot.
+    /// In ascending order.
     regions: Vec<Region>,
+    /// Set if the last region is hot-pluggable.
+    hot: Option<hot::Blocks>,
+    /// The file behind all regions, if they are shared.
+    shared: Option<File>,
+    windows: Mutex<Vec<windows::Window>>,
+    first_window: PhysAddr,
     /// Pages known to have changed since the last snapshot. See `changes` for the others.
     changed: PageSet,
     is_tracked: bool,
@@ -45,24 +61,35 @@ impl Memory {
         &self.ram
     }
 
+    /// Bytes that a driver names, if they are RAM that the guest has now.
+    pub fn slice(&self, start: u64, length: usize) -> Option<VolatileSlice<'_>> {
+        let slice = self.ram.get_slice(GuestAddress(start), length).ok()?;
+        self.is_usable(start, length).then_some(slice)
+    }
+
     pub fn size(&self) -> usize {
         self.regions.iter().map(Region::size).sum()
     }
 
-    /// The regions, as KVM is told of them.
+    /// The boot's RAM, as KVM is told of it.
     pub fn slots(&self) -> Vec<kvm_userspace_memory_region> {
-        let describe = |(region, slot): (&Region, u32)| kvm_userspace_memory_region {
+        let fixed = &self.regions[..self.regions.len() - usize::from(self.hot.is_some())];
+        let describe = |(region, slot): (&Region, u32)| self.slot(slot, region, 0..region.size());
+        fixed.iter().zip(0..).map(describe).collect()
+    }
+
+    fn slot(&self, slot: u32, region: &Region, bytes: Range<usize>) -> kvm_userspace_memory_region {
+        kvm_userspace_memory_region {
             slot,
             flags: if self.is_tracked {
                 KVM_MEM_LOG_DIRTY_PAGES
             } else {
                 0
             },
-            guest_phys_addr: region.guest.start.0,
-            memory_size: region.size() as u64,
-            userspace_addr: region.host_start().expose_provenance() as u64,
-        };
-        self.regions.iter().zip(0..).map(describe).collect()
+            guest_phys_addr: region.guest.start.0 + bytes.start as u64,
+            memory_size: bytes.len() as u64,
+            userspace_addr: (region.host_start().expose_provenance() + bytes.start) as u64,
+        }
     }
 
     /// The region that holds all of a range of guest addresses, and the range's bytes in it.
@@ -95,6 +122,11 @@ impl Memory {
         self.note_write(at.0, bytes.len());
     }
 
+    /// The reverse of [`Memory::write`].
+    pub fn read(&self, at: PhysAddr, bytes: &mut [u8]) {
+        self.copy_out(to_usize(at.0), bytes);
+    }
+
     /// Copies memory from `offset` on, in the order of a memory file.
     pub fn copy_out(&self, mut offset: usize, mut bytes: &mut [u8]) {
         while !bytes.is_empty() {
@@ -125,7 +157,7 @@ impl Memory {
         }
         let pages = bytes.start.next_multiple_of(page)..bytes.end / page * page;
         if !pages.is_empty() {
-            region.release(pages.clone())?;
+            region.release(pages.clone(), self.shared.is_some())?;
             self.changed.insert(region.in_file(pages.clone()));
         }
         Ok(pages.len())

@@ -33,6 +33,12 @@ impl PageSet {
         self.0[page / 64].fetch_and(!(1 << (page % 64)), Relaxed);
     }
 
+    /// Takes out `bytes`, which begin and end at multiples of 256 KiB.
+    pub fn remove_words(&self, bytes: Range<usize>) {
+        let words = &self.0[bytes.start / PAGE / 64..bytes.end / PAGE / 64];
+        words.iter().for_each(|word| word.store(0, Relaxed));
+    }
+
     /// Adds the pages of a bitmap that begins at `offset`.
     pub fn merge(&self, offset: usize, bitmap: impl IntoIterator<Item = u64>) {
         for (word, bits) in self.0[offset / PAGE / 64..].iter().zip(bitmap) {

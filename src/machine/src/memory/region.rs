@@ -7,7 +7,7 @@ use std::ops::Range;
 use jumpjack_base::PhysRange;
 use jumpjack_error::{Context, Result};
 use jumpjack_rando::SLOT_SIZE;
-use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw, UncheckedAdvice};
+use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
 use crate::arch::memory_map::PAGE;
@@ -27,12 +27,30 @@ pub(super) struct Region {
 }
 
 impl Region {
-    /// Zeroed memory.
-    pub fn anonymous(guest: PhysRange, offset: usize, pages: HugePages) -> Result<Self> {
+    /// Zeroed memory: the process's own, or else `shared`'s from `offset` on.
+    pub fn zeroed(
+        guest: PhysRange,
+        offset: usize,
+        pages: HugePages,
+        shared: Option<&File>,
+    ) -> Result<Self> {
         let (size, huge_page) = (to_usize(guest.end - guest.start), to_usize(SLOT_SIZE));
+        let map_shared = |file: &File| {
+            MmapOptions::new()
+                .offset(offset as u64)
+                .len(size)
+                .map_raw(file)
+        };
         if pages == HugePages::Reserved {
             // Reserved now, so that a pool that is too small is an error here and no SIGBUS later.
-            let mapping = (MmapOptions::new().len(size).huge(Some(21)).map_anon())
+            let map_own = || {
+                Ok(MmapOptions::new()
+                    .len(size)
+                    .huge(Some(21))
+                    .map_anon()?
+                    .into())
+            };
+            let mapping = (shared.map_or_else(map_own, map_shared))
                 .context(|| {
                     format!(
                         "cannot reserve {} huge pages of 2 MiB for the guest",
@@ -45,14 +63,18 @@ impl Region {
                 ..Self::new(guest, offset, mapping, 0)
             });
         }
-        let mapping = (MmapOptions::new()
-            .len(size + huge_page)
-            .no_reserve_swap()
-            .map_anon())
-        .context(|| format!("cannot reserve {} MiB for the guest", size >> 20))
-        .help("give it less memory, or raise this process's limit on address space")?;
+        let map_own = || {
+            Ok(MmapOptions::new()
+                .len(size + huge_page)
+                .no_reserve_swap()
+                .map_anon()?
+                .into())
+        };
+        let mapping: MmapRaw = (shared.map_or_else(map_own, map_shared))
+            .context(|| format!("cannot reserve {} MiB for the guest", size >> 20))
+            .help("give it less memory, or raise this process's limit on address space")?;
         // A huge page can back the guest only where host and guest addresses are both aligned.
-        let start = mapping.as_ptr().align_offset(huge_page);
+        let start = shared.map_or(mapping.as_ptr().align_offset(huge_page), |_| 0);
         let region = Self::new(guest, offset, mapping, start);
         if pages == HugePages::Transparent {
             (region.want_huge_pages(0..size))
@@ -89,15 +111,15 @@ impl Region {
                 }?;
             }
         }
-        Ok(Self::new(guest, offset, mapping, 0))
+        Ok(Self::new(guest, offset, mapping.into(), 0))
     }
 
-    fn new(guest: PhysRange, offset: usize, mapping: MmapMut, start: usize) -> Self {
+    fn new(guest: PhysRange, offset: usize, mapping: MmapRaw, start: usize) -> Self {
         Self {
             guest,
             offset,
             page_size: to_usize(PAGE),
-            mapping: mapping.into(),
+            mapping,
             start,
         }
     }
@@ -140,12 +162,16 @@ impl Region {
     }
 
     /// Gives whole pages back to the host.
-    pub fn release(&self, bytes: Range<usize>) -> io::Result<()> {
+    pub fn release(&self, bytes: Range<usize>, is_shared: bool) -> io::Result<()> {
         let start = self.start + bytes.start;
+        // A shared page stays in its file when it is merely unmapped.
+        let advice = if is_shared {
+            UncheckedAdvice::Remove
+        } else {
+            UncheckedAdvice::DontNeed
+        };
         // SAFETY: the range is guest RAM, which no reference points into. To the monitor this is no
         // different from a write by the guest.
-        unsafe {
-            (self.mapping).unchecked_advise_range(UncheckedAdvice::DontNeed, start, bytes.len())
-        }
+        unsafe { (self.mapping).unchecked_advise_range(advice, start, bytes.len()) }
     }
 }

@@ -31,10 +31,15 @@ pub fn describe_snapshot_file(path: &Path) -> Result<Facts> {
 /// Fails as a load of these two files would, for all that is not the host's.
 pub fn check_snapshot(state: &Path, memory: &Path) -> Result<()> {
     let snapshot = Snapshot::read(state)?.matching(&MemorySource::File(memory.into()));
-    let mib = snapshot.state.setup["machine-config"]["mem_size_mib"].as_u64();
+    let setup = snapshot.setup();
+    let sizes = [
+        &setup["machine-config"]["mem_size_mib"],
+        &setup["memory-hotplug"]["total_size_mib"],
+    ];
+    let mib = (sizes.iter().filter_map(|it| it.as_u64())).fold(0, u64::saturating_add);
     let check = || match snapshot.needs_memory_file() {
         true => {
-            let lock = open_memory_file(memory, mib.unwrap_or(0))?;
+            let lock = open_memory_file(memory, mib)?;
             snapshot.check_memory(lock.file(), Scrutiny::Every)
         }
         false => Ok::<_, Error>(()),
@@ -69,6 +74,11 @@ fn describe_state(snapshot: &Snapshot, format: u32) -> Facts {
             format!("{} at {}", it["drive_id"], it["path_on_host"]),
         )
     }));
+    let pmem = snapshot.state.setup["pmem"]
+        .as_array()
+        .into_iter()
+        .flatten();
+    facts.extend(pmem.map(|it| ("pmem", format!("{} at {}", it["id"], it["path_on_host"]))));
     if let Some(journal) = &snapshot.journal {
         let kib = journal.length >> 10;
         let fact = format!("{kib} KiB of pages, which may not have reached the memory file");

@@ -26,9 +26,14 @@ pub(crate) fn map_memory(
                 (FreshMemory::new(config)?, None, Scrutiny::Every)
             }
             MemorySource::File(path) => {
-                let lock = open_memory_file(path, config.memory.mib())?;
+                let lock = open_memory_file(path, config.whole_mib())?;
                 let memory = FreshMemory::of_file(config, lock.file())?;
-                (memory, Some(lock), Scrutiny::Every)
+                // Shared RAM is a copy, which needs the file no longer.
+                (
+                    memory,
+                    Some(lock).filter(|_| !config.shares_memory()),
+                    Scrutiny::Every,
+                )
             }
             MemorySource::PageServer(path) => {
                 let (memory, server) = FreshMemory::served_from(config, path)?;

@@ -131,7 +131,10 @@ impl Plan {
         let mut label = Label::new(stamp, origin, &[]);
         match self {
             Self::Full(_) => {}
-            Self::Everything => pages.insert(0..memory.size()),
+            Self::Everything => {
+                pages.insert(0..memory.size());
+                memory.leave_out_unplugged(pages);
+            }
             Self::Merge(last) => snapshot.journal_bases = vec![*last, stamp],
             Self::Diff {
                 chain,

@@ -156,6 +156,15 @@ impl<'a> Buffers<'a> {
         self.transfer(libc::pwritev2, file, position)
     }
 
+    /// For the kernel. They are valid for as long as the guest's memory is mapped.
+    pub(super) fn vectors(&self) -> Vec<libc::iovec> {
+        let describe = |piece: &VolatileSlice| libc::iovec {
+            iov_base: piece.ptr_guard_mut().as_ptr().cast(),
+            iov_len: piece.len(),
+        };
+        self.pieces.iter().take(MAX_PIECES).map(describe).collect()
+    }
+
     fn transfer(
         &mut self,
         call: VectoredCall,
@@ -165,11 +174,7 @@ impl<'a> Buffers<'a> {
         let position = position
             .map_or(Ok(-1), i64::try_from)
             .map_err(io::Error::other)?;
-        let describe = |piece: &VolatileSlice| libc::iovec {
-            iov_base: piece.ptr_guard_mut().as_ptr().cast(),
-            iov_len: piece.len(),
-        };
-        let vectors: Vec<_> = self.pieces.iter().take(MAX_PIECES).map(describe).collect();
+        let vectors = self.vectors();
         let count = i32::try_from(vectors.len()).map_err(io::Error::other)?;
         loop {
             // SAFETY: each vector is a piece of guest memory, which stays mapped for 'a and which no

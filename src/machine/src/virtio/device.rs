@@ -5,15 +5,38 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Instant;
 
+use jumpjack_error::Result;
 use jumpjack_telemetry::Counts;
+use kvm_ioctls::VmFd;
 
 use super::CoreNames;
 use super::ring::{Ring, Violation};
+use crate::memory::Memory;
 use crate::snapshot::schema::virtio as schema;
 
 /// Every method is called with the device's lock held, so none may wait for the host.
 pub(crate) trait Device: Any + Send {
     fn description(&self) -> Description;
+
+    /// Gives KVM what the device needs there. It comes after any `restore`, and before the guest sees it.
+    fn connect(&mut self, _vm: &Arc<VmFd>, _memory: &Memory) -> Result<()> {
+        Ok(())
+    }
+
+    /// The reverse, once it has been unplugged.
+    fn disconnect(&mut self, _vm: &VmFd, _memory: &Memory) -> Result<()> {
+        Ok(())
+    }
+
+    /// Those of the core's features that it cannot offer.
+    fn withheld_features(&self) -> u64 {
+        0
+    }
+
+    /// Whether a notification must be served before its vCPU goes on.
+    fn is_kicked_in_line(&self) -> bool {
+        false
+    }
 
     /// Its configuration space.
     fn config(&self) -> Vec<u8>;
@@ -31,6 +54,11 @@ pub(crate) trait Device: Any + Send {
 
     /// Takes a turn: does the work that is waiting. `rings` is empty unless the driver is up.
     fn process(&mut self, rings: &mut [Ring], features: u64) -> Result<(), Violation>;
+
+    /// Whether the last turn has changed its configuration space in a way that the driver must hear of.
+    fn take_config_change(&mut self) -> bool {
+        false
+    }
 
     /// A bit for each queue on which it ever sets [`Ring::can_wait`].
     fn patient_queues(&self) -> u32 {

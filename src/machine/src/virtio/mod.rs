@@ -19,12 +19,17 @@ mod device;
 pub(crate) mod entropy;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
+pub(crate) mod mem;
 pub(crate) mod net;
+pub(crate) mod pmem;
 mod ring;
 pub(crate) mod set;
 #[cfg(any(test, feature = "fuzzing"))]
 mod test_driver;
+#[cfg(any(test, feature = "fuzzing"))]
+mod test_pci;
 pub(crate) mod transport;
+pub(crate) mod vhost;
 pub(crate) mod vsock;
 pub(crate) mod worker;
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
-use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueState, QueueT};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::buffers::{Buffers, MAX_PIECES};
 use crate::memory::Memory;
@@ -123,6 +123,18 @@ impl<'a> Ring<'a> {
         stored.map_err(|_| BAD_RING)
     }
 
+    /// For a queue that another process is to serve.
+    pub fn state(&self) -> QueueState {
+        self.queue.state()
+    }
+
+    /// That process has answered every request before `index`.
+    pub fn skip_to(&mut self, index: u16) {
+        self.queue.set_next_avail(index);
+        self.queue.set_next_used(index);
+        self.first_answer = index;
+    }
+
     pub fn wants_another_turn(&self) -> bool {
         self.was_cut_short
     }
@@ -200,8 +212,8 @@ impl<'a> Ring<'a> {
             };
             if descriptor.len() > 0 {
                 let (start, length) = (descriptor.addr(), descriptor.len() as usize);
-                let piece = self.memory.ram().get_slice(start, length);
-                buffers.push(piece.map_err(|_| Violation("a buffer lies outside RAM"))?);
+                let piece = self.memory.slice(start.0, length);
+                buffers.push(piece.ok_or(Violation("a buffer lies outside RAM"))?);
                 if descriptor.is_write_only() {
                     self.memory.note_write(start.0, length);
                 }

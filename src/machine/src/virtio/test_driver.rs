@@ -13,9 +13,9 @@ use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, GuestAddress};
 
 use super::core::VirtioDevice;
-use super::set::worker_for;
+use super::set::thread_for;
 use super::transport::Transport;
-use super::transport::mmio::{MmioPlace, MmioTransport};
+use super::transport::mmio::MmioTransport;
 use super::worker::{Turn, Worker};
 use super::{Device, NextTurn};
 use crate::arch::memory_map::VirtioSlot;
@@ -45,14 +45,14 @@ pub struct Driver {
     pub transport: Arc<MmioTransport>,
     pub worker: Box<dyn Worker>,
     pub has_ended: bool,
-    memory: Arc<Memory>,
+    pub memory: Arc<Memory>,
     queues: Vec<QueueState>,
     next_buffer: u64,
     pub interrupts: Arc<AtomicUsize>,
 }
 
 /// The descriptors, the available ring and the used ring of a queue.
-fn rings(queue: usize) -> [u64; 3] {
+pub fn rings(queue: usize) -> [u64; 3] {
     [0x1000, 0x2000, 0x3000].map(|part| 0x10000 * queue as u64 + part)
 }
 
@@ -61,32 +61,34 @@ fn attach(
     memory: &Arc<Memory>,
     interrupts: &Arc<AtomicUsize>,
 ) -> Arc<MmioTransport> {
-    let place = MmioPlace::new(VirtioSlot::new(0).unwrap()).unwrap();
-    Arc::new(MmioTransport::new(
-        place,
-        device,
-        memory.clone(),
+    let (slot, line) = (
+        VirtioSlot::new(0).unwrap(),
         Line::Counted(interrupts.clone()),
-    ))
+    );
+    Arc::new(MmioTransport::new(slot, device, memory.clone(), line).unwrap())
+}
+
+/// The machine that a driver has, unless its test wants more.
+pub fn machine() -> MachineConfig {
+    MachineConfig {
+        memory: MemoryMap::new(RAM >> 20).unwrap(),
+        track_dirty_pages: true,
+        ..Default::default()
+    }
 }
 
 impl Driver {
     /// Brings `device` up with all of its own features but those `declined`.
     pub fn new(device: impl Device + 'static, declined: u32) -> Self {
-        Self::of(Box::new(device), declined)
+        Self::of(&machine(), Box::new(device), declined)
     }
 
-    pub fn of(device: Box<dyn Device>, declined: u32) -> Self {
-        let config = MachineConfig {
-            memory: MemoryMap::new(RAM >> 20).unwrap(),
-            track_dirty_pages: true,
-            ..Default::default()
-        };
-        let memory = FreshMemory::new(&config).unwrap().share();
+    pub fn of(config: &MachineConfig, device: Box<dyn Device>, declined: u32) -> Self {
+        let memory = FreshMemory::new(config).unwrap().share();
         let interrupts = Arc::new(AtomicUsize::new(0));
         let queues = vec![QueueState::default(); device.description().queues];
         let mut driver = Self {
-            worker: worker_for(&device.description()),
+            worker: thread_for(&*device, false).1,
             has_ended: false,
             transport: attach(device, &memory, &interrupts),
             memory,
@@ -106,7 +108,7 @@ impl Driver {
 
     pub fn restore_into_box(&mut self, device: Box<dyn Device>) -> jumpjack_error::Result<()> {
         let saved = serde_json::to_string(&self.save()).unwrap();
-        self.worker = worker_for(&device.description());
+        self.worker = thread_for(&*device, false).1;
         self.transport = attach(device, &self.memory, &Arc::default());
         self.transport
             .restore(&serde_json::from_str(&saved).unwrap())
@@ -127,6 +129,7 @@ impl Driver {
     /// Does what the device's thread would do when it is woken.
     pub fn take_turn(&mut self, host_is_ready: bool) -> NextTurn {
         let turn = Turn {
+            is_notified: true,
             host_is_ready,
             may_take_requests: !self.has_ended,
             has_ended: self.has_ended,

@@ -15,6 +15,8 @@ use crate::wait;
 /// Why a worker has a turn.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Turn {
+    /// By the driver, or by the monitor itself.
+    pub is_notified: bool,
     pub host_is_ready: bool,
     /// Unset while the machine pauses, is paused or has ended. Requests in flight may still be completed.
     pub may_take_requests: bool,
@@ -47,7 +49,7 @@ pub(super) struct Inline;
 
 impl Worker for Inline {}
 
-/// Serves `device` until the machine has ended and the requests in flight are drained.
+/// Serves `device` until the machine has ended or the device is unplugged, and the requests in flight are drained.
 pub(crate) fn serve(
     device: &VirtioDevice,
     worker: &mut dyn Worker,
@@ -73,9 +75,10 @@ pub(crate) fn serve(
         pass = pass.or_else(|| gate.try_enter());
         // The first turn after the end takes what the guest sent last.
         let turn = Turn {
+            is_notified,
             host_is_ready: host_is_ready && host.is_some(),
             may_take_requests: pass.is_some() && !gate.is_closed() && !has_ended,
-            has_ended: has_ended || is_ending,
+            has_ended: has_ended || is_ending || device.is_unplugged(),
         };
         next = worker.take_turn(device, turn);
         has_ended = turn.has_ended;

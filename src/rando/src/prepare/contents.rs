@@ -120,6 +120,9 @@ fn traits(kernel: &Vmlinux) -> Traits {
         takes_reduced_acpi: has(&["acpi_ged_irq_handler", "serial_pnp_probe"])
             && has(&["i8042_init"]) == has(&["i8042_pnp_kbd_probe"])
             && !has(&["efi_reboot_required"]),
+        lacks_vmclock: has(&["acpi_boot_init"])
+            && !has(&["vmclock_probe"])
+            && !has(&["apply_relocate_add"]),
     };
     traits.under(&CommandLine::new(String::from_utf8_lossy(
         built_in.unwrap_or_default(),

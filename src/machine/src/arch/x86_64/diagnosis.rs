@@ -51,7 +51,7 @@ impl BootNeeds {
             match &self.root {
                 Some(root) => (
                     format!("it cannot mount its root \"{root}\""),
-                    "the root drive needs a file system that is built into the kernel, as virtio_mmio and virtio_blk must be; a partitioned one needs partuuid",
+                    "the root drive needs a file system that is built into the kernel, as virtio_mmio or virtio_pci and virtio_blk must be; a partitioned one needs partuuid",
                 ),
                 None => (
                     "it has no root to mount".into(),

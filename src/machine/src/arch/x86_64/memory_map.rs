@@ -21,12 +21,16 @@ pub(crate) const DIFF_TRAIL: PhysRange = PhysAddr(0xc_0010)..SNAPSHOT_LABEL;
 pub(crate) const GENERATION_ID: PhysAddr = PhysAddr(0xd_f010);
 /// The start of the BIOS area, where a kernel that ignores `boot_params` looks for the RSDP.
 pub(crate) const ACPI_TABLES: PhysAddr = PhysAddr(0xe_0000);
+/// A whole page, which the guest's programs can map.
+pub(crate) const VMCLOCK: PhysAddr = PhysAddr(0xe_f000);
 /// Every boot structure lies below this, and the kernel and initrd above.
 pub(crate) const HIGH_MEMORY: PhysAddr = PhysAddr(MIB);
 
 pub(crate) const DEVICE_HOLE: PhysRange = PhysAddr(3 * GIB)..PhysAddr(4 * GIB);
 pub(crate) const BOOT_TIMER: PhysAddr = DEVICE_HOLE.start;
 const VIRTIO_DEVICES: PhysAddr = PhysAddr(0xc000_1000);
+/// Where the BARs of PCI devices are, unless the guest moves them.
+pub(crate) const PCI_WINDOW: PhysRange = PhysAddr(0xc010_0000)..PhysAddr(0xc020_0000);
 pub(crate) const IO_APIC: u32 = 0xfec0_0000;
 pub(crate) const IO_APIC_PINS: u8 = 24;
 pub(crate) const LOCAL_APIC: u32 = 0xfee0_0000;
@@ -36,6 +40,20 @@ pub(crate) const KVM_TSS: usize = 0xfffb_d000;
 pub(crate) const PAGE: u64 = 4096;
 /// The most that one KVM memory slot holds.
 const MAX_MEMORY_MIB: u64 = 8 * 1024 * 1024 - 1;
+
+/// Fails unless this host's processors, and so the guest's, can address everything below `end`.
+pub(crate) fn check_addressable(end: PhysAddr) -> Result<()> {
+    const ADDRESS_SIZES: u32 = 0x8000_0008;
+    let bits = std::arch::x86_64::__cpuid(ADDRESS_SIZES).eax & 0xff;
+    if end.0 > 1 << bits {
+        let (needs, has) = (end.0.div_ceil(GIB), (1_u64 << bits) / GIB);
+        return Err(Error::new(format!(
+            "the guest needs {needs} GiB of addresses, and this host's processor has {has} GiB"
+        ))
+        .help("give it less RAM, hot-pluggable memory or pmem"));
+    }
+    Ok(())
+}
 
 /// The page of registers and the interrupt line of a virtio MMIO device.
 #[derive(Debug, Clone, Copy)]
@@ -98,6 +116,11 @@ impl MemoryMap {
             .into_iter()
             .filter(|region| !region.is_empty())
             .collect()
+    }
+
+    /// Where hot-pluggable memory may begin. Linux adds memory in aligned blocks of up to 2 GiB.
+    pub(crate) fn after_ram(&self) -> PhysAddr {
+        (DEVICE_HOLE.end + self.size.saturating_sub(DEVICE_HOLE.start.0)).align_up(2 * GIB)
     }
 
     /// The RAM above the boot structures.

@@ -8,7 +8,9 @@ use serde_json::{Value, json};
 pub(crate) fn migrate(body: Value, version: u32) -> Option<Vec<Value>> {
     let states = match version {
         1 => format_1_to_2(body)?,
-        _ => vec![body],
+        2 => vec![body],
+        // Format 4 only adds to format 3.
+        _ => return Some(vec![body]),
     };
     states.into_iter().map(format_2_to_3).collect()
 }

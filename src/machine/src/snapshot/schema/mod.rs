@@ -5,6 +5,7 @@
 //! new format beside the others in the tests. KVM's structures are stored as their bytes.
 
 mod migrations;
+pub(crate) mod pci;
 pub(crate) mod virtio;
 pub(crate) mod x86_64;
 
@@ -16,7 +17,7 @@ use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The format of the state files that this release writes.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct State {
@@ -27,6 +28,9 @@ pub(crate) struct State {
     pub vm: x86_64::Vm,
     pub vcpus: Vec<x86_64::Vcpu>,
     pub devices: x86_64::LegacyDevices,
+    /// Set if the virtio devices are on PCI.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pci: Option<pci::Bus>,
     pub virtio: Vec<virtio::Attached>,
     /// Set for a diff in a file of its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]

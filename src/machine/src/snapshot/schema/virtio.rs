@@ -33,6 +33,20 @@ pub(crate) struct Queue {
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Transport {
     Mmio(Mmio),
+    Pci(Pci),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Pci {
+    /// Its device number on the bus.
+    pub slot: u8,
+    pub config_space: Vec<u8>,
+    pub msix: super::pci::Msix,
+    /// The vector for configuration changes, and then that of each queue.
+    pub vectors: Vec<u16>,
+    /// Of the device's features, of the driver's, and of a queue.
+    pub selects: [u32; 3],
+    pub interrupt_status: u8,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,8 +65,12 @@ pub(crate) enum Device {
     Balloon(Box<Balloon>),
     Block(Limiter),
     Entropy(Limiter),
+    Memory(Memory),
     /// For receiving, and for transmitting.
     Net([Limiter; 2]),
+    Pmem(Pmem),
+    /// A vhost-user drive's configuration space.
+    Vhost(Vec<u8>),
     /// The last port that a connection from the host was given.
     Vsock(u32),
 }
@@ -62,6 +80,24 @@ pub(crate) struct Balloon {
     pub actual_pages: u32,
     /// The statistics, by their tags.
     pub figures: [Option<u64>; 16],
+    /// The id of the last run of free page hinting, or 0.
+    #[serde(default)]
+    pub last_hinting_run: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Memory {
+    pub requested_bytes: u64,
+    /// A bit for each block.
+    pub plugged: Vec<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Pmem {
+    /// Its guest address, and its bytes.
+    pub start: u64,
+    pub size: u64,
+    pub limiter: Limiter,
 }
 
 /// For bytes, and for operations.

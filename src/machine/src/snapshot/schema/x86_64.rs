@@ -78,7 +78,7 @@ pub(crate) struct Power {
     pub enabled_events: u16,
 }
 
-/// The general-purpose event registers that announce a new VMGenID.
+/// The general-purpose event registers, which announce a new generation and changes to the PCI slots.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Generation {
     pub status: u8,

@@ -1,5 +1,6 @@
-//! The virtio memory balloon, with statistics and free page reporting.
+//! The virtio memory balloon, with statistics, free page hinting and free page reporting.
 
+mod hinting;
 mod statistics;
 #[cfg(test)]
 mod tests;
@@ -7,6 +8,8 @@ mod tests;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use hinting::Hinting;
+pub use hinting::HintingStatus;
 use jumpjack_error::{Error, Result};
 pub use statistics::BalloonStatistics;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
@@ -23,6 +26,7 @@ use crate::{Balloon, HugePages, MemoryMap, to_usize};
 pub(crate) const GROUP: &str = "balloon";
 const STATISTICS: u64 = 1 << 1;
 const DEFLATE_ON_OOM: u64 = 1 << 2;
+const HINTING: u64 = 1 << 3;
 const REPORTING: u64 = 1 << 5;
 /// Where the driver writes how many pages it has given up.
 const ACTUAL_PAGES: u32 = 4;
@@ -33,6 +37,7 @@ const MAX_PAGES_AT_ONCE: usize = 1024;
 jumpjack_telemetry::counters! {
     pub(crate) struct Counters {
         inflate_count, deflate_count, stats_updates_count, stats_update_fails,
+        free_page_hint_count, free_page_hint_freed, free_page_hint_fails,
         free_page_report_count, free_page_report_freed, free_page_report_fails,
     }
 }
@@ -53,6 +58,8 @@ pub(crate) struct BalloonDevice {
     memory_map: MemoryMap,
     huge_pages: HugePages,
     state: State,
+    hinting: Hinting,
+    has_new_command: bool,
     /// Since when the driver's buffer of statistics has been in the queue. Answering it asks for new ones.
     statistics_read: Option<Instant>,
     counters: Arc<Counters>,
@@ -62,9 +69,11 @@ pub(crate) struct BalloonDevice {
 impl BalloonDevice {
     pub fn new(config: Balloon, memory_map: MemoryMap, huge_pages: HugePages) -> Result<Self> {
         Balloon::check(config.target_mib, memory_map, huge_pages)?;
-        if config.free_page_reporting && huge_pages == HugePages::Reserved {
+        if (config.free_page_reporting || config.free_page_hinting)
+            && huge_pages == HugePages::Reserved
+        {
             log::warn!(
-                "free_page_reporting frees no huge page of 2 MiB: each stays reserved for this guest"
+                "free page reporting or hinting frees no huge page of 2 MiB: each stays reserved for this guest"
             );
         }
         Ok(Self {
@@ -72,6 +81,8 @@ impl BalloonDevice {
             memory_map,
             huge_pages,
             state: State::default(),
+            hinting: Hinting::default(),
+            has_new_command: false,
             statistics_read: None,
             counters: Arc::default(),
             log: LogBudget::default(),
@@ -107,6 +118,27 @@ impl BalloonDevice {
         })
     }
 
+    /// With `acknowledges_stop`, the guest gets its pages back as soon as it has hinted at them all.
+    pub fn start_hinting(&mut self, acknowledges_stop: bool) -> Result<()> {
+        self.hinting_status()?;
+        self.hinting.start(acknowledges_stop);
+        Ok(())
+    }
+
+    pub fn stop_hinting(&mut self) -> Result<()> {
+        self.hinting_status()?;
+        self.hinting.stop();
+        Ok(())
+    }
+
+    pub fn hinting_status(&self) -> Result<HintingStatus> {
+        if !self.config.free_page_hinting {
+            return Err(Error::new("the balloon has no free page hinting")
+                .help("set free_page_hinting before the boot"));
+        }
+        Ok(self.hinting.status)
+    }
+
     fn target_pages(&self) -> u32 {
         self.config.target_mib.saturating_mul(PAGES_PER_MIB)
     }
@@ -134,6 +166,33 @@ impl BalloonDevice {
     fn deflate(&self, ring: &mut Ring) -> Result<(), Violation> {
         while let Some(request) = ring.next()? {
             self.counters.deflate_count.bump();
+            ring.answer(request.head, 0)?;
+        }
+        Ok(())
+    }
+
+    fn take_hints(&mut self, ring: &mut Ring) -> Result<(), Violation> {
+        while let Some(mut request) = ring.next()? {
+            let mut command = 0_u32;
+            if request
+                .from_driver
+                .copy_to(command.as_mut_bytes())
+                .is_some()
+            {
+                self.has_new_command |= self.hinting.hear(command);
+            }
+            let is_running = self.hinting.is_running();
+            for (start, length) in request
+                .to_driver
+                .guest_ranges(ring.memory())
+                .filter(|_| is_running)
+            {
+                match self.release(ring.memory(), start, length) {
+                    Some(freed) => self.counters.free_page_hint_freed.add(freed),
+                    None => self.counters.free_page_hint_fails.bump(),
+                }
+                self.counters.free_page_hint_count.bump();
+            }
             ring.answer(request.head, 0)?;
         }
         Ok(())
@@ -197,6 +256,7 @@ impl Device for BalloonDevice {
     fn description(&self) -> Description {
         let (config, counters) = (self.config, self.counters.clone());
         let features = (STATISTICS * u64::from(config.statistics_interval_s > 0))
+            | (HINTING * u64::from(config.free_page_hinting))
             | (REPORTING * u64::from(config.free_page_reporting));
         Description {
             group: GROUP,
@@ -210,10 +270,18 @@ impl Device for BalloonDevice {
         }
     }
 
+    fn is_kicked_in_line(&self) -> bool {
+        self.config.free_page_hinting
+    }
+
     fn config(&self) -> Vec<u8> {
-        [self.target_pages(), self.state.actual_pages]
-            .as_bytes()
-            .to_vec()
+        [
+            self.target_pages(),
+            self.state.actual_pages,
+            self.hinting.status.host_cmd,
+        ]
+        .as_bytes()
+        .to_vec()
     }
 
     fn write_config(&mut self, offset: u32, value: u32) -> bool {
@@ -234,7 +302,12 @@ impl Device for BalloonDevice {
         let mut others = others.iter_mut();
         let mut ring_of = |feature: u64| (features & feature != 0).then(|| others.next()).flatten();
         ring_of(STATISTICS).map_or(Ok(()), |ring| self.poll_statistics(ring))?;
+        ring_of(HINTING).map_or(Ok(()), |ring| self.take_hints(ring))?;
         ring_of(REPORTING).map_or(Ok(()), |ring| self.take_free_pages(ring))
+    }
+
+    fn take_config_change(&mut self) -> bool {
+        std::mem::take(&mut self.has_new_command)
     }
 
     fn next_turn(&mut self) -> NextTurn {
@@ -243,6 +316,7 @@ impl Device for BalloonDevice {
 
     fn reset(&mut self) {
         (self.state, self.statistics_read) = (State::default(), None);
+        self.hinting.status = HintingStatus::default();
     }
 
     fn save(&self) -> schema::Device {
@@ -253,6 +327,7 @@ impl Device for BalloonDevice {
         schema::Device::Balloon(Box::new(schema::Balloon {
             actual_pages,
             figures,
+            last_hinting_run: self.hinting.last_run,
         }))
     }
 
@@ -261,6 +336,10 @@ impl Device for BalloonDevice {
             return None;
         };
         (self.state.actual_pages, self.state.figures) = (saved.actual_pages, saved.figures);
+        if self.config.free_page_hinting {
+            (self.hinting, self.has_new_command) =
+                (Hinting::after_snapshot(saved.last_hinting_run), true);
+        }
         Some(())
     }
 }

@@ -100,3 +100,42 @@ fn a_new_target_is_announced_and_one_beyond_ram_is_refused() {
         [512, 1, VIRTIO_MMIO_INT_CONFIG]
     );
 }
+
+#[test]
+fn hinted_pages_are_dropped_before_the_notification_returns_and_only_in_the_hosts_run() {
+    const HINTS: usize = 2;
+    let config = Balloon {
+        free_page_hinting: true,
+        ..Balloon::default()
+    };
+    let device = || {
+        BalloonDevice::new(
+            config,
+            MemoryMap::new(RAM >> 20).unwrap(),
+            HugePages::ForLoading,
+        )
+        .unwrap()
+    };
+    let mut driver = Driver::new(device(), 0);
+    let host_cmd = |driver: &Driver| driver.get(VIRTIO_MMIO_CONFIG + 8);
+    let is_dropped = |driver: &mut Driver, command: u32| {
+        driver.write(FAR, &[1]);
+        driver.offer(HINTS, &[command.as_bytes()], &[]);
+        driver.offer_raw(HINTS, &[(FAR, 4096, WRITABLE, 0)]);
+        driver.set(VIRTIO_MMIO_QUEUE_NOTIFY, 2);
+        driver.read(FAR, 1) == [0]
+    };
+    assert!(!is_dropped(&mut driver, 0));
+    for (run, acknowledges, after) in [(2, true, 1), (3, false, 3)] {
+        let start = |it: &mut BalloonDevice| it.start_hinting(acknowledges);
+        driver.device().control(start).unwrap().unwrap();
+        assert_eq!(host_cmd(&driver), run);
+        assert_eq!(
+            [run - 1, run, 0].map(|it| is_dropped(&mut driver, it)),
+            [false, true, false]
+        );
+        assert_eq!(host_cmd(&driver), after);
+    }
+    driver.restore_into(device()).unwrap();
+    assert!(host_cmd(&driver) == 1 && !is_dropped(&mut driver, 3));
+}

@@ -22,7 +22,7 @@ use crate::{CacheMode, Drive, RateLimit};
 
 pub(crate) const GROUP: &str = "block";
 /// A pause waits for the requests in flight, so no more are taken once either limit is reached.
-const MAX_IN_FLIGHT: usize = 32;
+pub(super) const MAX_IN_FLIGHT: usize = 32;
 const MAX_BYTES_IN_FLIGHT: usize = 16 << 20;
 /// Where the limits on discards begin in the configuration space.
 const DISCARD_CONFIG: usize = 36;
@@ -122,6 +122,10 @@ impl Block {
         self.drive.storage.socket().is_some()
     }
 
+    pub fn has_ring(&self) -> bool {
+        self.drive.ring.is_some()
+    }
+
     pub fn update_limit(&mut self, limit: RateLimit) {
         self.limiter.update(limit);
     }
@@ -134,7 +138,7 @@ impl Block {
     }
 
     fn start_engine(&mut self) {
-        self.handover.new_engine = Some(self.drive.storage.new_engine.clone());
+        self.handover.new_engine = Some(super::engine_for(&self.drive));
         let (spare, id) = (self.drive.storage.size % SECTOR, &self.drive.id);
         if spare != 0 {
             log::warn!(

@@ -18,20 +18,25 @@ const NULL_DEVICE: u64 = libc::makedev(1, 3);
 /// On a slow disk, the guest gets its answers after this and not after the whole queue.
 const LONGEST_BATCH: Duration = Duration::from_millis(20);
 
+/// `field` is the setting that asks for `read_only`.
+pub(crate) fn open_image(path: &Path, read_only: bool, field: &str) -> Result<File> {
+    // Without O_NONBLOCK a FIFO would hang the open.
+    let file = File::options()
+        .read(true)
+        .write(!read_only)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
+        .open(path);
+    file.or_else(|error| match error.kind() {
+        io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem if !read_only => {
+            Err(Error::from(error).help(format!("make it writable, or set {field}")))
+        }
+        _ => Err(error.into()),
+    })
+}
+
 pub(super) fn open(path: &Path, read_only: bool) -> Result<Storage> {
     let open = || {
-        // Without O_NONBLOCK a FIFO would hang the open; it changes nothing for storage.
-        let file = File::options()
-            .read(true)
-            .write(!read_only)
-            .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
-            .open(path);
-        let mut file = file.or_else(|error| match error.kind() {
-            io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem if !read_only => {
-                Err(error).help("make it writable, or set is_read_only")
-            }
-            _ => Err(error.into()),
-        })?;
+        let mut file = open_image(path, read_only, "is_read_only")?;
         let status = file.metadata()?;
         let kind = status.file_type();
         let is_null = kind.is_char_device() && status.rdev() == NULL_DEVICE;

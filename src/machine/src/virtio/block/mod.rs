@@ -10,6 +10,7 @@ mod request;
 mod storage;
 #[cfg(test)]
 mod tests;
+mod uring;
 mod worker;
 
 use std::io;
@@ -18,14 +19,20 @@ use std::sync::Arc;
 
 use device::Drain;
 pub(crate) use device::{Block, CORE_NAMES, Counters, GROUP};
+pub(super) use file::open_image;
 use jumpjack_error::{Context, Error, ErrorKind, Result};
 use jumpjack_nbd::Uri;
 #[cfg(feature = "fuzzing")]
 pub use nbd::fuzzing::{nbd_server, nbd_server_seeds};
 pub use storage::Storage;
+use storage::{NewEngine, Place};
+pub use uring::IoRing;
+use uring::UringEngine;
 pub(crate) use worker::BlockWorker;
 
 use super::core::VirtioDevice;
+use super::vhost::BackEnd;
+use crate::Drive;
 use crate::deadline::{PATIENCE, poll_until};
 
 impl Storage {
@@ -38,9 +45,39 @@ impl Storage {
         .context(|| format!("cannot use \"{}\"", path.display()))
     }
 
+    /// Connects to a vhost-user back end, which says whether the drive is read-only.
+    pub fn connect(socket: &Path) -> Result<Self> {
+        let back_end = BackEnd::connect(socket).context(|| {
+            format!(
+                "cannot use the vhost-user back end at \"{}\"",
+                socket.display()
+            )
+        })?;
+        Ok(Self::of_back_end(back_end))
+    }
+
+    pub(super) fn of_back_end(back_end: BackEnd) -> Self {
+        Self {
+            size: 0,
+            is_read_only: back_end.is_read_only(),
+            can_discard: false,
+            place: Place::BackEnd(Arc::new(back_end)),
+            new_engine: Arc::new(|| unreachable!("the back end serves the queue itself")),
+        }
+    }
+
     /// Whether `path` is an NBD URI.
     pub fn is_remote(path: &Path) -> bool {
         path.to_str().and_then(Uri::parse).is_some()
+    }
+}
+
+fn engine_for(drive: &Drive) -> NewEngine {
+    match (drive.ring.clone(), drive.storage.file()) {
+        (Some(ring), Some(file)) => {
+            Arc::new(move || Box::new(UringEngine::new(ring.clone(), file.clone())))
+        }
+        _ => drive.storage.new_engine.clone(),
     }
 }
 

@@ -10,8 +10,9 @@ use std::time::Instant;
 use rustix::event::PollFlags;
 
 use crate::virtio::buffers::OwnedBuffers;
+use crate::virtio::vhost::BackEnd;
 
-/// The storage behind a drive: a raw image, a block device of the host, or an NBD export.
+/// The storage behind a drive: a raw image, a block device of the host, an NBD export or a vhost-user back end.
 #[derive(Clone)]
 pub struct Storage {
     /// In bytes.
@@ -30,6 +31,7 @@ pub(super) enum Place {
     Nowhere,
     File(Arc<File>),
     Socket(PathBuf),
+    BackEnd(Arc<BackEnd>),
 }
 
 impl Storage {
@@ -42,6 +44,13 @@ impl Storage {
     pub fn socket(&self) -> Option<&Path> {
         match &self.place {
             Place::Socket(path) => Some(path),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn back_end(&self) -> Option<&Arc<BackEnd>> {
+        match &self.place {
+            Place::BackEnd(back_end) => Some(back_end),
             _ => None,
         }
     }

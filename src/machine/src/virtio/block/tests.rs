@@ -373,3 +373,30 @@ fn the_state_of_another_kind_of_device_is_refused() {
     let entropy = crate::virtio::entropy::EntropyDevice::new(Default::default());
     assert!(driver.restore_into(entropy).is_err());
 }
+
+#[test]
+fn a_ring_reads_writes_and_flushes_and_fails_past_the_end_of_a_file_that_shrank() {
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, [9; 4096]).unwrap();
+    let mut drive = Drive::new("d", Storage::open(file.path(), false).unwrap());
+    drive.ring = Some(IoRing::new().unwrap());
+    let mut driver = Driver::new(Block::new(drive), 0);
+    assert_eq!(ask(&mut driver, VIRTIO_BLK_T_OUT, 1, &[1; 512], 0).0, OK);
+    let flushes = [0; 3].map(|_| driver.offer(0, &[&header(VIRTIO_BLK_T_FLUSH, 0)], &[1]));
+    flushes
+        .iter()
+        .for_each(|&status| driver.write(status, &[7]));
+    driver.take_turn(true);
+    driver.drain();
+    assert_eq!(
+        flushes.map(|status| (driver.collect(0), driver.read(status, 1)[0])),
+        [(Some(1), OK); 3]
+    );
+    let expected = [[9; 512], [1; 512]].concat();
+    assert_eq!(
+        ask(&mut driver, VIRTIO_BLK_T_IN, 0, &[], 1024),
+        (OK, expected)
+    );
+    file.as_file().set_len(700).unwrap();
+    assert_eq!(ask(&mut driver, VIRTIO_BLK_T_IN, 0, &[], 1024).0, IO_ERROR);
+}

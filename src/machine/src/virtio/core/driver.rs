@@ -5,7 +5,6 @@ use std::time::Duration;
 use virtio_bindings::virtio_config::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 use virtio_queue::{Queue, QueueT};
-use vm_memory::{GuestAddress, GuestMemoryBackend};
 
 use super::{CoreCount, Locked, VirtioDevice, new_queue};
 use crate::deadline::poll_until;
@@ -13,7 +12,7 @@ use crate::memory::Memory;
 use crate::to_u32;
 use crate::virtio::ring::Violation;
 
-const COMMON_FEATURES: u64 =
+pub(super) const COMMON_FEATURES: u64 =
     1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_EVENT_IDX | 1 << VIRTIO_RING_F_INDIRECT_DESC;
 
 /// A setting of a queue. An address is written in two halves.
@@ -34,16 +33,13 @@ impl VirtioDevice {
         self.description.kind
     }
 
-    pub(super) fn offered_features(&self) -> u64 {
-        self.description.features | COMMON_FEATURES
-    }
-
     /// The 32 feature bits that `select` chooses.
     pub fn device_features(&self, select: u32) -> u32 {
-        match select {
-            0 | 1 => to_u32(self.offered_features() >> (32 * select) & 0xffff_ffff),
-            _ => 0,
-        }
+        half(self.offered_features, select)
+    }
+
+    pub fn driver_features(&self, select: u32) -> u32 {
+        half(self.lock().driver_features, select)
     }
 
     pub fn set_driver_features(&self, select: u32, bits: u32) {
@@ -65,7 +61,7 @@ impl VirtioDevice {
         }
         let mut locked = self.lock();
         let (mut added, features) = (status & !locked.status & 0xff, locked.driver_features);
-        if features & !self.offered_features() != 0 || features & 1 << VIRTIO_F_VERSION_1 == 0 {
+        if features & !self.offered_features != 0 || features & 1 << VIRTIO_F_VERSION_1 == 0 {
             added &= !VIRTIO_CONFIG_S_FEATURES_OK;
         }
         locked.status |= added;
@@ -88,7 +84,11 @@ impl VirtioDevice {
         locked.held = Default::default();
         locked.device.reset();
         self.interrupt.reset();
+        if !locked.device.is_resetting() {
+            return;
+        }
         drop(locked);
+        self.notify();
         // Linux frees its buffers as soon as this write returns, so the vCPU waits for their last use.
         poll_until(Duration::MAX, || {
             (!self.lock().device.is_resetting()).then_some(())
@@ -117,8 +117,18 @@ impl VirtioDevice {
         (self.lock().queues.get(index as usize)).map_or(0, Queue::max_size)
     }
 
-    pub fn queue_is_ready(&self, index: u32) -> bool {
-        (self.lock().queues.get(index as usize)).is_some_and(Queue::ready)
+    /// 0 for a queue that the device does not have.
+    pub fn queue(&self, index: u32, field: QueueField) -> u32 {
+        (self.lock().queues.get(index as usize)).map_or(0, |queue| match field {
+            QueueField::Size => queue.size().into(),
+            QueueField::Ready => queue.ready().into(),
+            QueueField::DescriptorTableLow => half(queue.desc_table(), 0),
+            QueueField::DescriptorTableHigh => half(queue.desc_table(), 1),
+            QueueField::AvailableRingLow => half(queue.avail_ring(), 0),
+            QueueField::AvailableRingHigh => half(queue.avail_ring(), 1),
+            QueueField::UsedRingLow => half(queue.used_ring(), 0),
+            QueueField::UsedRingHigh => half(queue.used_ring(), 1),
+        })
     }
 
     pub fn set_queue(&self, index: u32, field: QueueField, value: u32) {
@@ -155,6 +165,13 @@ impl VirtioDevice {
     }
 }
 
+fn half(value: u64, select: u32) -> u32 {
+    match select {
+        0 | 1 => to_u32(value >> (32 * select) & 0xffff_ffff),
+        _ => 0,
+    }
+}
+
 /// `virtio-queue` logs each bad value, so they are caught here, where the log has a budget.
 fn set_field(queue: &mut Queue, field: QueueField, value: u32) -> Result<(), Violation> {
     let aligned = |to: u32| match value.is_multiple_of(to) {
@@ -183,6 +200,6 @@ fn lies_in_ram(queue: &Queue, memory: &Memory) -> bool {
         (queue.avail_ring(), 6 + 2 * size),
         (queue.used_ring(), 6 + 8 * size),
     ];
-    let is_ram = |(start, length)| memory.ram().get_slice(GuestAddress(start), length).is_ok();
+    let is_ram = |(start, length)| memory.slice(start, length).is_some();
     parts.into_iter().all(is_ram)
 }

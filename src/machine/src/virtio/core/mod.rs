@@ -15,6 +15,7 @@ pub(crate) use driver::QueueField;
 use held::Held;
 pub(crate) use interrupt::Interrupt;
 use jumpjack_error::{Error, ErrorKind, Result};
+use kvm_ioctls::VmFd;
 use virtio_bindings::virtio_config::*;
 use virtio_queue::{Queue, QueueT};
 
@@ -32,7 +33,10 @@ jumpjack_telemetry::counters! {
 pub(crate) struct VirtioDevice {
     pub(super) description: Description,
     /// Wakes the device's thread. The driver's notifications of every queue arrive here.
-    pub(super) wakeup: Arc<Wakeup>,
+    pub(super) wakeup: Wakeup,
+    offered_features: u64,
+    is_kicked_in_line: bool,
+    is_unplugged: AtomicBool,
     locked: Mutex<Locked>,
     /// Held while waiting for `locked`, so that a busy device cannot take it again ahead of a waiter.
     turnstile: Mutex<()>,
@@ -40,7 +44,7 @@ pub(crate) struct VirtioDevice {
     memory: Arc<Memory>,
     interrupts: Interrupts,
     counters: CoreCounters,
-    /// Set from a wake-up until the turn that follows. Only the device's thread uses it.
+    /// Set from a wake-up until the turn that follows.
     was_woken: AtomicBool,
 }
 
@@ -82,10 +86,12 @@ impl VirtioDevice {
     pub fn new(
         device: Box<dyn Device>,
         memory: Arc<Memory>,
-        wakeup: Arc<Wakeup>,
         interrupt: Arc<dyn Interrupt>,
-    ) -> Self {
+    ) -> Result<Self> {
         let description = device.description();
+        let offered_features =
+            description.features | driver::COMMON_FEATURES & !device.withheld_features();
+        let is_kicked_in_line = device.is_kicked_in_line();
         let locked = Mutex::new(Locked {
             status: 0,
             driver_features: 0,
@@ -96,9 +102,12 @@ impl VirtioDevice {
             device,
             log: LogBudget::default(),
         });
-        Self {
+        Ok(Self {
             description,
-            wakeup,
+            wakeup: Wakeup::new()?,
+            offered_features,
+            is_kicked_in_line,
+            is_unplugged: false.into(),
             locked,
             turnstile: Mutex::default(),
             interrupt,
@@ -106,7 +115,7 @@ impl VirtioDevice {
             interrupts: Interrupts::default(),
             counters: CoreCounters::default(),
             was_woken: false.into(),
-        }
+        })
     }
 
     pub fn id(&self) -> String {
@@ -120,6 +129,37 @@ impl VirtioDevice {
     /// Gives the device a turn soon.
     pub fn notify(&self) {
         self.wakeup.wake();
+    }
+
+    /// Whether its notifications must exit to [`Self::kick`], and so cannot have an ioeventfd.
+    pub fn is_kicked_in_line(&self) -> bool {
+        self.is_kicked_in_line
+    }
+
+    /// For a vCPU whose notification has exited.
+    pub fn kick(&self) {
+        if self.is_kicked_in_line {
+            self.take_turn(false);
+        }
+        self.notify();
+    }
+
+    /// Has its thread finish, as at the guest's end.
+    pub fn unplug(&self) {
+        self.is_unplugged.store(true, Relaxed);
+        self.notify();
+    }
+
+    pub(super) fn is_unplugged(&self) -> bool {
+        self.is_unplugged.load(Relaxed)
+    }
+
+    pub fn connect(&self, vm: &Arc<VmFd>) -> Result<()> {
+        self.lock().device.connect(vm, &self.memory)
+    }
+
+    pub fn disconnect(&self, vm: &VmFd) -> Result<()> {
+        self.lock_or_give_up()?.device.disconnect(vm, &self.memory)
     }
 
     /// For the device's thread, which [`Self::notify`] or the driver has woken.
@@ -160,6 +200,14 @@ impl VirtioDevice {
         Ok(self.lock_or_give_up()?.is_live())
     }
 
+    /// Whether a driver has claimed the device, even if it has not started it or has been stopped.
+    pub fn has_driver(&self) -> Result<bool> {
+        Ok(
+            (self.lock_or_give_up()?)
+                .has_status(VIRTIO_CONFIG_S_DRIVER | VIRTIO_CONFIG_S_DRIVER_OK),
+        )
+    }
+
     /// Lets the main thread at the device between two turns. The driver is told if its configuration
     /// space has changed.
     pub fn control<D: Device, T>(&self, work: impl FnOnce(&mut D) -> T) -> Result<T> {
@@ -167,11 +215,7 @@ impl VirtioDevice {
         let before = locked.device.config();
         let result = work(locked.device());
         if locked.device.config() != before {
-            locked.config_generation = locked.config_generation.wrapping_add(1);
-            if locked.is_live() {
-                self.interrupts.config_updates.bump();
-                self.signal_config();
-            }
+            self.announce_config(&mut locked);
         }
         self.notify();
         Ok(result)
@@ -200,14 +244,16 @@ impl VirtioDevice {
         let result = device.process(&mut rings, features);
         let to_signal = held.end_turn(&rings);
         if to_signal != 0 {
-            self.interrupts.triggers.bump();
-            self.interrupt.signal_queues(to_signal);
+            self.signal_queues(to_signal);
         }
         let was_woken = self.was_woken.load(Relaxed);
         self.was_woken.store(false, Relaxed);
         self.counters.count_turn(&rings, offered, was_woken);
         if rings.iter().any(Ring::wants_another_turn) {
             self.notify();
+        }
+        if locked.device.take_config_change() {
+            self.announce_config(&mut locked);
         }
         if let Err(violation) = result {
             self.stop(&mut locked, violation);
@@ -240,6 +286,20 @@ impl VirtioDevice {
         locked.status |= VIRTIO_CONFIG_S_NEEDS_RESET;
         locked.device.reset();
         self.signal_config();
+    }
+
+    /// For a device whose queues another process serves.
+    pub(super) fn signal_queues(&self, queues: u32) {
+        self.interrupts.triggers.bump();
+        self.interrupt.signal_queues(queues);
+    }
+
+    fn announce_config(&self, locked: &mut Locked) {
+        locked.config_generation = locked.config_generation.wrapping_add(1);
+        if locked.is_live() {
+            self.interrupts.config_updates.bump();
+            self.signal_config();
+        }
     }
 
     fn signal_config(&self) {

@@ -24,7 +24,7 @@ impl VirtioDevice {
         let mut locked = self.lock();
         let are_agreed = saved.status & VIRTIO_CONFIG_S_FEATURES_OK != 0;
         if saved.queues.len() != self.description.queues
-            || are_agreed && saved.driver_features & !self.offered_features() != 0
+            || are_agreed && saved.driver_features & !self.offered_features != 0
             || locked.device.restore(&saved.device).is_none()
         {
             return Err(Error::new("the snapshot has another device in its place"));

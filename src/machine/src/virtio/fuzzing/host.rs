@@ -16,8 +16,10 @@ use crate::virtio::Device;
 use crate::virtio::balloon::BalloonDevice;
 use crate::virtio::block::Block;
 use crate::virtio::entropy::EntropyDevice;
+use crate::virtio::mem::MemDevice;
 use crate::virtio::net::Net;
-use crate::virtio::test_driver::RAM;
+use crate::virtio::pmem::PmemDevice;
+use crate::virtio::test_driver::{Driver, RAM, machine};
 use crate::virtio::vsock::VsockDevice;
 use crate::*;
 
@@ -45,7 +47,7 @@ enum End {
 impl Host {
     pub fn new(kind: Kind, settings: u8) -> Self {
         let end = match kind {
-            Kind::Block => End::Disk(MemoryFile::new(&DISK)),
+            Kind::Block | Kind::Uring | Kind::Pmem => End::Disk(MemoryFile::new(&DISK)),
             Kind::Net => {
                 let (tap, wire) = Tap::pair();
                 End::Wire(Arc::new(tap), wire)
@@ -59,7 +61,7 @@ impl Host {
                     folder,
                 }
             }
-            Kind::Entropy | Kind::Balloon => End::Nothing,
+            Kind::Entropy | Kind::Balloon | Kind::Memory => End::Nothing,
         };
         Self {
             kind,
@@ -70,6 +72,20 @@ impl Host {
 
     fn has(&self, bit: u8) -> bool {
         self.settings >> bit & 1 != 0
+    }
+
+    fn machine(&self) -> MachineConfig {
+        let memory_hotplug = MemoryHotplug::new(256, 2, 128)
+            .ok()
+            .filter(|_| self.kind == Kind::Memory);
+        MachineConfig {
+            memory_hotplug,
+            ..machine()
+        }
+    }
+
+    pub fn driver(&self) -> Driver {
+        Driver::of(&self.machine(), self.device(), 0)
     }
 
     pub fn device(&self) -> Box<dyn Device> {
@@ -86,10 +102,24 @@ impl Host {
             ops: bucket(4),
         };
         match &self.end {
+            End::Disk(file) if self.kind == Kind::Pmem => {
+                let pmem = Pmem::new("pmem", PmemFile::open(&file.path(), self.has(1)).unwrap());
+                Box::new(PmemDevice::new(Pmem { limit, ..pmem }))
+            }
+            End::Nothing if self.kind == Kind::Memory => {
+                let machine = self.machine();
+                let mut device = MemDevice::new(
+                    machine.hot_range().unwrap().start,
+                    machine.memory_hotplug.unwrap(),
+                );
+                device.request_mib(u32::from(self.settings) & !1).unwrap();
+                Box::new(device)
+            }
             End::Disk(file) => {
                 let mut drive =
                     Drive::new("disk", Storage::open(&file.path(), self.has(1)).unwrap());
                 drive.limit = limit;
+                drive.ring = (self.kind == Kind::Uring).then(|| IoRing::new().unwrap());
                 drive.cache = if self.has(2) {
                     CacheMode::Writeback
                 } else {
@@ -124,9 +154,13 @@ impl Host {
                     deflate_on_oom: self.has(0),
                     statistics_interval_s: self.has(1).into(),
                     free_page_reporting: self.has(2),
+                    free_page_hinting: self.has(3),
                 };
                 let memory = MemoryMap::new(RAM >> 20).unwrap();
-                Box::new(BalloonDevice::new(balloon, memory, HugePages::ForLoading).unwrap())
+                let mut device =
+                    BalloonDevice::new(balloon, memory, HugePages::ForLoading).unwrap();
+                assert_eq!(device.start_hinting(self.has(4)).is_ok(), self.has(3));
+                Box::new(device)
             }
         }
     }

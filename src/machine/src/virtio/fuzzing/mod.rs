@@ -1,14 +1,18 @@
 //! The devices' fuzz targets. The input is a list of moves by a driver and by the host.
 
 mod host;
+mod on_pci;
 mod requests;
 
 use arbitrary::{Result, Unstructured};
 use host::Host;
+pub use on_pci::pci;
+pub(crate) use on_pci::saved_on_pci;
 use virtio_bindings::virtio_mmio::VIRTIO_MMIO_STATUS;
 
 use super::test_driver::{Descriptor, Driver, RAM};
-use crate::snapshot::schema::virtio::{Attached, Device};
+use crate::snapshot::schema::virtio::{Attached, Device, Transport};
+use crate::virtio::transport::Transport as _;
 
 /// With these bounds, the driver's buffers always fit in RAM.
 const MAX_MOVES: usize = 100;
@@ -24,15 +28,22 @@ pub enum Kind {
     Vsock,
     Entropy,
     Balloon,
+    /// A block device on an io_uring.
+    Uring,
+    Pmem,
+    Memory,
 }
 
 impl Kind {
-    pub(crate) const ALL: [Self; 5] = [
+    /// Those that have a state of their own in a snapshot.
+    pub(crate) const ALL: [Self; 7] = [
         Self::Block,
         Self::Net,
         Self::Vsock,
         Self::Entropy,
         Self::Balloon,
+        Self::Pmem,
+        Self::Memory,
     ];
 }
 
@@ -40,7 +51,7 @@ impl Kind {
 pub fn device(kind: Kind, bytes: &[u8]) -> bool {
     let mut input = Unstructured::new(bytes);
     let mut host = Host::new(kind, input.arbitrary().unwrap_or_default());
-    let mut driver = Driver::of(host.device(), 0);
+    let mut driver = host.driver();
     let mut has_answered = false;
     for _ in 0..MAX_MOVES {
         if input.is_empty() || play(&mut driver, &mut host, &mut input).is_err() {
@@ -124,7 +135,16 @@ fn lengths(input: &mut Unstructured) -> Result<Vec<usize>> {
 
 /// Its address is mostly near an edge: of the rings, of the buffers, of RAM or of all addresses.
 fn descriptor(input: &mut Unstructured) -> Result<Descriptor> {
-    let edge = *input.choose(&[0, 0x1000, 0x3000, 1 << 20, RAM, 0xc000_0000, 1 << 63])?;
+    let edge = *input.choose(&[
+        0,
+        0x1000,
+        0x3000,
+        1 << 20,
+        RAM,
+        0xc000_0000,
+        4 << 30,
+        1 << 63,
+    ])?;
     let length = match input.arbitrary()? {
         true => input.arbitrary::<u16>()?.into(),
         false => *input.choose(&[0, 16, 32, 4096, 1 << 20, 1 << 31, u32::MAX])?,
@@ -140,12 +160,17 @@ fn descriptor(input: &mut Unstructured) -> Result<Descriptor> {
 
 /// The state of a device that is up.
 pub(crate) fn saved(kind: Kind) -> Attached {
-    Driver::of(Host::new(kind, u8::MAX).device(), 0).save()
+    Host::new(kind, u8::MAX).driver().save()
 }
 
 /// Puts `state` in a device of its kind, and uses that. Says whether it was taken.
 pub(crate) fn restore(state: &Attached) -> bool {
     let kind = match state.core.device {
+        _ if matches!(state.transport, Transport::Pci(_)) => return on_pci::restore(state),
+        // Its state is its back end's, which has a target of its own.
+        Device::Vhost(_) => return false,
+        Device::Pmem(_) => Kind::Pmem,
+        Device::Memory(_) => Kind::Memory,
         Device::Balloon(_) => Kind::Balloon,
         Device::Block(_) => Kind::Block,
         Device::Entropy(_) => Kind::Entropy,
@@ -153,7 +178,7 @@ pub(crate) fn restore(state: &Attached) -> bool {
         Device::Vsock(_) => Kind::Vsock,
     };
     let host = Host::new(kind, u8::MAX);
-    let mut driver = Driver::of(host.device(), 0);
+    let mut driver = host.driver();
     let is_taken = driver.transport.restore(state).is_ok();
     if is_taken {
         (0..driver.queue_count()).for_each(|queue| _ = driver.offer(queue, &[&[0; 44]], &[513]));

@@ -16,7 +16,7 @@ const HTTP: [&[u8]; 3] = [
 
 pub(super) fn plausible(kind: Kind, input: &mut Unstructured) -> Result<Vec<u8>> {
     let mut request = match kind {
-        Kind::Block => {
+        Kind::Block | Kind::Uring => {
             let header = [
                 input.int_in_range(0..=13)?,
                 *input.choose(&[0_u64, 1, 15, 16, 1 << 55, u64::MAX])?,
@@ -26,6 +26,14 @@ pub(super) fn plausible(kind: Kind, input: &mut Unstructured) -> Result<Vec<u8>>
         Kind::Net => frame(input)?,
         Kind::Vsock => packet(input)?,
         Kind::Entropy => filler(input)?,
+        Kind::Pmem => vec![0; *input.choose(&[3, 4, 5])?],
+        Kind::Memory => {
+            let address = (4 << 30) + (*input.choose(&[0_u64, 1, 63, 64, 127, 128])? << 21);
+            let blocks = *input.choose(&[0, 1, 2, 64, 128, 0xffff])?;
+            [input.int_in_range(0..=4)?, address, blocks]
+                .as_bytes()
+                .to_vec()
+        }
         Kind::Balloon => {
             let page =
                 |_| Ok(input.choose(&[0, 255, 16_383, u32::MAX - 3])? + input.int_in_range(0..=3)?);

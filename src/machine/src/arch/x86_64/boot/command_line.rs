@@ -53,7 +53,13 @@ fn plain_spaces(text: &str) -> String {
 }
 
 pub(super) fn describe(platform: &Platform, line: &mut CommandLine) {
-    line.add("pci=off");
+    if !platform.has_pci {
+        line.add("pci=off");
+    } else if line.value("pci") == Some("off") {
+        log::error!(
+            "boot_args has pci=off, so the guest will find none of its devices; take it out"
+        );
+    }
     if let Some((root, read_only)) = &platform.root {
         line.add(&format!("root={}", root.0));
         line.add(if *read_only { "ro" } else { "rw" });

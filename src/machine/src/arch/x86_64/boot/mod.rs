@@ -31,7 +31,9 @@ use crate::{BootSource, MemoryMap, Root, Topology};
 /// The machine, as the kernel is told of it.
 pub(crate) struct Platform {
     pub topology: Topology,
+    /// Those on MMIO.
     pub devices: Vec<VirtioSlot>,
+    pub has_pci: bool,
     /// The root file system, and whether it is read-only.
     pub root: Option<(Root, bool)>,
     pub traits: Traits,

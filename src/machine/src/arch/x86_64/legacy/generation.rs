@@ -1,69 +1,52 @@
-//! VMGenID, which tells a guest that it is a clone, and the ACPI event that announces it.
-//!
-//! A general-purpose event stays pending until the guest takes it, and its line works without an APIC.
+//! What tells a guest that it is a clone: VMGenID for its kernel, and VMClock for its programs.
 
 use jumpjack_error::Result;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::arch::memory_map::GENERATION_ID;
-use crate::irq::Line;
+use crate::arch::memory_map::{GENERATION_ID, PAGE, VMCLOCK};
 use crate::memory::Memory;
-use crate::random_bytes;
-use crate::snapshot::schema::x86_64 as schema;
+use crate::{random_bytes, to_u32};
 
-pub(crate) const STATUS_PORT: u16 = 0x608;
-pub(crate) const ENABLE_PORT: u16 = 0x609;
-/// ACPI's line. It takes that of the absent second serial port.
-pub(crate) const IRQ: u8 = 3;
-/// Event 0, which the DSDT handles in `_E00`, or under hardware-reduced ACPI in an event device.
-const NEW_GENERATION: u8 = 1;
+/// The page says nothing of the time itself.
+const COUNTER_INVALID: u8 = 0xff;
+const VM_GEN_COUNTER_PRESENT: u64 = 1 << 8;
+const NOTIFICATION_PRESENT: u64 = 1 << 9;
 
-pub(crate) struct Generation {
-    status: u8,
-    enabled: u8,
-    line: Line,
+/// `vmclock_abi`, of the UAPI Group's VMClock specification.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct VmClock {
+    magic: [u8; 4],
+    size: u32,
+    version: u16,
+    counter_id: u8,
+    time_type: u8,
+    seq_count: u32,
+    disruption_marker: u64,
+    flags: u64,
+    time: [u64; 9],
+    vm_generation_counter: u64,
 }
 
-impl Generation {
-    /// Gives the guest a new id. One that has `saved` state had another before, and is told.
-    pub fn begin(line: Line, memory: &Memory, saved: Option<&schema::Generation>) -> Result<Self> {
-        memory.write(GENERATION_ID, &random_bytes::<16>()?);
-        let (status, enabled) = saved.map_or((0, 0), |it| (it.status | NEW_GENERATION, it.enabled));
-        let generation = Self {
-            status,
-            enabled,
-            line,
-        };
-        if saved.is_some() {
-            generation.drive_line();
-        }
-        Ok(generation)
+/// Gives the guest a new id, and moves a clone's counters on. No vCPU runs yet.
+pub(super) fn begin(memory: &Memory, is_clone: bool) -> Result<()> {
+    memory.write(GENERATION_ID, &random_bytes::<16>()?);
+    let mut last = VmClock::new_zeroed();
+    if is_clone {
+        memory.read(VMCLOCK, last.as_mut_bytes());
     }
-
-    pub fn save(&self) -> schema::Generation {
-        schema::Generation {
-            status: self.status,
-            enabled: self.enabled,
-        }
-    }
-
-    pub fn read(&self, port: u16) -> u8 {
-        if port == STATUS_PORT {
-            self.status
-        } else {
-            self.enabled
-        }
-    }
-
-    pub fn write(&mut self, port: u16, value: u8) {
-        if port == STATUS_PORT {
-            self.status &= !value;
-        } else {
-            self.enabled = value;
-        }
-        self.drive_line();
-    }
-
-    fn drive_line(&self) {
-        self.line.set(self.status & self.enabled != 0);
-    }
+    let clock = VmClock {
+        magic: *b"VCLK",
+        size: to_u32(PAGE),
+        version: 1,
+        counter_id: COUNTER_INVALID,
+        // It is even between updates, and a reader that the snapshot interrupted must start again.
+        seq_count: (last.seq_count & !1).wrapping_add(2 * u32::from(is_clone)),
+        disruption_marker: last.disruption_marker.wrapping_add(is_clone.into()),
+        flags: VM_GEN_COUNTER_PRESENT | NOTIFICATION_PRESENT,
+        vm_generation_counter: last.vm_generation_counter.wrapping_add(is_clone.into()),
+        ..VmClock::new_zeroed()
+    };
+    memory.write(VMCLOCK, clock.as_bytes());
+    Ok(())
 }

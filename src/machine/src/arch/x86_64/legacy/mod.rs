@@ -1,7 +1,8 @@
 //! The small devices that a PC has at fixed addresses.
 
 mod boot_timer;
-pub(crate) mod generation;
+pub(crate) mod events;
+mod generation;
 pub(crate) mod i8042;
 pub(crate) mod power;
 pub(crate) mod pvpanic;
@@ -11,7 +12,7 @@ use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex};
 
 pub(crate) use boot_timer::BootTimer;
-use generation::Generation;
+use events::{Event, Events};
 use i8042::KeyboardController;
 use jumpjack_error::Result;
 use jumpjack_telemetry::trace::{MARKER_PORT, Trace};
@@ -34,14 +35,14 @@ const PORTS: [(&str, RangeInclusive<u16>); 6] = [
     ("serial", serial::FIRST_PORT..=serial::LAST_PORT),
     ("pvpanic", pvpanic::PORT..=pvpanic::PORT),
     ("power", power::STATUS_PORT..=power::SLEEP_CONTROL_PORT),
-    ("vmgenid", generation::STATUS_PORT..=generation::ENABLE_PORT),
+    ("events", events::STATUS_PORT..=events::ENABLE_PORT),
 ];
 
 pub(crate) struct LegacyDevices {
     pub serial: SerialPort,
     keyboard: Mutex<KeyboardController>,
     power: Mutex<PowerControl>,
-    generation: Mutex<Generation>,
+    events: Mutex<Events>,
     panic_notifier: Mutex<PanicNotifier>,
     trace: Trace,
     ending: Arc<Ending>,
@@ -64,9 +65,9 @@ impl LegacyDevices {
         saved: Option<&schema::LegacyDevices>,
     ) -> Result<Arc<Self>> {
         let line = |pin| Line::Pin(to.vm.clone(), pin);
-        let generation = saved.map(|saved| &saved.generation);
+        generation::begin(to.memory, saved.is_some())?;
         let devices = Arc::new(Self {
-            generation: Generation::begin(line(generation::IRQ), to.memory, generation)?.into(),
+            events: Events::new(line(events::IRQ), saved.map(|it| &it.generation)).into(),
             serial: SerialPort::new(line(serial::IRQ), to.console, saved.map(|it| &it.serial))?,
             keyboard: KeyboardController::new(line(i8042::IRQ)).into(),
             power: Mutex::default(),
@@ -77,6 +78,7 @@ impl LegacyDevices {
         if let Some(saved) = saved {
             lock(&devices.keyboard).restore(&saved.keyboard);
             lock(&devices.power).enabled_events = saved.power.enabled_events;
+            devices.raise(Event::NewGeneration);
         }
         for (id, ports) in PORTS {
             let (first, last) = ports.into_inner();
@@ -97,13 +99,17 @@ impl LegacyDevices {
             serial: self.serial.save(),
             keyboard: lock(&self.keyboard).save(),
             power: schema::Power { enabled_events },
-            generation: lock(&self.generation).save(),
+            generation: lock(&self.events).save(),
         }
     }
 
     pub fn report(&self, metrics: &mut Metrics) {
         metrics.add("uart", self.serial.take_counts());
         metrics.add("i8042", lock(&self.keyboard).counters.take());
+    }
+
+    pub fn raise(&self, event: Event) {
+        lock(&self.events).raise(event);
     }
 
     pub fn press_ctrl_alt_del(&self) -> Result<()> {
@@ -136,8 +142,8 @@ impl BusDevice for PortRange {
             (power::STATUS_PORT..=power::CONTROL_PORT, data @ [_, _]) => {
                 data.copy_from_slice(&lock(&devices.power).read(port).to_le_bytes())
             }
-            (generation::STATUS_PORT | generation::ENABLE_PORT, [byte]) => {
-                *byte = lock(&devices.generation).read(port)
+            (events::STATUS_PORT | events::ENABLE_PORT, [byte]) => {
+                *byte = lock(&devices.events).read(port)
             }
             (pvpanic::PORT, [byte]) => *byte = pvpanic::EVENTS,
             _ => {}
@@ -164,8 +170,8 @@ impl BusDevice for PortRange {
                 exit =
                     lock(&devices.power).write(power::CONTROL_PORT, u16::from_le_bytes([0, high]))
             }
-            (generation::STATUS_PORT | generation::ENABLE_PORT, &[value]) => {
-                lock(&devices.generation).write(port, value)
+            (events::STATUS_PORT | events::ENABLE_PORT, &[value]) => {
+                lock(&devices.events).write(port, value)
             }
             (MARKER_PORT, &[marker]) => devices.trace.marker(marker),
             (pvpanic::PORT, &[events]) => lock(&devices.panic_notifier).write(events),

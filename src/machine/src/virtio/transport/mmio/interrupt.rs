@@ -1,8 +1,7 @@
 //! One interrupt line for all queues, and the interrupt status register that says why it was raised.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
-use jumpjack_error::Result;
 use virtio_bindings::virtio_mmio::{VIRTIO_MMIO_INT_CONFIG, VIRTIO_MMIO_INT_VRING};
 
 use crate::irq::Line;
@@ -12,24 +11,17 @@ use crate::{Wakeup, lock};
 /// It has a lock of its own, so that the guest's interrupt handler never waits for the device.
 pub(super) struct MmioInterrupt {
     line: Line,
-    state: Mutex<State>,
+    status: Mutex<u32>,
     /// KVM writes to this when the driver acknowledges a used buffer, which saves an exit to the
     /// monitor on every interrupt. It takes effect before the status is next used.
-    acknowledged: Arc<Wakeup>,
-}
-
-#[derive(Default)]
-struct State {
-    status: u32,
-    /// Each with the number of its queue.
-    irqfds: Vec<(usize, Arc<Wakeup>)>,
+    pub acknowledged: Wakeup,
 }
 
 impl MmioInterrupt {
-    pub fn new(line: Line, acknowledged: Arc<Wakeup>) -> Self {
+    pub fn new(line: Line, acknowledged: Wakeup) -> Self {
         Self {
             line,
-            state: Mutex::default(),
+            status: Mutex::default(),
             acknowledged,
         }
     }
@@ -38,18 +30,14 @@ impl MmioInterrupt {
         self.update(|status| status)
     }
 
-    /// Changes the status, and returns it as the driver would read it.
+    /// Changes the status, and returns the new one.
     pub fn update(&self, change: impl FnOnce(u32) -> u32) -> u32 {
-        let mut state = lock(&self.state);
+        let mut status = lock(&self.status);
         if self.acknowledged.event().read().is_ok() {
-            state.status &= !VIRTIO_MMIO_INT_VRING;
+            *status &= !VIRTIO_MMIO_INT_VRING;
         }
-        state.status = change(state.status);
-        // The monitor does not see an irqfd fire, so any interrupt may be for a used buffer.
-        match state.irqfds.is_empty() {
-            true => state.status,
-            false => state.status | VIRTIO_MMIO_INT_VRING,
-        }
+        *status = change(*status);
+        *status
     }
 
     fn raise(&self, bit: u32) {
@@ -67,17 +55,6 @@ impl Interrupt for MmioInterrupt {
         self.raise(VIRTIO_MMIO_INT_CONFIG);
     }
 
-    fn queue_eventfd(&self, queue: usize) -> Result<Arc<Wakeup>> {
-        let irqfds = &mut lock(&self.state).irqfds;
-        if let Some((_, eventfd)) = irqfds.iter().find(|(number, _)| *number == queue) {
-            return Ok(eventfd.clone());
-        }
-        let eventfd = Arc::new(Wakeup::new()?);
-        self.line.add_irqfd(&eventfd)?;
-        irqfds.push((queue, eventfd.clone()));
-        Ok(eventfd)
-    }
-
     fn reset(&self) {
         self.update(|_| 0);
     }
@@ -90,10 +67,7 @@ mod tests {
     const BOTH: u32 = VIRTIO_MMIO_INT_VRING | VIRTIO_MMIO_INT_CONFIG;
 
     fn unconnected() -> MmioInterrupt {
-        MmioInterrupt::new(
-            Line::Counted(Arc::default()),
-            Arc::new(Wakeup::new().unwrap()),
-        )
+        MmioInterrupt::new(Line::Counted(Default::default()), Wakeup::new().unwrap())
     }
 
     #[test]
@@ -105,15 +79,5 @@ mod tests {
         interrupt.acknowledged.wake();
         interrupt.signal_queues(1);
         assert_eq!(interrupt.status(), BOTH);
-    }
-
-    #[test]
-    fn each_queue_has_one_eventfd_and_the_driver_then_always_looks_for_used_buffers() {
-        let interrupt = unconnected();
-        assert_eq!(interrupt.status(), 0);
-        let [first, second, again] = [0, 1, 0].map(|queue| interrupt.queue_eventfd(queue).unwrap());
-        assert!(Arc::ptr_eq(&first, &again) && !Arc::ptr_eq(&first, &second));
-        interrupt.acknowledged.wake();
-        assert_eq!(interrupt.status(), VIRTIO_MMIO_INT_VRING);
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use interrupt::MmioInterrupt;
-use jumpjack_error::Result;
+use jumpjack_error::{Error, Result};
 use virtio_bindings::virtio_mmio::*;
 
 use super::Transport;
@@ -20,40 +20,6 @@ use crate::virtio::Device;
 use crate::virtio::core::{CoreCount, QueueField, VirtioDevice};
 use crate::{Wakeup, to_u32};
 
-/// A device's place and its eventfds, which KVM gets before the device has memory to work on.
-pub(crate) struct MmioPlace {
-    pub slot: VirtioSlot,
-    notified: Arc<Wakeup>,
-    acknowledged: Arc<Wakeup>,
-}
-
-impl MmioPlace {
-    pub fn new(slot: VirtioSlot) -> Result<Self> {
-        Ok(Self {
-            slot,
-            notified: Arc::new(Wakeup::new()?),
-            acknowledged: Arc::new(Wakeup::new()?),
-        })
-    }
-
-    pub fn io_events(&self) -> [IoEvent; 2] {
-        let event = |register: u32, value, wakeup: &Arc<Wakeup>| IoEvent {
-            address: self.slot.address() + register.into(),
-            value,
-            wakeup: wakeup.clone(),
-        };
-        [
-            // One event for all queues matches any value, which spares KVM decoding the instruction.
-            event(VIRTIO_MMIO_QUEUE_NOTIFY, None, &self.notified),
-            event(
-                VIRTIO_MMIO_INTERRUPT_ACK,
-                Some(VIRTIO_MMIO_INT_VRING),
-                &self.acknowledged,
-            ),
-        ]
-    }
-}
-
 pub(crate) struct MmioTransport {
     slot: VirtioSlot,
     device: VirtioDevice,
@@ -64,27 +30,41 @@ pub(crate) struct MmioTransport {
 }
 
 impl MmioTransport {
-    pub fn new(place: MmioPlace, device: Box<dyn Device>, memory: Arc<Memory>, line: Line) -> Self {
-        let interrupt = Arc::new(MmioInterrupt::new(line, place.acknowledged));
-        Self {
-            slot: place.slot,
-            device: VirtioDevice::new(device, memory, place.notified, interrupt.clone()),
+    pub fn new(
+        slot: VirtioSlot,
+        device: Box<dyn Device>,
+        memory: Arc<Memory>,
+        line: Line,
+    ) -> Result<Self> {
+        let interrupt = Arc::new(MmioInterrupt::new(line, Wakeup::new()?));
+        Ok(Self {
+            slot,
+            device: VirtioDevice::new(device, memory, interrupt.clone())?,
             interrupt,
             device_features_select: 0.into(),
             driver_features_select: 0.into(),
             queue_select: 0.into(),
-        }
+        })
     }
 
-    pub fn restore(&self, saved: &schema::Attached) -> Result<()> {
-        let schema::Transport::Mmio(mmio) = &saved.transport;
-        self.select(
-            mmio.device_features_select,
-            mmio.driver_features_select,
-            mmio.queue_select,
+    /// The writes that KVM is to turn into wake-ups.
+    pub fn io_events(&self) -> impl Iterator<Item = IoEvent<'_>> {
+        let event = |register: u32, value, wakeup| IoEvent {
+            address: self.slot.address() + register.into(),
+            value,
+            wakeup,
+        };
+        // One event for all queues matches any value, which spares KVM decoding the instruction.
+        let notify = event(VIRTIO_MMIO_QUEUE_NOTIFY, None, &self.device.wakeup);
+        let acknowledge = event(
+            VIRTIO_MMIO_INTERRUPT_ACK,
+            Some(VIRTIO_MMIO_INT_VRING),
+            &self.interrupt.acknowledged,
         );
-        self.interrupt.update(|_| mmio.interrupt_status);
-        self.device.restore(&saved.core)
+        (!self.device.is_kicked_in_line())
+            .then_some(notify)
+            .into_iter()
+            .chain([acknowledge])
     }
 
     fn select(&self, device_features: u32, driver_features: u32, queue: u32) {
@@ -103,7 +83,7 @@ impl MmioTransport {
                 device.device_features(self.device_features_select.load(Relaxed))
             }
             VIRTIO_MMIO_QUEUE_NUM_MAX => device.queue_max_size(queue).into(),
-            VIRTIO_MMIO_QUEUE_READY => device.queue_is_ready(queue).into(),
+            VIRTIO_MMIO_QUEUE_READY => device.queue(queue, QueueField::Ready),
             VIRTIO_MMIO_INTERRUPT_STATUS => self.interrupt.status(),
             VIRTIO_MMIO_STATUS => device.status(),
             VIRTIO_MMIO_CONFIG_GENERATION => device.config_generation(),
@@ -131,7 +111,7 @@ impl MmioTransport {
             VIRTIO_MMIO_QUEUE_AVAIL_HIGH => set_queue(QueueField::AvailableRingHigh),
             VIRTIO_MMIO_QUEUE_USED_LOW => set_queue(QueueField::UsedRingLow),
             VIRTIO_MMIO_QUEUE_USED_HIGH => set_queue(QueueField::UsedRingHigh),
-            VIRTIO_MMIO_QUEUE_NOTIFY => device.notify(),
+            VIRTIO_MMIO_QUEUE_NOTIFY => device.kick(),
             VIRTIO_MMIO_INTERRUPT_ACK => _ = self.interrupt.update(|status| status & !value),
             VIRTIO_MMIO_STATUS => {
                 if value == 0 {
@@ -177,5 +157,18 @@ impl Transport for MmioTransport {
             queue_select: self.queue_select.load(Relaxed),
             interrupt_status: self.interrupt.status(),
         })
+    }
+
+    fn restore(&self, saved: &schema::Attached) -> Result<()> {
+        let schema::Transport::Mmio(mmio) = &saved.transport else {
+            return Err(Error::new("the snapshot has a PCI device in its place"));
+        };
+        self.select(
+            mmio.device_features_select,
+            mmio.driver_features_select,
+            mmio.queue_select,
+        );
+        self.interrupt.update(|_| mmio.interrupt_status);
+        self.device.restore(&saved.core)
     }
 }

@@ -4,11 +4,12 @@
 //! boot 400 exits. Linux sets up no ISA interrupts on such a machine, so a kernel with ACPI but without
 //! PCI, whose interpreter never starts, would lose its console and the devices on its command line.
 
+mod events;
+mod pci;
+
 use acpi_tables::Aml;
 use acpi_tables::aml::{
-    Device, EISAName, Field, FieldAccessType, FieldEntry, FieldLockRule, FieldUpdateRule, IO,
-    Interrupt, Memory32Fixed, Method, Name, Notify, OpRegion, OpRegionSpace, Package, Path,
-    ResourceTemplate, Store,
+    Device, EISAName, IO, Interrupt, Memory32Fixed, Name, Package, ResourceTemplate,
 };
 use acpi_tables::facs::FACS;
 use acpi_tables::fadt::{FADTBuilder, Flags};
@@ -21,8 +22,8 @@ use acpi_tables::sdt::Sdt;
 use acpi_tables::xsdt::XSDT;
 
 use super::Platform;
-use crate::arch::legacy::{generation, i8042, power, pvpanic, serial};
-use crate::arch::memory_map::{ACPI_TABLES, GENERATION_ID, IO_APIC, LOCAL_APIC, PAGE};
+use crate::arch::legacy::{events as gpe, i8042, power, pvpanic, serial};
+use crate::arch::memory_map::{ACPI_TABLES, IO_APIC, LOCAL_APIC, PAGE};
 use crate::memory::FreshMemory;
 use crate::{Topology, to_u32};
 
@@ -87,8 +88,8 @@ fn fadt(dsdt: u64, facs: u64, is_reduced: bool) -> impl Aml {
         fadt.sleep_status_reg = byte_at(power::SLEEP_STATUS_PORT);
         fadt.sleep_control_reg = byte_at(power::SLEEP_CONTROL_PORT);
     } else {
-        fadt.sci_int = u16::from(generation::IRQ).into();
-        (fadt.gpe0_blk, fadt.gpe0_blk_len) = (u32::from(generation::STATUS_PORT).into(), 2);
+        fadt.sci_int = u16::from(gpe::IRQ).into();
+        (fadt.gpe0_blk, fadt.gpe0_blk_len) = (u32::from(gpe::STATUS_PORT).into(), 2);
         (fadt.pm1a_evt_blk, fadt.pm1_evt_len) = (u32::from(power::STATUS_PORT).into(), 4);
         (fadt.pm1a_cnt_blk, fadt.pm1_cnt_len) = (u32::from(power::CONTROL_PORT).into(), 2);
     }
@@ -133,7 +134,8 @@ fn dsdt(platform: &Platform) -> impl Aml {
             ],
         ),
         device("PANC", &"QEMU0001", 0, vec![&ports(pvpanic::PORT, 1)]),
-        generation_counter(platform.is_reduced()),
+        platform.has_pci.then(pci::root_bridge).unwrap_or_default(),
+        events::describe(platform),
         encode(&Name::new(
             "_S5_".into(),
             &Package::new(vec![&power::SOFT_OFF, &power::SOFT_OFF]),
@@ -152,62 +154,6 @@ fn dsdt(platform: &Platform) -> impl Aml {
     let mut dsdt = Sdt::new(*b"DSDT", 36, 2, OEM, OEM_TABLE, 1);
     dsdt.append_slice(&code);
     dsdt
-}
-
-/// Linux looks for the first id or the second, depending on its version.
-fn generation_counter(is_reduced: bool) -> Vec<u8> {
-    const PATH: &str = "\\_SB_.VGEN";
-    const CHANGED: u8 = 0x80;
-    let (low, high) = (to_u32(GENERATION_ID.0), 0_u32);
-    let counter = encode(&Device::new(
-        PATH.into(),
-        vec![
-            &Name::new("_HID".into(), &"VMGENCTR"),
-            &Name::new("_CID".into(), &"VM_Gen_Counter"),
-            &Name::new("ADDR".into(), &Package::new(vec![&low, &high])),
-        ],
-    ));
-    let path = Path::new(PATH);
-    let notify = Notify::new(&path, &CHANGED);
-    let on_event = match is_reduced {
-        true => event_device(&notify),
-        false => encode(&Method::new("\\_GPE._E00".into(), 0, false, vec![&notify])),
-    };
-    [counter, on_event].concat()
-}
-
-/// Takes the general-purpose event through the same two registers, so a snapshot is the same either way.
-fn event_device(handler: &dyn Aml) -> Vec<u8> {
-    let (status, enable) = (Path::new("STS_"), Path::new("EN__"));
-    let level = Interrupt::new(true, false, false, false, generation::IRQ.into());
-    let fields = [*b"STS_", *b"EN__"].map(|name| FieldEntry::Named(name, 8));
-    encode(&Device::new(
-        "\\_SB_.GED0".into(),
-        vec![
-            &Name::new("_HID".into(), &"ACPI0013"),
-            &Name::new("_CRS".into(), &ResourceTemplate::new(vec![&level])),
-            &OpRegion::new(
-                "REGS".into(),
-                OpRegionSpace::SystemIO,
-                &generation::STATUS_PORT,
-                &2_u8,
-            ),
-            &Field::new(
-                "REGS".into(),
-                FieldAccessType::Byte,
-                FieldLockRule::NoLock,
-                FieldUpdateRule::WriteAsZeroes,
-                fields.into(),
-            ),
-            &Method::new("_INI".into(), 0, false, vec![&Store::new(&enable, &1_u8)]),
-            &Method::new(
-                "_EVT".into(),
-                1,
-                false,
-                vec![&Store::new(&status, &1_u8), handler],
-            ),
-        ],
-    ))
 }
 
 fn device(name: &str, hardware_id: &dyn Aml, number: u8, resources: Vec<&dyn Aml>) -> Vec<u8> {
