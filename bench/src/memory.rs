@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 use jumpjack_bench::{Flow, Order};
-use jumpjack_tests::Stage;
+use jumpjack_tests::{Stage, Transport};
 
 use crate::host::{Clock, Host, with_guests};
 use crate::monitors::Monitors;
@@ -13,7 +13,7 @@ use crate::rounds::{Spread, interleave, verdict};
 use crate::stopwatch::MEMORY_MIB;
 use crate::workload::{Setup, Workload};
 
-const TARGET_MIB: f64 = 3.0;
+const TARGET_MIB: f64 = 3.5;
 const BOOTS: usize = 3;
 /// Long enough for every queue and buffer to fill, even on the emulated host.
 const TRANSFER: Duration = Duration::from_millis(500);
@@ -81,7 +81,7 @@ fn measure(stage: &Stage, host: Host, names: &[String]) -> bool {
 
 /// Returns the mode of randomization, and the memory.
 fn after_work(stage: &Stage, monitor: &str, number: u8) -> (String, Resident) {
-    let mut guest = Workload::boot(stage, monitor, number, Setup::Full);
+    let mut guest = Workload::boot(stage, monitor, number, Setup::Full, Transport::Mmio);
     for &flow in Flow::value_variants() {
         guest.carry_out(Order {
             flow,

@@ -57,7 +57,7 @@ impl Monitors {
     pub fn rivals(&self, stage: &Stage) -> Vec<Rival> {
         let mut rivals = Vec::new();
         for program in self.names().into_iter().skip(1) {
-            let (_running, api) = listening(stage, &program, "trial");
+            let (_running, api) = listening(stage, &program, "trial", &[]);
             let machine =
                 json!({"vcpu_count": 1, "mem_size_mib": 256, "huge_pages": "Transparent"});
             let is_taken = api.put("/machine-config", machine).status == 204;
@@ -94,11 +94,16 @@ impl Rival {
 }
 
 /// Starts the stage's `program` with an API, and waits until it listens. Its files begin with `name`.
-pub fn listening<'a>(stage: &'a Stage, program: &str, name: &str) -> (Running<'a>, Api) {
+pub fn listening<'a>(
+    stage: &'a Stage,
+    program: &str,
+    name: &str,
+    flags: &[String],
+) -> (Running<'a>, Api) {
     let api = Api::at(stage.path(&format!("{name}.api")));
     let _ = std::fs::remove_file(api.socket());
     let mut command = Command::new(stage.path(program));
-    command.arg("--api-sock").arg(api.socket());
+    command.arg("--api-sock").arg(api.socket()).args(flags);
     let mut running = Running::spawn(stage, &format!("{name}."), &mut command);
     if crate::watch::connect(api.socket(), &mut running.child).is_none() {
         panic!("the {program} never listened: {}", running.outcome());

@@ -109,7 +109,7 @@ fn save(stage: &Stage, monitor: &str, guest: &Guest, sign: &str, wait: Duration)
     ] {
         let _ = std::fs::remove_file(stage.path(&name));
     }
-    let (mut running, api) = listening(stage, monitor, "parent");
+    let (mut running, api) = listening(stage, monitor, "parent", &[]);
     api.configure(&guest.config);
     api.action("InstanceStart").done();
     running.wait_for(sign);
@@ -150,7 +150,7 @@ fn restore_linux(stage: &Stage, monitor: &str) -> Times {
     let vsock = stage.path("vsock");
     let _ = std::fs::remove_file(&vsock);
     let started = Instant::now();
-    let (mut running, api) = listening(stage, monitor, "clone");
+    let (mut running, api) = listening(stage, monitor, "clone", &[]);
     load(&api, monitor);
     let loaded = started.elapsed();
     // A restored guest drops its connections, and under some monitors one that comes too soon as well.

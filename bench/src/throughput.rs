@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 use jumpjack_bench::{Flow, Order};
-use jumpjack_tests::Stage;
+use jumpjack_tests::{Stage, Transport};
 
 use crate::host::{Clock, Host, with_guests_on};
 use crate::monitors::{Monitors, OURS};
@@ -40,6 +40,9 @@ pub struct Options {
     /// Compare reads of a drive on qemu-nbd with those of a plain file, and measure nothing else
     #[arg(long, conflicts_with = "cases")]
     nbd: bool,
+    /// Put the devices on PCI
+    #[arg(long)]
+    pci: bool,
     /// What to measure, as the guest sees it [default: all]
     #[arg(value_name = "CASE")]
     cases: Vec<Flow>,
@@ -83,7 +86,15 @@ impl Options {
             "\nThroughput, {host}, in MB/s: median (quartiles) of {rounds} rounds of {milliseconds} ms in each of {} boots",
             self.boots
         );
-        println!("1 vCPU, 256 MiB, the microvm kernel unrandomized");
+        let transport = if self.pci {
+            Transport::Pci
+        } else {
+            Transport::Mmio
+        };
+        println!(
+            "1 vCPU, 256 MiB, the microvm kernel unrandomized, {}",
+            format!("{transport:?}").to_uppercase()
+        );
 
         let is_chosen = |flow: &Flow| match self.nbd {
             true => *flow == Flow::BlockRead,
@@ -101,7 +112,7 @@ impl Options {
                     let number = numbers
                         .next()
                         .expect("at most 256 guests have a network each");
-                    Workload::boot(stage, monitor, number, setup)
+                    Workload::boot(stage, monitor, number, setup, transport)
                 })
                 .collect();
             let more = interleave(&flows, WARM_UPS, rounds, |&flow, round| {

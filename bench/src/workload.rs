@@ -6,7 +6,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Instant;
 
 use jumpjack_bench::{Flow, Order, PORT, Pump, read_number};
-use jumpjack_tests::{Api, Guest, NbdServer, PATIENCE, Running, Stage, make_tap};
+use jumpjack_tests::{Api, Guest, NbdServer, PATIENCE, Running, Stage, Transport, make_tap};
 use serde_json::json;
 
 use crate::host::GUEST_PROGRAM;
@@ -38,18 +38,24 @@ pub struct Workload<'a> {
 
 impl<'a> Workload<'a> {
     /// `monitor` is on the stage. No two of its guests may have the same `number`.
-    pub fn boot(stage: &'a Stage, monitor: &str, number: u8, setup: Setup) -> Self {
+    pub fn boot(
+        stage: &'a Stage,
+        monitor: &str,
+        number: u8,
+        setup: Setup,
+        transport: Transport,
+    ) -> Self {
         let (name, host) = (format!("guest{number}"), Ipv4Addr::new(10, 77, number, 1));
         make_tap(&name, host);
         let tcp = TcpListener::bind((host, PORT)).expect("the network is ours");
         let vsock = UnixListener::bind(stage.path(&format!("{name}.vsock_{PORT}")));
         let vsock = vsock.expect("the stage takes sockets");
 
-        let (mut running, api) = listening(stage, monitor, &name);
         // Each guest locks its image, so each has its own. It has no holes, which are read in another way.
         let image = format!("image{number}");
         stage.write(&image, vec![1; IMAGE_BYTES]);
-        let guest = describe(stage, &name, host, setup);
+        let guest = describe(stage, &name, host, setup).on(transport);
+        let (mut running, api) = listening(stage, monitor, &name, &guest.flags);
         let mut config = guest.drive(&image, json!({})).config;
         let server = (setup == Setup::Nbd).then(|| {
             let server = NbdServer::start(&stage.path(&image), "--format raw");

@@ -9,7 +9,7 @@ tools_for_guests=(
 )
 tools_for_tests=(
     bzip2:bzip2 gdb:gdb ip:iproute2 lzop:lzop nft:nftables patch:patch perf:linux-perf shellcheck:shellcheck
-    qemu-img:qemu-utils qemu-nbd:qemu-utils umoci:umoci
+    qemu-img:qemu-utils qemu-nbd:qemu-utils qemu-storage-daemon:qemu-system-common umoci:umoci
 )
 
 has_tool() {

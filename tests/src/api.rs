@@ -68,6 +68,11 @@ impl Api {
         self.request("PATCH", path, Some(&body.to_string()))
     }
 
+    /// `DELETE`.
+    pub fn delete(&self, path: &str) -> Answer {
+        self.request("DELETE", path, None)
+    }
+
     /// `PUT /actions`.
     pub fn action(&self, action_type: &str) -> Answer {
         self.put("/actions", json!({"action_type": action_type}))
@@ -93,12 +98,16 @@ impl Api {
         parts.sort_by_key(|(key, _)| (*key != "machine-config", *key == "mmds-config"));
         for (key, part) in parts {
             let Some(devices) = part.as_array() else {
-                let route = key.replace("mmds-", "mmds/");
+                let route = key
+                    .replace("mmds-", "mmds/")
+                    .replace("memory-hotplug", "hotplug/memory");
                 self.put(&format!("/{route}"), part.clone()).done();
                 continue;
             };
             for device in devices {
-                let id = device["drive_id"].as_str().or(device["iface_id"].as_str());
+                let id = ["drive_id", "iface_id", "id"]
+                    .iter()
+                    .find_map(|it| device[it].as_str());
                 let route = format!("/{key}/{}", id.expect("a device has an id"));
                 self.put(&route, device.clone()).done();
             }

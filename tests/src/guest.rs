@@ -20,12 +20,23 @@ mount -t devtmpfs devtmpfs /dev
 drain() { stty echo; }
 ";
 
+/// How a guest reaches its virtio devices.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Transport {
+    Mmio,
+    Pci,
+}
+
 /// A config file in the making.
 pub struct Guest<'a> {
     pub(crate) stage: &'a Stage,
     /// The config file.
     pub config: Value,
-    flags: Vec<String>,
+    /// What [`Guest::on`] has chosen.
+    pub transport: Transport,
+    /// For the monitor.
+    pub flags: Vec<String>,
 }
 
 impl<'a> Guest<'a> {
@@ -39,6 +50,7 @@ impl<'a> Guest<'a> {
         Self {
             stage,
             config,
+            transport: Transport::Mmio,
             flags: Vec::new(),
         }
     }
@@ -77,18 +89,32 @@ impl<'a> Guest<'a> {
         self
     }
 
+    /// Puts its devices on PCI, or leaves them on MMIO.
+    #[must_use]
+    pub fn on(mut self, transport: Transport) -> Self {
+        self.transport = transport;
+        match transport {
+            Transport::Mmio => self,
+            Transport::Pci => self.flags("--enable-pci"),
+        }
+    }
+
+    /// Adds an entry to a top-level list.
+    #[must_use]
+    pub fn adding(mut self, key: &str, entry: Value) -> Self {
+        let list = self.config[key].as_array().into_iter().flatten().cloned();
+        self.config[key] = list.chain([entry]).collect();
+        self
+    }
+
     /// Adds a drive that is named after its file, with `fields` over the defaults.
     #[must_use]
-    pub fn drive(mut self, file: &str, fields: Value) -> Self {
+    pub fn drive(self, file: &str, fields: Value) -> Self {
         let mut drive = json!({"drive_id": file, "path_on_host": file, "is_root_device": false});
         for (field, value) in fields.as_object().expect("an object") {
             drive[field] = value.clone();
         }
-        self.config["drives"]
-            .as_array_mut()
-            .expect("a list")
-            .push(drive);
-        self
+        self.adding("drives", drive)
     }
 
     /// Has the guest run a shell script as init, and then reboot.

@@ -16,6 +16,7 @@ mod shell;
 pub mod small;
 mod stage;
 pub mod tiny_guest;
+mod vhost;
 mod vm;
 mod waiting;
 
@@ -25,7 +26,7 @@ pub use fixtures::{
     Programs, build_go, busybox, busybox_folder, checkout, debian_host_kernel, debian_kernel,
     kernel, kernel_of, marked_bzimage, programs, python_example,
 };
-pub use guest::Guest;
+pub use guest::{Guest, Transport};
 pub use monitor::Monitor;
 pub use nbd::NbdServer;
 pub use network::{GUEST_ADDRESS, HOST_ADDRESS, MMDS_ADDRESS, make_tap, with_network};
@@ -33,6 +34,7 @@ pub use running::{Outcome, Running};
 pub use server::{Client, Server};
 pub use shell::{SHELL_PORT, Shell};
 pub use stage::{Stage, is_native, with_emulated_host, with_kvm, with_two_processors};
+pub use vhost::VhostBackEnd;
 pub use vm::{Snapshot, Vm};
 pub use waiting::{PATIENCE, eventually, wait_for};
 
@@ -45,7 +47,7 @@ macro_rules! for_each_linux {
         $crate::for_each_linux!(@ linux_6_18 "6.18"; ; $($test)* $($($long)+)?);
         $crate::for_each_linux!(@ linux_7_3 "7.3"; $($test)*; $($($long)+)?);
     };
-    (@ $module:ident $series:literal; $($test:ident)*; $($long:ident)*) => {
+    (@ $module:ident $series:expr; $($test:ident)*; $($long:ident)*) => {
         mod $module {
             $(
                 #[test]
@@ -61,6 +63,16 @@ macro_rules! for_each_linux {
                 }
             )*
         }
+    };
+}
+
+/// Makes a test of each function for each [`Transport`], which the function is given. Those after
+/// `pci:` run on MMIO only under `--long`, and those after `long:` on both.
+#[macro_export]
+macro_rules! for_each_transport {
+    ($($test:ident),* $(; pci: $($pci:ident),+)? $(; long: $($long:ident),+)?) => {
+        $crate::for_each_linux!(@ mmio $crate::Transport::Mmio; $($test)*; $($($pci)+)? $($($long)+)?);
+        $crate::for_each_linux!(@ pci $crate::Transport::Pci; $($test)* $($($pci)+)?; $($($long)+)?);
     };
 }
 

@@ -54,6 +54,19 @@ pub fn equipped(guest: Guest<'_>) -> Guest<'_> {
         .with("entropy", json!({}))
 }
 
+/// As [`equipped`], with the devices that it leaves out for a smaller snapshot or a plainer host.
+pub fn fully_equipped(guest: Guest<'_>) -> Guest<'_> {
+    let stage = guest.stage;
+    stage.blank_disk("ring", 1);
+    stage.blank_disk("pmem", 2);
+    let mut guest = equipped(guest)
+        .drive("ring", json!({"io_engine": "Async"}))
+        .adding("pmem", json!({"id": "pmem0", "path_on_host": "pmem"}))
+        .with("memory-hotplug", json!({"total_size_mib": 256}));
+    guest.config["balloon"]["free_page_hinting"] = true.into();
+    guest
+}
+
 /// The body of a network interface.
 pub fn interface(id: &str, tap: &str) -> Value {
     json!({"iface_id": id, "host_dev_name": tap})

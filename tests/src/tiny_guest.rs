@@ -14,7 +14,7 @@ pub const TRIPLE_FAULT: u8 = b'f';
 const COUNT: u8 = b'c';
 /// Writes to the boot timer, and counts.
 pub const REPORT_BOOT: u8 = b't';
-/// Sets up the first virtio device, with three empty queues, and counts.
+/// Sets up each of the first eight MMIO devices, with up to three empty queues, and counts.
 pub const START_DRIVER: u8 = b'd';
 
 const CODE_BYTES: usize = 512;
@@ -75,14 +75,18 @@ std::arch::global_asm!(
     ".Lfault:",
     "   ud2",
     ".Ldriver:",
+    "   mov eax, 0x400000",
+    ".Ldevice:",
     "   mov dword ptr [rsi + 0x1070], 1",  // Status: acknowledged
     "   mov dword ptr [rsi + 0x1070], 3",  // Status: driver
-    "   mov dword ptr [rsi + 0x1020], 2",  // Features: a balloon's statistics
+    "   cmp esi, 0xc0000000",
+    "   jne .Lversion",
+    "   mov dword ptr [rsi + 0x1020], 2",  // The first one's features: a balloon's statistics
+    ".Lversion:",
     "   mov dword ptr [rsi + 0x1024], 1",
     "   mov dword ptr [rsi + 0x1020], 1",  // Features: version 1
     "   mov dword ptr [rsi + 0x1070], 11", // Status: features agreed
     "   xor ecx, ecx",
-    "   mov eax, 0x400000",
     ".Lqueue:",
     "   mov [rsi + 0x1030], ecx",
     "   mov dword ptr [rsi + 0x1038], 2", // Its size
@@ -95,6 +99,10 @@ std::arch::global_asm!(
     "   cmp ecx, 3",
     "   jne .Lqueue",
     "   mov dword ptr [rsi + 0x1070], 15", // Status: running
+    "   add esi, 0x1000",
+    "   cmp esi, 0xc0008000",
+    "   jne .Ldevice",
+    "   mov esi, 0xc0000000",
     "   jmp .Lcount",
     ".org TINY_GUEST + {bytes}",
     ".popsection",

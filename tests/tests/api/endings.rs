@@ -59,7 +59,12 @@ fn each_failure_has_its_kind_and_its_way_out() {
             ),
             (guest().boot("kernel_image_path", "disk").run(), "invalid"),
             (guest().machine("vcpu_count", 99).run(), "invalid"),
-            (guest().with("pmem", json!([{}])).run(), "unsupported"),
+            (
+                guest()
+                    .drive("nbd://absent.invalid", json!({"drive_id": "a"}))
+                    .run(),
+                "unsupported",
+            ),
             (guest().drive("disk", json!({})).run(), "busy"),
         ];
         // SAFETY: the call takes no pointers.

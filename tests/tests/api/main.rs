@@ -12,13 +12,13 @@ mod metadata;
 mod metrics;
 mod openapi;
 mod phases;
+mod pluggable;
 mod process;
 mod pvh;
 mod snapshot_files;
 mod snapshots;
 mod state_files;
 mod telemetry;
-mod unsupported;
 
 use jumpjack_tests::small::{
     equipped, halting, interface, mmds_config, on_network, on_stage, tiny,

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use jumpjack_tests::{Monitor, Stage};
+use jumpjack_tests::small::fully_equipped;
+use jumpjack_tests::{Monitor, Stage, VhostBackEnd};
 use serde_json::{Value, json};
 
 use crate::tiny_guest::{START_DRIVER, count, order};
-use crate::{assert_fault, equipped, halting, on_network, on_stage, read, tiny, with_api};
+use crate::{assert_fault, halting, on_network, on_stage, read, tiny, with_api};
 
 /// Every group and field that Firecracker prints on x86-64. One that ends in `_agg` has three times.
 const FIELDS: &str = include_str!("metrics_fields.txt");
@@ -74,11 +75,20 @@ fn a_guest_with_no_device_has_every_group_and_field_of_firecrackers_and_no_other
 }
 
 #[test]
-fn each_drive_and_interface_adds_a_group_with_the_fields_of_its_kind() {
+fn each_device_with_an_id_adds_a_group_with_the_fields_of_its_kind() {
     on_network(|stage| {
-        let guest = equipped(halting(stage)).flags("--metrics-path metrics");
-        let _monitor = guest.launch();
-        assert_has_just_the_fields(&lines(stage)[0], &[("block", "root"), ("net", "eth0")]);
+        stage.blank_disk("served", 1);
+        let back_end = VhostBackEnd::start(&stage.path("served"), true);
+        let guest = fully_equipped(halting(stage)).adding("drives", back_end.drive("v"));
+        let _monitor = guest.flags("--metrics-path metrics").launch();
+        let devices = [
+            ("block", "root"),
+            ("block", "ring"),
+            ("net", "eth0"),
+            ("pmem", "pmem0"),
+            (WITHOUT_TOTALS, "v"),
+        ];
+        assert_has_just_the_fields(&lines(stage)[0], &devices);
     });
 }
 

@@ -41,7 +41,7 @@ fn a_damaged_or_foreign_state_file_is_refused_with_the_cause() {
             (whole[..20].to_vec(), "damaged"),
             (whole[..whole.len() - 1].to_vec(), "damaged"),
             (changed(0), "not a jumpjack state file"),
-            (changed(17), "format 515"),
+            (changed(17), "format 516"),
             (changed(whole.len() / 2), "checksum"),
             (firecrackers, "Firecracker's"),
         ] {
@@ -110,7 +110,7 @@ fn the_flags_tell_the_format_of_a_whole_state_file() {
 }
 
 /// Each archive has the tiny guest with two vCPUs and one of each device, after it has started the
-/// balloon's driver. Never make one again: a new format gets an archive of its own. A snapshot
+/// balloon's driver; that of format 4 also has it on PCI. Never make one again: a new format gets an archive of its own. A snapshot
 /// needs the processor that it was taken on, and the emulated one is the same everywhere.
 /// Its TSC rate is blank, since the emulated host has that of whichever machine runs it.
 #[test]
@@ -134,10 +134,18 @@ fn a_stored_snapshot_of_each_format_still_runs() {
                     .arg(archive)
                     .current_dir(stage.folder()),
             );
-            stage.blank_disk("disk", 1);
+            for (name, mib) in [("disk", 1), ("ring", 1), ("pmem", 2)] {
+                stage.blank_disk(name, mib);
+            }
             assert_eq!(run(stage, "first.state"), "b2");
             fs::remove_file(stage.path("first.state.vsock")).unwrap();
             assert_eq!(next_count(stage, "again"), "c3");
+            if format == 4 {
+                fs::remove_file(stage.path("first.state.vsock")).unwrap();
+                let mut on_pci = restore(stage, loading("pci"));
+                on_pci.api.delete("/pmem/pmem0").done();
+                assert_eq!(count(&mut on_pci), "b2");
+            }
             if format == 2 {
                 snapshot_command(stage, "merge first.memory diff.memory").unwrap();
                 assert_eq!(run(stage, "diff.state"), "c3");
@@ -146,5 +154,5 @@ fn a_stored_snapshot_of_each_format_still_runs() {
             }
         });
     };
-    with_emulated_host(|_| {}, |_| with_network(|| (1..=3).for_each(check)));
+    with_emulated_host(|_| {}, |_| with_network(|| (1..=4).for_each(check)));
 }

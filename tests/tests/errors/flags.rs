@@ -15,7 +15,7 @@ fn a_bad_flag_gets_firecrackers_status() {
             ("--id", 153, "--id"),
             ("--id a_b", 153, "\"a_b\""),
             ("--no-api", 153, "twice"),
-            ("--enable-pci", 153, "not supported"),
+            ("--seccomp-level 2", 153, "not supported"),
             ("--seccomp-filter f", 1, "\"f\""),
             ("--seccomp-filter kernel", 1, "not a compiled filter"),
             ("--seccomp-filter f --no-seccomp", 153, "--no-seccomp"),

@@ -34,6 +34,53 @@ pub fn resize_balloon(vm: &Vm, mib: u64) {
     });
 }
 
+/// Has the guest hint at its free pages once. Returns how many bytes the host has taken.
+pub fn hint(vm: &Vm) -> usize {
+    vm.api
+        .request("PATCH", "/balloon/hinting/start", None)
+        .done();
+    eventually("the run is over", || {
+        (vm.api.get("/balloon/hinting/status").ok() == json!({"host_cmd": 1, "guest_cmd": 0}))
+            .then_some(())
+    });
+    vm.metric("/balloon/free_page_hint_freed")
+}
+
+#[test]
+#[ignore = "scripts/test --long runs it"]
+fn hinting_lowers_resident_memory_and_takes_no_page_that_the_guest_is_using() {
+    with_guest(|stage, guest| {
+        let vm = boot(
+            with_payload_drive(stage, guest, "disk", payload::LENGTH),
+            "free_page_hinting",
+            true,
+        );
+        use_memory(&vm);
+        vm.shell.run("rm /mnt/file");
+        let before = vm.monitor.status_mib("VmRSS");
+        hint(&vm);
+        assert!(
+            vm.monitor.status_mib("VmRSS") + USED_MIB / 2 < before,
+            "from {before} MiB"
+        );
+
+        // With nothing acknowledged, the guest has to take its pages back from under the device.
+        vm.shell
+            .begin("cat /dev/vda >/mnt/file; /probe receive - </mnt/file");
+        for _ in 0..20 {
+            vm.api
+                .patch(
+                    "/balloon/hinting/start",
+                    json!({"acknowledge_on_stop": false}),
+                )
+                .done();
+            vm.shell.run("true");
+        }
+        assert_eq!(vm.shell.result(), payload::checksum(payload::LENGTH));
+        vm.api.patch("/balloon/hinting/stop", json!({})).done();
+    });
+}
+
 #[test]
 fn inflating_lowers_resident_memory_and_deflating_gives_the_guest_working_pages() {
     with_guest(|stage, guest| {

@@ -4,6 +4,7 @@
 
 use std::fs::File;
 use std::net::{Shutdown, TcpStream};
+use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use jumpjack_tests::payload::{self, LENGTH, RECEIVE_PORT, Receiver, SEND_PORT, Sender};
@@ -26,6 +27,24 @@ pub fn with_payload_drive<'a>(
     let file = File::create(stage.local(id)).unwrap();
     Sender::default().send(file, length).unwrap();
     guest.drive(id, json!({"path_on_host": stage.local(id)}))
+}
+
+/// Makes a sparse file that is not on the stage, whose files may be impossible to map.
+pub fn local_disk(stage: &Stage, name: &str, mib: u64) -> PathBuf {
+    File::create(stage.local(name))
+        .unwrap()
+        .set_len(mib << 20)
+        .unwrap();
+    stage.local(name)
+}
+
+/// Waits until a script in the guest succeeds.
+#[track_caller]
+pub fn in_guest_soon(vm: &Vm, condition: &str) {
+    let script = format!("if {condition}; then echo yes; fi");
+    eventually(condition, || {
+        vm.shell.run(&script).ends_with("yes").then_some(())
+    });
 }
 
 /// Adds the drives `source` and `sink`.

@@ -1,5 +1,7 @@
 //! A virtio driver for the puppet, which checks nothing that it is told to send.
 
+use jumpjack_tests::Transport;
+
 use crate::puppet::{Access, Order, Puppet, soon};
 
 pub const QUEUE_SIZE: u16 = 256;
@@ -11,7 +13,7 @@ pub const NEXT: u16 = 1;
 pub const WRITABLE: u16 = 2;
 pub const INDIRECT: u16 = 4;
 
-// Registers.
+// Registers, as MMIO has them.
 pub const QUEUE_SELECT: u32 = 0x30;
 pub const QUEUE_LENGTH: u32 = 0x38;
 pub const QUEUE_READY: u32 = 0x44;
@@ -24,23 +26,46 @@ const NEEDS_RESET: u32 = 64;
 const INDIRECT_DESCRIPTORS: u32 = 1 << 28;
 const FLUSH: u32 = 1 << 9;
 
-/// In the order of their slots, in a guest that has them all.
+/// In the order of their slots.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Balloon,
     Block,
+    /// A second drive, which is on an io_uring or a vhost-user back end.
+    SecondBlock,
     Net,
+    Pmem,
     Vsock,
     Entropy,
+    Memory,
 }
 
-pub const KINDS: [Kind; 5] = [
+pub const KINDS: [Kind; 8] = [
     Kind::Balloon,
     Kind::Block,
+    Kind::SecondBlock,
     Kind::Net,
+    Kind::Pmem,
     Kind::Vsock,
     Kind::Entropy,
+    Kind::Memory,
 ];
+/// Where `GET /vm/config` has each of those.
+const PLACES: [&str; 8] = [
+    "/balloon",
+    "/drives/0",
+    "/drives/1",
+    "/network-interfaces/0",
+    "/pmem/0",
+    "/vsock",
+    "/entropy",
+    "/memory-hotplug",
+];
+
+/// Has the next access to port 0xcfc reach a register of a PCI device.
+pub fn select_config(slot: u32, offset: u32) -> Order {
+    Access::OutputDword.at(0xcf8, 1 << 31 | slot << 11 | offset)
+}
 
 /// An address, a length, flags and the next one's number.
 #[derive(Clone, Copy)]
@@ -57,32 +82,80 @@ pub fn table(descriptors: &[Descriptor]) -> Vec<u8> {
 pub struct Driver<'a> {
     pub puppet: &'a Puppet<'a>,
     pub kind: Kind,
+    number: u32,
     offered: [u16; 3],
 }
 
 impl<'a> Driver<'a> {
     pub fn start(puppet: &'a Puppet<'a>, kind: Kind) -> Self {
-        let offered = [0; 3];
+        let config = puppet.monitor.api.get("/vm/config").ok();
+        let is_there = |place: &&&str| config.pointer(place).is_some_and(|it| !it.is_null());
+        let number = PLACES[..kind as usize].iter().filter(is_there).count();
+        Self::start_at(puppet, kind, number.try_into().unwrap())
+    }
+
+    /// For the device that has `number` others before it.
+    pub fn start_at(puppet: &'a Puppet<'a>, kind: Kind, number: u32) -> Self {
         let mut driver = Self {
             puppet,
             kind,
-            offered,
+            number,
+            offered: [0; 3],
         };
+        if puppet.transport == Transport::Pci {
+            let set = |offset, value| {
+                [
+                    select_config(number + 1, offset),
+                    Access::OutputDword.at(0xcfc, value),
+                ]
+            };
+            puppet.run(&[set(0x10, driver.base()), set(0x04, 6)].concat());
+        }
         driver.restart();
         driver
     }
 
+    fn base(&self) -> u32 {
+        match self.puppet.transport {
+            Transport::Mmio => 0xc000_1000 + 0x1000 * self.number,
+            Transport::Pci => 0xc010_4000 + 0x4000 * self.number,
+        }
+    }
+
+    /// Where the transport has what MMIO has at `offset`, and how that is written.
+    fn place(&self, offset: u32) -> (u32, Access) {
+        let (offset, access) = match offset {
+            _ if self.puppet.transport == Transport::Mmio => (offset, Access::Write),
+            0x10 => (0x04, Access::Write),
+            0x20 => (0x0c, Access::Write),
+            0x24 => (0x08, Access::Write),
+            QUEUE_SELECT => (0x16, Access::WriteWord),
+            QUEUE_LENGTH => (0x18, Access::WriteWord),
+            QUEUE_READY => (0x1c, Access::WriteWord),
+            NOTIFY => (0x1000, Access::WriteWord),
+            STATUS => (0x14, Access::WriteByte),
+            address => (
+                0x20 + (address - 0x80) / 0x10 * 8 + address % 0x10,
+                Access::Write,
+            ),
+        };
+        (self.base() + offset, access)
+    }
+
     pub fn register(&self, offset: u32) -> u32 {
-        0xc000_1000 + 0x1000 * self.kind as u32 + offset
+        self.place(offset).0
     }
 
     pub fn set(&self, offset: u32, value: u32) -> Order {
-        Access::Write.at(self.register(offset), value)
+        let (address, access) = self.place(offset);
+        access.at(address, value)
     }
 
     fn get(&self, offset: u32) -> u32 {
-        self.puppet
-            .run(&[Access::Read.at(self.register(offset), 0)])
+        self.puppet.run(&[match self.place(offset) {
+            (address, Access::WriteByte) => Access::ReadByte.at(address, 0),
+            (address, _) => Access::Read.at(address, 0),
+        }])
     }
 
     /// Of the descriptors, the available ring and the used ring.
@@ -231,10 +304,17 @@ impl<'a> Driver<'a> {
         let queue = self.requests();
         self.puppet.store(SCRATCH, &[0; 128]);
         match self.kind {
-            Kind::Block => {
+            Kind::Block | Kind::SecondBlock => {
                 self.block_request(0, 0, Descriptor(SCRATCH + 512, 512, WRITABLE, 0));
             }
             Kind::Entropy => self.describe(queue, &[Descriptor(SCRATCH + 64, 64, WRITABLE, 0)]),
+            Kind::Pmem | Kind::Memory => self.describe(
+                queue,
+                &[
+                    Descriptor(SCRATCH, 24, NEXT, 1),
+                    Descriptor(SCRATCH + 64, 10, WRITABLE, 0),
+                ],
+            ),
             _ => self.describe(queue, &[Descriptor(SCRATCH, 128, 0, 0)]),
         }
         self.offer(queue, [0]);

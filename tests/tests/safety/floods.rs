@@ -5,7 +5,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::process::Command;
 
 use jumpjack_tests::output_of;
-use jumpjack_tests::small::{equipped, on_network, on_stage};
+use jumpjack_tests::small::{fully_equipped, on_network, on_stage};
 use serde_json::json;
 
 use crate::driver::{Driver, KINDS, QUEUE_LENGTH, STATUS};
@@ -55,7 +55,7 @@ fn a_limiter_keeps_a_serial_flood_from_filling_the_disk() {
 fn whatever_a_guest_repeats_the_log_and_the_trace_stop_growing() {
     on_network(|stage| {
         let flags = "--level Trace --boot-timer --trace-file trace";
-        let mut puppet = Puppet::start(stage, |guest| equipped(guest).flags(flags));
+        let mut puppet = Puppet::start(stage, |guest| fully_equipped(guest).flags(flags));
         let mut flood = vec![
             Access::Output.repeated(5000, 0x505, 1),
             Access::Output.repeated(5000, 0xf4, 1),
@@ -92,7 +92,7 @@ fn junk_in_every_register_and_port_does_no_harm() {
             let ports = (0..0x700).filter(is_harmless);
             let ports =
                 ports.flat_map(|port| [Access::Output, Access::Input].map(|it| it.at(port, value)));
-            let pages = (0xc000_0000_u32..0xc000_7000).step_by(0x1000);
+            let pages = (0xc000_0000_u32..0xc000_a000).step_by(0x1000);
             let registers =
                 pages.flat_map(|page| (page..page + 0x140).step_by(2).chain([page + 0xffe]));
             let accesses = [Access::Write, Access::WriteByte, Access::Read];

@@ -4,6 +4,7 @@ mod driver;
 mod floods;
 mod flushes;
 mod full_disk;
+mod hot_plug;
 mod jailer;
 mod kills;
 mod landlock;
@@ -18,6 +19,7 @@ mod seccomp;
 mod secrets;
 mod stalls;
 mod tracee;
+mod vhost_user;
 mod vsock;
 
 use jumpjack_tests::{Answer, Api, Monitor, Stage, tiny_guest};

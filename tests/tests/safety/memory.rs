@@ -20,7 +20,7 @@ impl ProcessMemory {
         let maps = fs::read_to_string(format!("/proc/{}/maps", self.pid)).unwrap();
         let address = |text| u64::from_str_radix(text, 16).unwrap();
         let area = |line| {
-            let (start, end) = str::split_once(line, " rw-p ")?.0.split_once('-')?;
+            let (start, end) = str::split_once(line, " rw-")?.0.split_once('-')?;
             Some(address(start)..address(end))
         };
         maps.lines().filter_map(area).collect()

@@ -4,15 +4,15 @@
 use std::os::unix::fs::FileExt;
 
 use jumpjack_rando::sample::Sample;
-use jumpjack_tests::small::{equipped, halting, on_network};
-use jumpjack_tests::{Guest, Monitor, Stage, eventually};
+use jumpjack_tests::small::{fully_equipped, halting, on_network};
+use jumpjack_tests::{Guest, Monitor, Stage, Transport, eventually};
 
 use crate::memory::ProcessMemory;
 
 /// How many orders there are, until all are done.
 const PENDING: u64 = 0x30_0000;
 const ORDERS: u64 = PENDING + 16;
-const CODE_BYTES: usize = 256;
+const CODE_BYTES: usize = 384;
 
 std::arch::global_asm!(
     ".pushsection .rodata",
@@ -46,6 +46,18 @@ std::arch::global_asm!(
     "5: cmp dword ptr [rsi], {input}",
     "   jne 5f",
     "   in al, dx",
+    "5: cmp dword ptr [rsi], {write_word}",
+    "   jne 5f",
+    "   mov [rdx], ax",
+    "5: cmp dword ptr [rsi], {read_byte}",
+    "   jne 5f",
+    "   movzx eax, byte ptr [rdx]",
+    "5: cmp dword ptr [rsi], {output_dword}",
+    "   jne 5f",
+    "   out dx, eax",
+    "5: cmp dword ptr [rsi], {input_dword}",
+    "   jne 5f",
+    "   in eax, dx",
     "5: dec ecx",
     "   jnz 4b",
     "   add esi, 16",
@@ -63,6 +75,10 @@ std::arch::global_asm!(
     read = const Access::Read as u32,
     output = const Access::Output as u32,
     input = const Access::Input as u32,
+    write_word = const Access::WriteWord as u32,
+    read_byte = const Access::ReadByte as u32,
+    output_dword = const Access::OutputDword as u32,
+    input_dword = const Access::InputDword as u32,
     bytes = const CODE_BYTES,
 );
 
@@ -79,6 +95,10 @@ pub enum Access {
     /// Of a byte to a port.
     Output,
     Input,
+    WriteWord,
+    ReadByte,
+    OutputDword,
+    InputDword,
 }
 
 #[derive(Clone, Copy)]
@@ -96,24 +116,36 @@ impl Access {
 
 pub struct Puppet<'a> {
     pub monitor: Monitor<'a>,
+    pub transport: Transport,
     memory: ProcessMemory,
     ram: u64,
 }
 
 /// Calls `body` with a puppet that has one of each device.
 pub fn with_puppet(body: impl FnOnce(&Stage, &mut Puppet)) {
-    on_network(|stage| body(stage, &mut Puppet::start(stage, equipped)));
+    with_puppet_on(Transport::Mmio, body);
+}
+
+pub fn with_puppet_on(transport: Transport, body: impl FnOnce(&Stage, &mut Puppet)) {
+    on_network(|stage| {
+        body(
+            stage,
+            &mut Puppet::start(stage, |guest| fully_equipped(guest).on(transport)),
+        )
+    });
 }
 
 impl<'a> Puppet<'a> {
     pub fn start(stage: &'a Stage, describe: impl FnOnce(Guest<'a>) -> Guest<'a>) -> Self {
         stage.write("puppet", Sample::with_code(&PUPPET).prepared());
-        let monitor = describe(halting(stage).boot("kernel_image_path", "puppet")).configure();
+        let guest = describe(halting(stage).boot("kernel_image_path", "puppet"));
+        let monitor = guest.configure();
         monitor.keep_metrics();
         monitor.api.action("InstanceStart").done();
         let memory = ProcessMemory::of(monitor.pid());
         Self {
             ram: memory.guest_ram(),
+            transport: guest.transport,
             monitor,
             memory,
         }

@@ -1,15 +1,26 @@
 //! A driver that breaks the rules of a queue, on each device.
 
+use jumpjack_tests::{Transport, for_each_transport};
+
 use crate::driver::*;
-use crate::puppet::{Access, soon, with_puppet};
+use crate::puppet::{Access, soon, with_puppet_on};
 use crate::tracee::Tracee;
+
+for_each_transport!(
+    a_broken_chain_stops_its_device_until_a_reset,
+    a_queue_of_a_bad_shape_stops_its_device_at_the_start,
+    a_live_queue_keeps_its_size_and_its_place,
+    a_block_request_of_a_wrong_length_place_or_direction_fails_and_changes_nothing,
+    a_buffer_too_short_or_of_the_wrong_direction_stops_its_device,
+    a_reset_waits_for_the_request_in_progress;
+    long: resets_that_race_with_full_queues_do_no_harm
+);
 
 const RAM: u64 = 64 << 20;
 const TABLE: u64 = SCRATCH + 0x1000;
 const DATA: Descriptor = Descriptor(SCRATCH + 0x1_0000, 512, 0, 0);
 
-#[test]
-fn a_broken_chain_stops_its_device_until_a_reset() {
+fn a_broken_chain_stops_its_device_until_a_reset(transport: Transport) {
     let link = |next| Descriptor(SCRATCH, 64, NEXT, next);
     let indirect = |address, length| vec![Descriptor(address, length, INDIRECT, 0)];
     let buffer = |address, length| vec![Descriptor(address, length, 0, 0)];
@@ -20,6 +31,9 @@ fn a_broken_chain_stops_its_device_until_a_reset() {
         buffer(RAM, 64),
         buffer(RAM - 8, 64),
         buffer(0xc000_1000, 64),
+        // Memory that is not plugged in, and pmem.
+        buffer(4 << 30, 64),
+        buffer(6 << 30, 64),
         buffer(u64::MAX - 8, 64),
         buffer(SCRATCH, u32::MAX),
         vec![Descriptor(SCRATCH, 64, WRITABLE | NEXT, 1), DATA],
@@ -30,7 +44,7 @@ fn a_broken_chain_stops_its_device_until_a_reset() {
         indirect(TABLE, 16),
         indirect(TABLE + 16, 16),
     ];
-    with_puppet(|_, puppet| {
+    with_puppet_on(transport, |_, puppet| {
         puppet.store(TABLE, &table(&[indirect(TABLE, 16)[0], link(0)]));
         for kind in KINDS {
             let mut driver = Driver::start(puppet, kind);
@@ -52,22 +66,29 @@ fn a_broken_chain_stops_its_device_until_a_reset() {
     });
 }
 
-#[test]
-fn a_queue_of_a_bad_shape_stops_its_device_at_the_start() {
+fn a_queue_of_a_bad_shape_stops_its_device_at_the_start(transport: Transport) {
     let [descriptors, available, used] = RING_ADDRESSES;
     let end = u32::try_from(RAM).unwrap();
     let shapes = [
         (QUEUE_LENGTH, 0),
         (QUEUE_LENGTH, 3),
         (QUEUE_LENGTH, 512),
-        (QUEUE_LENGTH, 0x1_0002),
+        // PCI's register has only 16 bits.
+        (
+            QUEUE_LENGTH,
+            if transport == Transport::Mmio {
+                0x1_0002
+            } else {
+                0x8000
+            },
+        ),
         (descriptors, 0x40_0001),
         (descriptors, end - 16),
         (available, end),
         (used, end - 4),
         (used + 4, u32::MAX),
     ];
-    with_puppet(|_, puppet| {
+    with_puppet_on(transport, |_, puppet| {
         for kind in KINDS {
             let mut driver = Driver::start(puppet, kind);
             for (register, value) in shapes {
@@ -83,9 +104,8 @@ fn a_queue_of_a_bad_shape_stops_its_device_at_the_start() {
     });
 }
 
-#[test]
-fn a_live_queue_keeps_its_size_and_its_place() {
-    with_puppet(|_, puppet| {
+fn a_live_queue_keeps_its_size_and_its_place(transport: Transport) {
+    with_puppet_on(transport, |_, puppet| {
         for kind in KINDS {
             let mut driver = Driver::start(puppet, kind);
             puppet.run(&[driver.set(QUEUE_SELECT, driver.requests().into())]);
@@ -105,8 +125,9 @@ fn a_live_queue_keeps_its_size_and_its_place() {
     });
 }
 
-#[test]
-fn a_block_request_of_a_wrong_length_place_or_direction_fails_and_changes_nothing() {
+fn a_block_request_of_a_wrong_length_place_or_direction_fails_and_changes_nothing(
+    transport: Transport,
+) {
     const READ: u32 = 0;
     const WRITE: u32 = 1;
     let sized = |length, flags| Descriptor(DATA.0, length, flags, 0);
@@ -119,7 +140,7 @@ fn a_block_request_of_a_wrong_length_place_or_direction_fails_and_changes_nothin
         (READ, u64::MAX, sized(512, WRITABLE)),
         (u32::MAX, 0, DATA),
     ];
-    with_puppet(|stage, puppet| {
+    with_puppet_on(transport, |stage, puppet| {
         let mut driver = Driver::start(puppet, Kind::Block);
         puppet.store(DATA.0, &[7; 1024]);
         for (kind, sector, data) in requests {
@@ -137,17 +158,18 @@ fn a_block_request_of_a_wrong_length_place_or_direction_fails_and_changes_nothin
     });
 }
 
-#[test]
-fn a_buffer_too_short_or_of_the_wrong_direction_stops_its_device() {
+fn a_buffer_too_short_or_of_the_wrong_direction_stops_its_device(transport: Transport) {
     let cases = [
         (Kind::Block, Descriptor(SCRATCH, 15, 0, 0)),
         (Kind::Block, DATA),
         (Kind::Vsock, Descriptor(SCRATCH, 43, 0, 0)),
         (Kind::Vsock, Descriptor(SCRATCH, 44, WRITABLE, 0)),
         (Kind::Entropy, DATA),
+        (Kind::Pmem, DATA),
+        (Kind::Memory, DATA),
         (Kind::Balloon, Descriptor(SCRATCH, 4 << 20, 0, 0)),
     ];
-    with_puppet(|_, puppet| {
+    with_puppet_on(transport, |_, puppet| {
         for (kind, buffer) in cases {
             let mut driver = Driver::start(puppet, kind);
             driver.describe(driver.requests(), &[buffer]);
@@ -160,11 +182,10 @@ fn a_buffer_too_short_or_of_the_wrong_direction_stops_its_device() {
 }
 
 /// Once a reset has returned, the driver uses its buffers for other things.
-#[test]
-fn a_reset_waits_for_the_request_in_progress() {
-    with_puppet(|_, puppet| {
+fn a_reset_waits_for_the_request_in_progress(transport: Transport) {
+    with_puppet_on(transport, |_, puppet| {
         let mut driver = Driver::start(puppet, Kind::Block);
-        let mut thread = Tracee::thread(&puppet.monitor, "block");
+        let mut thread = Tracee::thread(&puppet.monitor, "block root");
         puppet.store(DATA.0, b"unread");
         let status = driver.block_request(0, 0, Descriptor(DATA.0, 512, WRITABLE, 0));
         driver.offer(0, [0, 0, 0]);
@@ -187,10 +208,8 @@ fn a_reset_waits_for_the_request_in_progress() {
     });
 }
 
-#[test]
-#[ignore = "scripts/test --long runs it"]
-fn resets_that_race_with_full_queues_do_no_harm() {
-    with_puppet(|_, puppet| {
+fn resets_that_race_with_full_queues_do_no_harm(transport: Transport) {
+    with_puppet_on(transport, |_, puppet| {
         for kind in KINDS {
             let mut driver = Driver::start(puppet, kind);
             for delay in 1..=20 {

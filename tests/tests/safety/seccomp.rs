@@ -2,30 +2,35 @@
 
 use std::collections::HashMap;
 
-use jumpjack_tests::small::{equipped, halting, on_network, on_stage, tiny};
-use jumpjack_tests::{Guest, Monitor, Running, Stage, status_field, tiny_guest};
+use jumpjack_tests::small::{fully_equipped, halting, on_network, on_stage, tiny};
+use jumpjack_tests::{Guest, Monitor, Running, Stage, Transport, status_field, tiny_guest};
 use libc::c_long;
 use serde_json::{Value, json};
 
 use crate::tracee::Tracee;
 
-const THREADS: [&str; 9] = [
+const THREADS: [&str; 13] = [
     "jumpjack-vmm",
     "api",
     "vcpu",
     "console",
-    "block",
+    "block root",
     "net",
     "vsock",
     "entropy",
     "balloon",
+    "block ring",
+    "pmem",
+    "memory_hotplug",
+    "spawner",
 ];
 const KVM_CREATE_VM: u64 = 0xae01;
+const KVM_IOEVENTFD: u64 = 0x4040_ae79;
 const KVM_RUN: u64 = 0xae80;
 const KVM_SET_USER_MEMORY_REGION: u64 = 0x4020_ae46;
 
 /// Our own filters, and not those of whatever runs the tests.
-fn filters_of(thread: u32) -> u32 {
+pub fn filters_of(thread: u32) -> u32 {
     let count = |id| status_field(id, "Seccomp_filters").parse::<u32>().unwrap();
     count(thread) - count(std::process::id())
 }
@@ -39,7 +44,8 @@ fn assert_all_confined(monitor: &Monitor) {
         );
     }
     for (id, name) in threads {
-        assert_eq!(filters_of(id), 1, "{name}");
+        // The first of its two hides clone3.
+        assert_eq!(filters_of(id), 1 + u32::from(name == "spawner"), "{name}");
         assert_eq!(status_field(id, "NoNewPrivs"), "1", "{name}");
     }
 }
@@ -47,7 +53,9 @@ fn assert_all_confined(monitor: &Monitor) {
 #[test]
 fn every_thread_of_a_booted_or_restored_guest_has_a_filter() {
     on_network(|stage| {
-        let parent = equipped(halting(stage).machine("vcpu_count", 4)).launch();
+        let parent = fully_equipped(halting(stage).machine("vcpu_count", 4))
+            .on(Transport::Pci)
+            .launch();
         assert_all_confined(&parent);
         parent.api.pause();
         crate::snapshot(&parent.api, "Full", ".").done();
@@ -60,9 +68,20 @@ fn every_thread_of_a_booted_or_restored_guest_has_a_filter() {
     });
 }
 
-fn assert_fatal(stage: &Stage, thread: &str, call: c_long, arguments: [u64; 4]) {
+fn assert_fatal(
+    stage: &Stage,
+    transport: Transport,
+    thread: &str,
+    call: c_long,
+    arguments: [u64; 4],
+) {
     let _ = std::fs::remove_file(stage.path("vsock"));
-    let monitor = equipped(halting(stage)).launch();
+    let monitor = fully_equipped(halting(stage)).on(transport).launch();
+    assert_ends(monitor, thread, call, arguments);
+}
+
+/// Asserts that `monitor` ends if its thread makes this call.
+pub fn assert_ends(monitor: Monitor, thread: &str, call: c_long, arguments: [u64; 4]) {
     Tracee::thread(&monitor, thread).hijack(call, arguments);
     let outcome = monitor.wait();
     let is_named = outcome.log.contains(&format!("system call {call}"));
@@ -81,14 +100,16 @@ fn no_thread_can_run_a_program_reach_the_network_or_make_code() {
         (libc::SYS_socket, [libc::AF_INET as u64, 1, 0, 0]),
         (libc::SYS_mmap, [0, 4096, executable, anonymous]),
         (libc::SYS_mprotect, [0, 0, executable, 0]),
-        (libc::SYS_clone3, [0; 4]),
+        // As a fork, with flags that contradict each other.
+        (libc::SYS_clone, [libc::CLONE_SIGHAND as u64, 0, 0, 0]),
+        (libc::SYS_io_uring_setup, [0; 4]),
         (libc::SYS_tgkill, [std::process::id().into(), 0, 0, 0]),
         (libc::SYS_ioctl, [u64::MAX, KVM_CREATE_VM, 0, 0]),
     ];
     on_network(|stage| {
         for thread in THREADS {
             for (call, arguments) in calls {
-                assert_fatal(stage, thread, call, arguments);
+                assert_fatal(stage, Transport::Pci, thread, call, arguments);
             }
         }
     });
@@ -98,20 +119,41 @@ fn no_thread_can_run_a_program_reach_the_network_or_make_code() {
 fn a_thread_has_no_right_that_only_another_needs() {
     let ioctl = |request| (libc::SYS_ioctl, [u64::MAX, request, 0, 0]);
     let mut cases = vec![
-        ("block", ioctl(KVM_RUN)),
+        ("block root", ioctl(KVM_RUN)),
+        (
+            "block root",
+            (libc::SYS_io_uring_enter, [u64::MAX, 0, 0, 0]),
+        ),
+        (
+            "block ring",
+            (libc::SYS_io_uring_register, [u64::MAX, 0, 0, 0]),
+        ),
+        // These are for a guest with PCI, or with shared RAM.
+        ("jumpjack-vmm", ioctl(KVM_SET_USER_MEMORY_REGION)),
+        ("jumpjack-vmm", ioctl(libc::TUNSETIFF)),
+        ("vcpu", ioctl(KVM_IOEVENTFD)),
+        (
+            "balloon",
+            (libc::SYS_madvise, [0, 0, libc::MADV_REMOVE as u64, 0]),
+        ),
         ("jumpjack-vmm", ioctl(KVM_RUN)),
         ("vcpu", ioctl(KVM_SET_USER_MEMORY_REGION)),
         ("vcpu", ioctl(libc::TIOCSTI)),
         ("net", (libc::SYS_connect, [u64::MAX, 0, 0, 0])),
     ];
-    cases.extend(
-        THREADS[1..]
-            .iter()
-            .map(|&thread| (thread, (libc::SYS_openat, [0; 4]))),
-    );
+    let (others, spawner) = THREADS.split_at(THREADS.len() - 1);
+    let (open, clone) = ((libc::SYS_openat, [0; 4]), (libc::SYS_clone3, [0; 4]));
+    cases.extend(others[1..].iter().map(|&thread| (thread, open)));
     on_network(|stage| {
         for (thread, (call, arguments)) in cases {
-            assert_fatal(stage, thread, call, arguments);
+            assert_fatal(stage, Transport::Mmio, thread, call, arguments);
+        }
+        for (thread, (call, arguments)) in others
+            .iter()
+            .map(|&it| (it, clone))
+            .chain([(spawner[0], open)])
+        {
+            assert_fatal(stage, Transport::Pci, thread, call, arguments);
         }
     });
 }

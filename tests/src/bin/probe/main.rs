@@ -16,10 +16,12 @@ mod transfer;
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{Shutdown, TcpStream};
+use std::os::unix::fs::FileExt;
 use std::process::Command;
 use std::thread;
 
 use jumpjack_tests::{Answer, SHELL_PORT};
+use rustix::event::{PollFd, PollFlags};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 fn main() -> io::Result<()> {
@@ -31,6 +33,7 @@ fn main() -> io::Result<()> {
         ["call", port] => call(number(port)?),
         ["shell"] => shell(),
         ["http", address] => http(address),
+        ["vmclock", ready] => vmclock(ready),
         ["call-chain"] => call_chain::print(),
         ["send", way] => transfer::send(way),
         ["receive", way] => transfer::receive(way),
@@ -61,6 +64,22 @@ fn bad_pointer() -> io::Result<()> {
         )?;
     }
     Ok(())
+}
+
+/// Prints the disruption marker and the generation counter, makes the file `ready`, and prints them
+/// again once the kernel says that they have changed.
+fn vmclock(ready: &str) -> io::Result<()> {
+    let clock = std::fs::File::open("/dev/vmclock0")?;
+    let print = || {
+        let mut page = [0; 112];
+        clock.read_exact_at(&mut page, 0)?;
+        let [marker, generation] = [2, 13].map(|word| u64::from_le_bytes(page.as_chunks().0[word]));
+        writeln!(io::stdout(), "{marker} {generation}")
+    };
+    print()?;
+    std::fs::write(ready, "")?;
+    rustix::event::poll(&mut [PollFd::new(&clock, PollFlags::IN)], None)?;
+    print()
 }
 
 fn listen(port: u32) -> io::Result<Socket> {

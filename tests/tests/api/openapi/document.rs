@@ -3,11 +3,12 @@
 use std::sync::LazyLock;
 
 use jumpjack_rando::sample::Sample;
-use jumpjack_tests::{Answer, Api, Monitor, Stage, checkout};
+use jumpjack_tests::small::fully_equipped;
+use jumpjack_tests::{Answer, Api, Monitor, Stage, VhostBackEnd, checkout};
 use serde_json::{Value, json};
 
 use crate::tiny_guest::{START_DRIVER, order};
-use crate::{ask, equipped, snapshots, tiny};
+use crate::{ask, snapshots, tiny};
 
 pub static DOCUMENT: LazyLock<Value> = LazyLock::new(|| {
     let text = std::fs::read(checkout().join("docs/openapi.json")).unwrap();
@@ -157,7 +158,8 @@ impl Phase {
             "after-boot" => &Self::ALL[2..],
             "paused" => &Self::ALL[3..],
             "any" => &Self::ALL,
-            "never" => &[],
+            // These monitors have no PCI.
+            "hot-plug" => &[],
             _ => panic!("{name} is not a phase"),
         }
     }
@@ -170,7 +172,9 @@ impl Phase {
         }
         let mut monitor = match self {
             Self::Unconfigured => return Monitor::start(stage, &[]),
-            _ => equipped(tiny(stage)).with("mmds", json!({})).configure(),
+            _ => fully_equipped(tiny(stage))
+                .with("mmds", json!({}))
+                .configure(),
         };
         if self != Self::Configured {
             monitor.api.action("InstanceStart").done();
@@ -189,6 +193,8 @@ pub fn on_example_stage(work: impl FnOnce(&Stage)) {
         stage.write("vmlinux", Sample::new().elf());
         stage.write("vmlinux.relocs", Sample::new().table());
         stage.write("initrd", "an initrd");
+        stage.blank_disk("served", 1);
+        let _back_end = VhostBackEnd::start(&stage.path("served"), true);
         snapshots::take(&Phase::Running.monitor(stage).api, "first");
         work(stage);
     });

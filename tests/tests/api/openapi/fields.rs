@@ -130,8 +130,7 @@ fn the_server_has_the_documented_choices_and_no_others() {
             let documented = names(&place.schema["enum"]);
             let fault = choose("made_up").fault();
             if fault.contains("unknown variant") {
-                let known = &documented | &names(&place.schema["x-unsupported-values"]);
-                assert_eq!(expected_names(&fault), known, "{place}");
+                assert_eq!(expected_names(&fault), documented, "{place}");
             } else {
                 documented.into_iter().for_each(|name| choose(name).done());
             }
@@ -208,7 +207,7 @@ fn the_deprecation_header_comes_with_a_deprecated_field_and_only_then() {
 fn the_documented_defaults_are_those_that_the_server_reports() {
     on_example_stage(|stage| {
         let config = Phase::Configured.monitor(stage).api.get("/vm/config").ok();
-        let given = crate::equipped(crate::tiny(stage)).config;
+        let given = jumpjack_tests::small::fully_equipped(crate::tiny(stage)).config;
         let mut checked = Vec::new();
         for (key, schema) in members(&DOCUMENT["components"]["schemas"]["Config"]["properties"]) {
             let first = |part: &Value| part[key].get(0).unwrap_or(&part[key]).clone();
@@ -223,6 +222,6 @@ fn the_documented_defaults_are_those_that_the_server_reports() {
                 }
             }
         }
-        assert_eq!(checked.len(), 9, "{checked:?}");
+        assert_eq!(checked.len(), 12, "{checked:?}");
     });
 }

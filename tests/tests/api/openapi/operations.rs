@@ -27,8 +27,11 @@ fn every_example_is_taken_in_its_phases_and_refused_in_the_others() {
                     operation.request, example.body
                 );
                 assert_eq!(answer.status < 300, allowed.contains(&phase), "{message}");
-                if allowed.is_empty() {
-                    assert_fault(&answer, "not supported");
+                if allowed.is_empty()
+                    && Phase::named("after-boot").contains(&phase)
+                    && !operation.request.ends_with("root")
+                {
+                    assert_fault(&answer, "--enable-pci");
                 }
             }
         }
@@ -88,8 +91,12 @@ fn paths_in_the_router() -> BTreeSet<String> {
 #[test]
 fn the_server_has_the_documented_routes_and_no_others() {
     let documented: BTreeSet<_> = (operations().into_iter())
-        .filter(|operation| operation.node["x-phase"] != "never")
-        .map(|operation| operation.request.replace("eth0", "root"))
+        .map(|operation| {
+            operation
+                .request
+                .replace("eth0", "root")
+                .replace("pmem0", "root")
+        })
         .collect();
     on_stage(|stage| {
         let monitor = halting(stage).launch();
@@ -99,7 +106,7 @@ fn the_server_has_the_documented_routes_and_no_others() {
             })
             .filter(|request| {
                 let answer = ask(&monitor.api, request, &Value::Null).text;
-                !answer.contains("there is no route") && !answer.contains("is not supported")
+                !answer.contains("there is no route")
             })
             .collect();
         assert_eq!(served, documented);
