@@ -15,7 +15,7 @@ use rustix::event::PollFlags;
 use serde_json::Value;
 
 use crate::metrics::{Labels, Reporter, latency_of};
-use crate::request::{Call, Fault, MetadataRequest, Preparation, Query, Request};
+use crate::request::{Call, Command, Fault, MetadataRequest, Preparation, Query, Request};
 use crate::running::Running;
 use crate::setup::Setup;
 use crate::text_file::{MAX_SIZE_KIB, read_json};
@@ -250,7 +250,14 @@ impl Monitor {
         match (request, &mut self.phase) {
             (Request::Anytime(query), _) => return self.view().answer(query),
             (Request::AfterBoot(command), Phase::Running(running)) => {
-                return Ok(running.obey(command)?);
+                // What an unplugged device has counted waits for a report, which needs a file.
+                let is_unheard =
+                    matches!(command, Command::Unplug(..)) && self.reporter.due().is_none();
+                let answer = running.obey(command);
+                if is_unheard {
+                    running.report(&mut Metrics::default());
+                }
+                return Ok(answer?);
             }
             (Request::FlushMetrics, Phase::Running(_)) => self.write_metrics(),
             (Request::AfterBoot(_) | Request::FlushMetrics, Phase::Setup(_)) => {

@@ -158,7 +158,7 @@ fn io_events() -> Value {
 /// Opening a TAP, greeting a server, and mapping a pmem file. It can make neither a thread nor an io_uring.
 fn hot_plugger() -> Rules {
     let mut rules = [
-        any(&["eventfd2", "sendto", "sendmsg", "recvfrom"]),
+        any(&["eventfd2", "sendto", "sendmsg", "recvfrom", "shutdown"]),
         connector(),
     ]
     .concat();

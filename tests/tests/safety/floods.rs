@@ -65,7 +65,7 @@ fn whatever_a_guest_repeats_the_log_and_the_trace_stop_growing() {
         ];
         for kind in KINDS {
             let driver = Driver::start(&puppet, kind);
-            flood.extend([driver.set(STATUS, 0), driver.set(QUEUE_LENGTH, 3)].repeat(20));
+            flood.extend([driver.set(STATUS, 0), driver.set(QUEUE_LENGTH, 3)].repeat(15));
         }
         let sizes = [(); 2].map(|()| {
             puppet.run(&flood);

@@ -4,7 +4,7 @@ use jumpjack_tests::small::{halting, interface, on_network, on_stage};
 use jumpjack_tests::{Monitor, Stage, Transport};
 use serde_json::{Value, json};
 
-use crate::driver::{Driver, KINDS, Kind, select_config};
+use crate::driver::{Descriptor, Driver, KINDS, Kind, SCRATCH, WRITABLE, select_config};
 use crate::puppet::{Access, Puppet, with_puppet_on};
 use crate::seccomp::{assert_ends, filters_of};
 use crate::tracee::Tracee;
@@ -112,6 +112,17 @@ fn a_guest_can_delay_an_unplug_once_and_then_loses_the_device() {
                 .fault()
                 .contains("repeat the request")
         );
+        crate::snapshot(&api, "Full", ".").done();
+        let clone = Monitor::start(stage, &[]);
+        clone
+            .api
+            .put(
+                "/snapshot/load",
+                json!({"snapshot_path": "state", "mem_file_path": "memory"}),
+            )
+            .done();
+        assert!(clone.api.delete("/drives/new").fault().contains("paused"));
+        drop(clone);
         api.resume();
         assert_eq!(read(&puppet, TO_EJECT), 2);
         driver.assert_works();
@@ -123,10 +134,40 @@ fn a_guest_can_delay_an_unplug_once_and_then_loses_the_device() {
         puppet.run(&[notify]);
         assert_eq!(vendor(&puppet), 0xffff);
         assert!(puppet.monitor.metric("/block/read_count") > 0);
-        assert!(puppet.assert_well().contains("still using it"));
+        assert!(puppet.assert_well().contains("unplugged by force"));
 
         api.put("/drives/new", drive("Sync")).done();
         Driver::start_at(&puppet, Kind::Block, 0).assert_works();
+    });
+}
+
+#[test]
+fn an_unplug_flushes_last_and_a_failed_flush_is_not_passed_over_the_first_time() {
+    on_stage(|stage| {
+        let puppet = Puppet::start(stage, |guest| guest.on(Transport::Pci));
+        let api = puppet.monitor.api.clone();
+        api.put("/drives/new", drive("Sync")).done();
+        let mut thread = Tracee::thread(&puppet.monitor, "block new");
+        std::thread::scope(|scope| {
+            let answer = scope.spawn(|| api.delete("/drives/new"));
+            thread.run_to_call(libc::SYS_fdatasync);
+            thread.finish_call(Some(libc::EIO));
+            drop(thread);
+            assert!(answer.join().unwrap().fault().contains("cannot flush"));
+        });
+        // No driver gets it back, so nothing is written after that flush.
+        let mut driver = Driver::start_at(&puppet, Kind::Block, 0);
+        driver.block_request(0, 0, Descriptor(SCRATCH + 512, 512, WRITABLE, 0));
+        driver.offer(0, [0]);
+        api.pause();
+        assert!(
+            crate::snapshot(&api, "Full", ".")
+                .fault()
+                .contains("repeat its DELETE")
+        );
+        api.delete("/drives/new").done();
+        assert_eq!(driver.answered(0), 0);
+        crate::snapshot(&api, "Full", ".").done();
     });
 }
 

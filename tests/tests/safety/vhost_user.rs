@@ -1,13 +1,18 @@
 //! What a vhost-user back end is shown, and what becomes of a monitor whose back end fails.
 
 use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::os::unix::net::UnixListener;
 
 use jumpjack_tests::small::{halting, on_stage};
-use jumpjack_tests::{Monitor, Stage, Transport, VhostBackEnd, for_each_transport, names_in};
+use jumpjack_tests::{
+    Monitor, Stage, Transport, VhostBackEnd, for_each_transport, names_in, with_emulated_host,
+};
 use serde_json::json;
 
-use crate::driver::{Descriptor, Driver, Kind, NEXT, QUEUE_SELECT, RING_ADDRESSES, SCRATCH};
+use crate::driver::{
+    Descriptor, Driver, Kind, NEXT, QUEUE_SELECT, RING_ADDRESSES, SCRATCH, WRITABLE,
+};
 use crate::puppet::{Puppet, soon};
 use crate::seccomp::assert_ends;
 
@@ -62,7 +67,10 @@ fn ram_is_shared_only_for_a_back_end_which_cannot_cut_it_short() {
         shared.api.delete("/drives/v").done();
         shared.api.put("/drives/v", back_end.drive("v")).done();
         shared.api.pause();
+        let allocated = || shared_ram(&shared).unwrap().metadata().unwrap().blocks() >> 11;
+        let before = allocated();
         crate::snapshot(&shared.api, "Full", ".").done();
+        assert!(allocated() <= before + 1, "a snapshot has filled the holes");
         assert_ends(shared, "vhost", libc::SYS_connect, [u64::MAX, 0, 0, 0]);
 
         let _server = UnixListener::bind(stage.path("pages")).unwrap();
@@ -119,4 +127,38 @@ fn a_hostile_driver_costs_only_its_own_drive(transport: Transport) {
                 .contains("back end has failed")
         );
     });
+}
+
+#[test]
+#[ignore = "scripts/test --long runs it"]
+fn a_snapshot_has_the_huge_pages_that_only_the_back_end_has_touched() {
+    const UNTOUCHED: u64 = 40 << 20;
+    with_emulated_host(
+        |_| {},
+        |_| {
+            fs::write("/proc/sys/vm/nr_hugepages", "40").unwrap();
+            Stage::here(|stage| {
+                jumpjack_tests::small::furnish(stage);
+                stage.write("served", [7; 512]);
+                let back_end = VhostBackEnd::start(&stage.path("served"), false);
+                let puppet = Puppet::start(stage, |guest| {
+                    guest
+                        .machine("huge_pages", "2M")
+                        .adding("drives", back_end.drive("v"))
+                });
+                let mut driver = Driver::start(&puppet, Kind::Block);
+                driver.block_request(0, 0, Descriptor(UNTOUCHED, 512, WRITABLE, 0));
+                driver.offer(0, [0]);
+                driver.await_answers(0);
+                puppet.monitor.api.pause();
+                crate::snapshot(&puppet.monitor.api, "Full", ".").done();
+                let mut saved = [0; 512];
+                File::open(stage.path("memory"))
+                    .unwrap()
+                    .read_exact_at(&mut saved, UNTOUCHED)
+                    .unwrap();
+                assert_eq!(saved, [7; 512]);
+            });
+        },
+    );
 }

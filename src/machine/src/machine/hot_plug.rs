@@ -87,8 +87,8 @@ impl Machine {
         Ok(())
     }
 
-    /// Removes a device. A guest that is using it is asked to let go. If it does not, the first call
-    /// fails, and the second takes the device anyway.
+    /// Removes a device, after a guest that is using it has let go and its writes are flushed. If
+    /// either cannot be had, the first call fails, and the next goes on without.
     pub fn unplug(&mut self, kind: Pluggable, name: &str) -> Result<()> {
         let (parts, pci) = (self.threads.parts.clone(), self.hot_plug()?.1);
         let transport = match kind {
@@ -100,11 +100,30 @@ impl Machine {
             transport.device(),
             transport.pci_slot().expect("all are on the bus"),
         );
-        parts.ask_back(&pci, slot, device)?;
-        match flush(device) {
-            Err(error) if error.kind() == ErrorKind::TimedOut => return Err(error),
-            Err(error) => log::error!("{} may have lost writes: {error}", device.id()),
-            Ok(()) => {}
+        // A thread that was too slow at the last call may have ended since, and would flush no more.
+        if !device.is_unplugged() {
+            let may_force = self.refused_unplugs.contains(&device.id());
+            let mut settle = |result: Result<()>| match result {
+                Err(error) if error.kind() == ErrorKind::TimedOut => Err(error),
+                Err(error) if may_force => {
+                    log::warn!("{} is unplugged by force: {error}", device.id());
+                    Ok(())
+                }
+                Err(error) => {
+                    self.refused_unplugs.push(device.id());
+                    Err(error.help(
+                        "repeat the request to remove it all the same, which may lose writes",
+                    ))
+                }
+                Ok(()) => Ok(()),
+            };
+            settle(parts.ask_back(&pci, slot, device))?;
+            device.revoke()?;
+            device.disconnect(&parts.vm)?;
+            settle(match device.group() {
+                vhost::GROUP => vhost::release(device),
+                _ => flush(device),
+            })?;
         }
         device.unplug();
         if !self.threads.join_device(&device.id()) {
@@ -114,7 +133,7 @@ impl Machine {
             .with_kind(ErrorKind::TimedOut)
             .help("check the disk or the server, and try again"));
         }
-        device.disconnect(&parts.vm)?;
+        self.refused_unplugs.retain(|id| *id != device.id());
         pci.remove(slot);
         parts.legacy.raise(Event::PciSlots);
         device.report(self.unreported.get_or_insert_default());
@@ -134,10 +153,10 @@ impl Machine {
 impl Parts {
     fn ask_back(&self, pci: &PciBus, slot: PciSlot, device: &VirtioDevice) -> Result<()> {
         let is_ejected = || pci.hot_plug().is_ejected(slot) || self.ending.is_stopping();
-        if is_ejected() || !device.has_driver()? {
+        if is_ejected() || !device.has_driver()? || device.is_revoked()? {
             return Ok(());
         }
-        let was_asked = pci.hot_plug().ask_back(slot);
+        pci.hot_plug().ask_back(slot);
         self.legacy.raise(Event::PciSlots);
         let patience = if self.gate.is_closed() {
             Duration::ZERO
@@ -147,20 +166,11 @@ impl Parts {
         if poll_until(patience, || is_ejected().then_some(())).is_some() || !device.has_driver()? {
             return Ok(());
         }
-        if was_asked {
-            log::warn!(
-                "{} is taken from a guest that is still using it",
-                device.id()
-            );
-            return Ok(());
-        }
         let cause = match patience.as_secs() {
             0 => "the guest is using it, and cannot let go while it is paused".into(),
             seconds => format!("the guest is using it, and has not let go within {seconds} s"),
         };
-        Err(Error::new(cause).with_kind(ErrorKind::Busy).help(
-            "have the guest remove it, or repeat the request to take it by force, which loses what the guest has not written yet",
-        ))
+        Err(Error::new(cause).with_kind(ErrorKind::Busy))
     }
 }
 

@@ -44,6 +44,8 @@ pub struct Machine {
     vsock: Option<Vsock>,
     /// The last counts of the devices that have been unplugged.
     unreported: Option<Metrics>,
+    /// The devices that the next request to unplug takes by force.
+    refused_unplugs: Vec<String>,
 }
 
 /// What the machine's threads share.

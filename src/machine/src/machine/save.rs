@@ -32,7 +32,13 @@ impl Machine {
         let destination = Destination::open(state_path, memory_path, drives, mapped)?;
         // The snapshot counts on the drives, so what is durable must be so before it is.
         let transports = parts.transports();
-        transports.iter().try_for_each(|it| flush(it.device()))?;
+        for device in transports.iter().map(|it| it.device()) {
+            if device.is_revoked()? {
+                return Err(Error::new(format!("{} is half unplugged", device.id()))
+                    .help("repeat its DELETE first"));
+            }
+            flush(device)?;
+        }
         let vcpus = (parts.vcpus.iter()).map(|vcpu| cpu::save_vcpu(&parts.kvm, &lock(vcpu)));
         let virtio = transports.iter().map(|transport| Attached {
             id: transport.device().id(),

@@ -120,6 +120,7 @@ impl Machine {
             drive_locks,
             vsock: config.vsock.clone(),
             unreported: None,
+            refused_unplugs: Vec::new(),
         })
     }
 
@@ -172,6 +173,7 @@ impl Machine {
             drive_locks: DriveLocks::take_free(config),
             vsock: config.vsock.clone(),
             unreported: None,
+            refused_unplugs: Vec::new(),
         })
     }
 }

@@ -65,8 +65,10 @@ impl Memory {
 
     fn add_touched_pages(&self, pages: &PageSet) {
         self.add_resident_pages(pages);
-        // A page in swap is not resident, and would be lost.
-        if rustix::system::sysinfo().totalswap > 0 {
+        // A page in swap is not resident, and would be lost. So would a reserved huge page that only
+        // a back end has touched, since for those Linux looks at this process's own page tables.
+        let is_huge = self.regions[0].page_size > to_usize(PAGE);
+        if rustix::system::sysinfo().totalswap > 0 || is_huge && self.shared.is_some() {
             pages.insert(0..self.size());
         }
     }

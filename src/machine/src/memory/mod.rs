@@ -16,6 +16,7 @@ mod windows;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::sync::Mutex;
 
 pub(crate) use fresh::FreshMemory;
@@ -128,7 +129,17 @@ impl Memory {
     }
 
     /// Copies memory from `offset` on, in the order of a memory file.
-    pub fn copy_out(&self, mut offset: usize, mut bytes: &mut [u8]) {
+    pub fn copy_out(&self, offset: usize, bytes: &mut [u8]) {
+        match &self.shared {
+            // Reading a hole through a shared mapping would fill it.
+            Some(file) => (file.read_exact_at(bytes, offset as u64))
+                .expect("the file is in memory, and sealed"),
+            None => self.copy_mapped(offset, bytes),
+        }
+    }
+
+    /// As [`Memory::copy_out`], with no system call.
+    pub fn copy_mapped(&self, mut offset: usize, mut bytes: &mut [u8]) {
         while !bytes.is_empty() {
             let length = self.ram.read(bytes, self.address_of_offset(offset));
             let length = length.expect("the offset is in RAM");

@@ -49,13 +49,10 @@ impl HotPlug {
         self.inserted |= slot.bit();
     }
 
-    /// Returns whether it was asked for before.
-    pub fn ask_back(&mut self, slot: PciSlot) -> bool {
-        let was_wanted = self.wanted & slot.bit() != 0;
+    pub fn ask_back(&mut self, slot: PciSlot) {
         self.inserted &= !slot.bit();
         self.to_eject |= slot.bit();
         self.wanted |= slot.bit();
-        was_wanted
     }
 
     pub fn is_ejected(&self, slot: PciSlot) -> bool {

@@ -39,7 +39,7 @@ impl BootNeeds {
             }
             let end = (run.end + PANIC.len() + LONGEST_CAUSE).min(memory.size());
             bytes.resize(end - run.start, 0);
-            memory.copy_out(run.start, &mut bytes);
+            memory.copy_mapped(run.start, &mut bytes);
             let mut rests = bytes.split(|&byte| byte == PANIC[0]).skip(1);
             rests.find_map(|rest| self.explain(rest.strip_prefix(&PANIC[1..])?))
         })

@@ -26,11 +26,11 @@ pub(crate) fn open_image(path: &Path, read_only: bool, field: &str) -> Result<Fi
         .write(!read_only)
         .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
         .open(path);
-    file.or_else(|error| match error.kind() {
+    file.map_err(|error| match error.kind() {
         io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem if !read_only => {
-            Err(Error::from(error).help(format!("make it writable, or set {field}")))
+            Error::from(error).help(format!("make it writable, or set {field}"))
         }
-        _ => Err(error.into()),
+        _ => error.into(),
     })
 }
 

@@ -20,6 +20,7 @@ use super::device::MAX_IN_FLIGHT;
 use super::storage::{Completion, Engine, Operation, Tag};
 use crate::lock;
 
+const REGISTER_ENABLE_RINGS: u8 = 12;
 /// How soon a submission is tried again if the kernel had no memory for it.
 const BACK_OFF: Duration = Duration::from_millis(1);
 
@@ -39,7 +40,10 @@ impl IoRing {
         let create = || {
             let entries = MAX_IN_FLIGHT.try_into().expect("it is small");
             let ring: IoUring = IoUring::builder().setup_r_disabled().build(entries)?;
-            let mut allowed = [Readv::CODE, Writev::CODE, Fsync::CODE].map(Restriction::sqe_op);
+            let mut allowed =
+                Vec::from([Readv::CODE, Writev::CODE, Fsync::CODE].map(Restriction::sqe_op));
+            // Linux 7 restricts registrations only if some kind is named, and this one fails from now on.
+            allowed.push(Restriction::register_op(REGISTER_ENABLE_RINGS));
             ring.submitter().register_restrictions(&mut allowed)?;
             ring.submitter().register_enable_rings().map(|()| ring)
         };

@@ -50,6 +50,8 @@ pub(crate) struct VirtioDevice {
 
 struct Locked {
     status: u32,
+    /// Set once the host has begun to unplug it. No reset undoes that.
+    is_revoked: bool,
     driver_features: u64,
     config_generation: u32,
     queues: Vec<Queue>,
@@ -67,6 +69,7 @@ impl Locked {
 
     fn is_live(&self) -> bool {
         self.has_status(VIRTIO_CONFIG_S_DRIVER_OK)
+            && !self.is_revoked
             && !self.has_status(VIRTIO_CONFIG_S_NEEDS_RESET | VIRTIO_CONFIG_S_FAILED)
     }
 
@@ -94,6 +97,7 @@ impl VirtioDevice {
         let is_kicked_in_line = device.is_kicked_in_line();
         let locked = Mutex::new(Locked {
             status: 0,
+            is_revoked: false,
             driver_features: 0,
             config_generation: 0,
             queues: (0..description.queues).map(|_| new_queue()).collect(),
@@ -144,13 +148,26 @@ impl VirtioDevice {
         self.notify();
     }
 
+    /// Takes it from its driver for good. Requests in flight are completed, and no others are taken.
+    pub fn revoke(&self) -> Result<()> {
+        let mut locked = self.lock_or_give_up()?;
+        locked.is_revoked = true;
+        locked.device.reset();
+        self.notify();
+        Ok(())
+    }
+
+    pub fn is_revoked(&self) -> Result<bool> {
+        Ok(self.lock_or_give_up()?.is_revoked)
+    }
+
     /// Has its thread finish, as at the guest's end.
     pub fn unplug(&self) {
         self.is_unplugged.store(true, Relaxed);
         self.notify();
     }
 
-    pub(super) fn is_unplugged(&self) -> bool {
+    pub fn is_unplugged(&self) -> bool {
         self.is_unplugged.load(Relaxed)
     }
 

@@ -156,8 +156,9 @@ impl Device for PmemDevice {
     }
 
     fn disconnect(&mut self, vm: &VmFd, memory: &Memory) -> Result<()> {
-        self.place
-            .map_or(Ok(()), |(start, _)| memory.close_window(vm, start))
+        (self.place).map_or(Ok(()), |(start, _)| memory.close_window(vm, start))?;
+        self.place = None;
+        Ok(())
     }
 
     fn config(&self) -> Vec<u8> {

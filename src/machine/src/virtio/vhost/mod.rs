@@ -154,6 +154,23 @@ pub(crate) fn check(drive: &VirtioDevice) -> Result<()> {
         .map_or(Ok(()), Err)
 }
 
+/// For a drive that is revoked: waits until the back end has answered its last request, or else
+/// hangs up on it.
+pub(crate) fn release(drive: &VirtioDevice) -> Result<()> {
+    let is_lent = |it: &mut VhostDrive| it.is_resetting();
+    if poll_until(PATIENCE, || {
+        (drive.control(is_lent) != Ok(true)).then_some(())
+    })
+    .is_none()
+    {
+        drive.control(|it: &mut VhostDrive| it.back_end.connection.hang_up())?;
+        return Err(Error::new(
+            "its back end has not answered every request, and may still be writing",
+        ));
+    }
+    check(drive)
+}
+
 /// Reads the back end's configuration space again, and tells the guest if that has changed.
 pub(crate) fn refresh(drive: &VirtioDevice) -> Result<()> {
     drive.control(|it: &mut VhostDrive| it.wants_config = true)?;
@@ -246,7 +263,8 @@ impl Device for VhostDrive {
         let schema::Device::Vhost(config) = saved else {
             return None;
         };
-        self.has_new_config = *config != self.config;
+        // It may have changed since the snapshot, or before it and unknown to the guest.
+        self.has_new_config = true;
         (config.len() == CONFIG_SIZE).then_some(())
     }
 }

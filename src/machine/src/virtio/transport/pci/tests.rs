@@ -109,7 +109,7 @@ fn a_guest_can_eject_only_what_the_host_wants_back_and_then_cannot_find_it() {
     let eject_all = || bus.buses.ports.write(0x618, &[0xff; 4]);
     eject_all();
     assert!(!bus.pci.hot_plug().is_ejected(slot) && bus.config(1, 0) != !0);
-    assert!(!bus.pci.hot_plug().ask_back(slot));
+    bus.pci.hot_plug().ask_back(slot);
     eject_all();
     assert!(bus.pci.hot_plug().is_ejected(slot) && bus.config(1, 0) == !0);
     assert_ne!(bus.config(0, 0), !0);
