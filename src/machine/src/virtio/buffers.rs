@@ -1,10 +1,10 @@
 //! Pieces of guest memory, used as one stream of bytes.
 
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
+use smallvec::SmallVec;
 use vm_memory::{GuestAddress, GuestMemoryBackend, VolatileSlice};
 
 use crate::memory::Memory;
@@ -17,7 +17,10 @@ pub(super) const MAX_PIECES: usize = 1024;
 /// The guest can change these bytes at any time, so they are only ever copied, never borrowed.
 #[derive(Debug, Default)]
 pub(crate) struct Buffers<'a> {
-    pieces: VecDeque<VolatileSlice<'a>>,
+    /// Most requests have so few, and then allocate nothing.
+    pieces: SmallVec<[VolatileSlice<'a>; 2]>,
+    /// How many of them are used up.
+    used: usize,
     length: usize,
 }
 
@@ -36,14 +39,28 @@ impl<'a> Buffers<'a> {
         buffers
     }
 
+    fn rest(&self) -> &[VolatileSlice<'a>] {
+        &self.pieces[self.used..]
+    }
+
+    /// Splits off the first piece, or its first `most` bytes.
+    fn next_piece(&mut self, most: usize) -> Option<VolatileSlice<'a>> {
+        let piece = self.pieces.get_mut(self.used)?;
+        let (taken, rest) = piece.split_at(piece.len().min(most)).ok()?;
+        *piece = rest;
+        self.used += usize::from(rest.is_empty());
+        self.length -= taken.len();
+        Some(taken)
+    }
+
     pub(super) fn push(&mut self, piece: VolatileSlice<'a>) {
         self.length += piece.len();
-        self.pieces.push_back(piece);
+        self.pieces.push(piece);
     }
 
     /// Adds the same memory as `other`, which keeps it too.
-    pub(super) fn extend(&mut self, other: &Buffers<'a>) {
-        other.pieces.iter().for_each(|&piece| self.push(piece));
+    pub(super) fn extend<'b: 'a>(&mut self, other: &Buffers<'b>) {
+        other.rest().iter().for_each(|&piece| self.push(piece));
     }
 
     /// The guest's address and the length of each piece.
@@ -54,7 +71,7 @@ impl<'a> Buffers<'a> {
                 piece.len(),
             ))
         };
-        self.pieces.iter().filter_map(range)
+        self.rest().iter().filter_map(range)
     }
 
     /// The same bytes, for a request that outlasts its turn.
@@ -67,11 +84,9 @@ impl<'a> Buffers<'a> {
 
     /// Drops the first `length` bytes, or all if there are not so many.
     pub(super) fn skip(&mut self, mut length: usize) {
-        self.length = self.length.saturating_sub(length);
-        while let Some(piece) = self.pieces.pop_front() {
-            if let Some(rest) = piece.offset(length).ok().filter(|rest| !rest.is_empty()) {
-                return self.pieces.push_front(rest);
-            }
+        while length > 0
+            && let Some(piece) = self.next_piece(length)
+        {
             length -= piece.len();
         }
     }
@@ -89,16 +104,9 @@ impl<'a> Buffers<'a> {
     /// Splits off the first `length` bytes, if there are so many.
     pub fn take(&mut self, length: usize) -> Option<Self> {
         let mut front = Self::default();
-        self.length = self.length.checked_sub(length)?;
+        self.length.checked_sub(length)?;
         while front.length < length {
-            let piece = self.pieces.pop_front()?;
-            let (taken, rest) = piece
-                .split_at(piece.len().min(length - front.length))
-                .ok()?;
-            if !rest.is_empty() {
-                self.pieces.push_front(rest);
-            }
-            front.push(taken);
+            front.push(self.next_piece(length - front.length)?);
         }
         Some(front)
     }
@@ -113,7 +121,7 @@ impl<'a> Buffers<'a> {
     /// A copy of the first bytes, which are not used up. Those past the end are 0.
     pub(super) fn peek<const N: usize>(&self) -> [u8; N] {
         let (mut bytes, mut done) = ([0; N], 0);
-        for piece in &self.pieces {
+        for piece in self.rest() {
             done += piece.copy_to(&mut bytes[done..]);
             if done == N {
                 break;
@@ -135,7 +143,7 @@ impl<'a> Buffers<'a> {
     ) -> Option<()> {
         self.length.checked_sub(length)?;
         let mut done = 0;
-        for piece in &self.pieces {
+        for piece in self.rest() {
             if done >= length {
                 break;
             }
@@ -157,12 +165,12 @@ impl<'a> Buffers<'a> {
     }
 
     /// For the kernel. They are valid for as long as the guest's memory is mapped.
-    pub(super) fn vectors(&self) -> Vec<libc::iovec> {
+    pub(super) fn vectors(&self) -> SmallVec<[libc::iovec; 4]> {
         let describe = |piece: &VolatileSlice| libc::iovec {
             iov_base: piece.ptr_guard_mut().as_ptr().cast(),
             iov_len: piece.len(),
         };
-        self.pieces.iter().take(MAX_PIECES).map(describe).collect()
+        self.rest().iter().take(MAX_PIECES).map(describe).collect()
     }
 
     fn transfer(

@@ -135,9 +135,11 @@ impl UringEngine {
         }
         let (file, vectors, at) = (
             Fd(self.file.as_raw_fd()),
-            rest.vectors(),
+            // On the heap, so that they stay where the kernel is told.
+            rest.vectors().into_vec(),
             offset + done as u64,
         );
+        drop(rest);
         let count = vectors.len().try_into().expect("there are few");
         self.push(
             tag,

@@ -18,27 +18,32 @@ pub(super) struct Held {
 }
 
 impl Held {
-    /// Ends the turn of `rings`. Returns the queues to signal now.
-    pub fn end_turn(&mut self, rings: &[Ring]) -> u32 {
-        let (mut is_due, mut was_busy) = (false, false);
+    /// Ends the turn of `rings`. Returns the queues to signal now. If they share an interrupt, one
+    /// that is due takes the held ones along for nothing.
+    pub fn end_turn(&mut self, rings: &[Ring], share_an_interrupt: bool) -> u32 {
+        let (mut due, mut was_busy) = (0, false);
         for (ring, bit) in rings.iter().zip((0..).map(|number| 1 << number)) {
             self.queues |= if ring.end_turn() { bit } else { 0 };
             if self.queues & bit != 0 && ring.answers() > 0 {
-                self.answers += ring.answers();
-                is_due |= !ring.can_wait || self.answers > ring.size() / MOST_OF_A_QUEUE;
-                was_busy = true;
+                self.answers += if ring.can_wait { ring.answers() } else { 0 };
+                match ring.can_wait && self.answers <= ring.size() / MOST_OF_A_QUEUE {
+                    true => was_busy = true,
+                    false => due |= bit,
+                }
             }
         }
-        if self.queues == 0 {
-            return 0;
-        }
-        if was_busy && !is_due {
-            self.until = Some(Instant::now() + PATIENCE);
-        }
-        if is_due || self.until.is_none_or(|until| until <= Instant::now()) {
+        if due == self.queues || due != 0 && share_an_interrupt {
             return std::mem::take(self).queues;
         }
-        0
+        let now = Instant::now();
+        if was_busy {
+            self.until = Some(now + PATIENCE);
+        }
+        if self.until.is_none_or(|until| until <= now) {
+            return std::mem::take(self).queues;
+        }
+        self.queues &= !due;
+        due
     }
 
     /// For a snapshot, which does not say whether an interrupt was held.

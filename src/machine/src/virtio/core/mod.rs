@@ -259,7 +259,7 @@ impl VirtioDevice {
         let live = queues.iter_mut().filter(|_| is_live);
         let mut rings: Vec<_> = live.map(|queue| Ring::new(queue, &self.memory)).collect();
         let result = device.process(&mut rings, features);
-        let to_signal = held.end_turn(&rings);
+        let to_signal = held.end_turn(&rings, self.interrupt.is_shared());
         if to_signal != 0 {
             self.signal_queues(to_signal);
         }

@@ -14,7 +14,7 @@ use std::time::Instant;
 use connection::PATIENCE;
 pub(crate) use host::Endpoint;
 use jumpjack_error::Result;
-use packet::{DATA, Header};
+use packet::{CREDIT_UPDATE, DATA, Header};
 use restoration::Restoration;
 use rustix::event::PollFlags;
 use switch::Switch;
@@ -77,7 +77,8 @@ impl VsockDevice {
                 .from_driver
                 .take(header.length as usize)
                 .ok_or(Violation("a packet is shorter than it says"))?;
-            ring.can_wait &= header.operation == DATA && payload.len() <= SHORT_MESSAGE;
+            ring.can_wait &=
+                matches!(header.operation, DATA | CREDIT_UPDATE) && payload.len() <= SHORT_MESSAGE;
             self.switch.counters.tx_packets_count.bump();
             self.switch.counters.tx_bytes_count.add(payload.len());
             // A guest may not speak in another's name.

@@ -51,6 +51,10 @@ impl Interrupt for MmioInterrupt {
         self.raise(VIRTIO_MMIO_INT_VRING);
     }
 
+    fn is_shared(&self) -> bool {
+        true
+    }
+
     fn signal_config(&self) {
         self.raise(VIRTIO_MMIO_INT_CONFIG);
     }

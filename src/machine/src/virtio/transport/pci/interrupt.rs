@@ -67,6 +67,10 @@ impl Interrupt for PciInterrupt {
         }
     }
 
+    fn is_shared(&self) -> bool {
+        false
+    }
+
     fn signal_config(&self) {
         let State {
             msix,
