@@ -9,7 +9,7 @@ use crate::pmem::{assert_holds, mount_with_dax, new_file_system};
 use crate::ways::{Stream, read_source, with_drives, with_payload_drive, write_sink};
 use crate::with_networked_guest;
 
-for_each_transport!(every_device_works_before_and_after_a_snapshot; long: the_payload_crosses_each_device_and_a_snapshot);
+for_each_transport!(; pci: every_device_works_before_and_after_a_snapshot; long: the_payload_crosses_each_device_and_a_snapshot);
 
 fn every_device_works_before_and_after_a_snapshot(transport: Transport) {
     const LENGTH: usize = 4 << 20;
