@@ -13,7 +13,7 @@ impl Setting {
     }
 }
 
-fn name_of(kind: Pluggable, id: &str) -> String {
+pub(crate) fn name_of(kind: Pluggable, id: &str) -> String {
     let kind = match kind {
         Pluggable::Drive => "drive",
         Pluggable::Interface => "network interface",

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use jumpjack_error::{Error, Result};
 use jumpjack_machine::{Machine, Metrics};
 use jumpjack_mmds::Service;
-use jumpjack_telemetry::Counter;
 use serde_json::{Value, json};
 
 use crate::bodies::{DrivePatch, InterfacePatch, LimiterBody, RandomizationBody};
@@ -21,8 +20,8 @@ pub(crate) struct Running {
     mmds: Option<Arc<Service>>,
     is_clone: bool,
     has_snapshot: bool,
-    /// By drive. A file that cannot be opened never reaches the device, which counts all else.
-    failed_updates: BTreeMap<String, Counter>,
+    /// By drive, since the last report. A file that cannot be opened never reaches the device, which counts all else.
+    failed_updates: BTreeMap<String, u64>,
 }
 
 impl Running {
@@ -48,8 +47,8 @@ impl Running {
 
     pub fn report(&mut self, metrics: &mut Metrics) {
         self.machine.report(metrics);
-        for (id, count) in &self.failed_updates {
-            metrics.add_failed_updates(id, count.take());
+        for (id, count) in std::mem::take(&mut self.failed_updates) {
+            metrics.add_failed_updates(&id, count);
         }
         if let Some(mmds) = &self.mmds {
             metrics.add("mmds", mmds.take_counts());
@@ -131,12 +130,7 @@ impl Running {
         if let Some(path) = patch.path_on_host {
             (drive.open_replacement(&path))
                 .and_then(|storage| self.machine.replace_drive(&drive.drive_id, storage))
-                .inspect_err(|_| {
-                    self.failed_updates
-                        .entry(patch.drive_id)
-                        .or_default()
-                        .bump()
-                })?;
+                .inspect_err(|_| *self.failed_updates.entry(patch.drive_id).or_default() += 1)?;
             drive.path_on_host = Some(path);
         }
         drive.rate_limiter = LimiterBody::patched(drive.rate_limiter, patch.rate_limiter);

@@ -15,6 +15,7 @@ use serde::Deserialize;
 use crate::MonitorOptions;
 use crate::bodies::*;
 use crate::description::Description;
+use crate::hot_plug::name_of;
 use crate::request::Setting;
 use crate::running::Running;
 
@@ -66,15 +67,15 @@ impl Setup {
                 self.description.machine_config.cpu_template = CpuTemplateName::None;
             }
             Setting::Drive(body) => {
-                let name = format!("drive \"{}\"", body.drive_id);
+                let name = name_of(Pluggable::Drive, &body.drive_id);
                 self.put_drive(body).context(|| name)?;
             }
             Setting::Interface(body) => {
-                let name = format!("network interface \"{}\"", body.iface_id);
+                let name = name_of(Pluggable::Interface, &body.iface_id);
                 self.put_interface(body).context(|| name)?;
             }
             Setting::Pmem(body) => {
-                let name = format!("pmem \"{}\"", body.id);
+                let name = name_of(Pluggable::Pmem, &body.id);
                 self.put_pmem(body).context(|| name)?;
             }
             Setting::MemoryHotplug(body) => {

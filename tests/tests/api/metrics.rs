@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jumpjack_tests::small::fully_equipped;
-use jumpjack_tests::{Monitor, Stage, VhostBackEnd};
+use jumpjack_tests::{Monitor, Stage, Transport, VhostBackEnd};
 use serde_json::{Value, json};
 
 use crate::tiny_guest::{START_DRIVER, count, order};
@@ -192,5 +192,21 @@ fn requests_for_pmem_and_memory_hotplug_are_counted() {
         }
         monitor.api.get("/hotplug/memory").fault();
         assert_eq!(monitor.metric("/get_api_requests/hotplug_memory_count"), 1);
+    });
+}
+
+#[test]
+fn an_unplugged_drive_is_in_one_more_line_with_all_of_its_fields() {
+    on_stage(|stage| {
+        let guest = halting(stage).drive("disk", json!({})).on(Transport::Pci);
+        let monitor = guest.flags("--metrics-path metrics").launch();
+        let patch = json!({"drive_id": "disk", "path_on_host": "missing"});
+        assert_fault(&monitor.api.patch("/drives/disk", patch), "missing");
+        monitor.api.delete("/drives/disk").done();
+        (0..2).for_each(|_| monitor.api.action("FlushMetrics").done());
+        let lines = lines(stage);
+        assert_has_just_the_fields(&lines[1], &[("block", "disk")]);
+        assert_eq!(lines[1]["block_disk"]["update_fails"], 1);
+        assert_has_just_the_fields(&lines[2], &[]);
     });
 }
