@@ -1,4 +1,4 @@
-//! Where the default images and our other programs are.
+//! Where the default images and the programs that we start are.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -35,7 +35,7 @@ pub(crate) const HOST_KERNEL: DefaultFile = DefaultFile {
 impl DefaultFile {
     /// Looks in `PREFIX/share/jumpjack`, then in the cache.
     pub fn find(&self) -> Result<PathBuf> {
-        let installed = own_folder().and_then(|bin| Some(bin.parent()?.join("share/jumpjack")));
+        let installed = under_prefix("share/jumpjack");
         let folders = installed.into_iter().chain(cache::folder().ok());
         let paths: Vec<_> = folders.map(|it| it.join(self.name)).collect();
         let found = paths.iter().find_map(|path| path.canonicalize().ok());
@@ -49,6 +49,10 @@ impl DefaultFile {
 
 fn own_folder() -> Option<PathBuf> {
     Some(env::current_exe().ok()?.parent()?.to_owned())
+}
+
+fn under_prefix(path: &str) -> Option<PathBuf> {
+    Some(own_folder()?.parent()?.join(path))
 }
 
 /// The monitor's name.
@@ -73,12 +77,38 @@ pub fn sibling(name: &str) -> Result<PathBuf> {
         })
 }
 
+/// How to get a virtiofsd that will do.
+pub const GET_VIRTIOFSD: &str = "install virtiofsd 1.13 or later: jumpjack's packages and scripts/install bring it, \
+    and so do `apt-get install virtiofsd` on Debian 13 and `cargo install --locked virtiofsd`";
+
+/// The server of shared folders. Ours comes before the system's, which may be too old.
+pub fn virtiofsd() -> Result<PathBuf> {
+    let installed = under_prefix("libexec/jumpjack/virtiofsd");
+    let built = cache::folder().ok().map(|it| it.join("virtiofsd"));
+    let system = ["/usr/libexec/virtiofsd", "/usr/lib/virtiofsd"].map(PathBuf::from);
+    let mut paths = installed.into_iter().chain(built).chain(system);
+    (paths.find(|path| is_program(path)))
+        .or_else(|| on_path("virtiofsd"))
+        .and_then(|path| path.canonicalize().ok())
+        .ok_or_else(|| not_installed("virtiofsd").help(GET_VIRTIOFSD))
+}
+
+/// The server of a network that needs no privileges.
+pub fn passt() -> Result<PathBuf> {
+    on_path("passt").ok_or_else(|| {
+        not_installed("passt").help("install it; on Debian and Ubuntu: apt-get install passt")
+    })
+}
+
 pub(crate) fn qemu() -> Result<PathBuf> {
     on_path("qemu-system-x86_64").ok_or_else(|| {
-        Error::new("qemu-system-x86_64 is not installed")
-            .with_kind(ErrorKind::NotFound)
+        not_installed("qemu-system-x86_64")
             .help("install it; on Debian and Ubuntu: apt-get install qemu-system-x86")
     })
+}
+
+fn not_installed(program: &str) -> Error {
+    Error::new(format!("{program} is not installed")).with_kind(ErrorKind::NotFound)
 }
 
 /// Also looks in sbin, which ordinary users do not have on their path.
