@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154 # $cache and $programs come from common.sh
+# shellcheck shell=bash disable=SC2154 # $cache, $programs and $virtiofsd_version come from common.sh
 # The legal notices of a package, whose programs and images hold other people's work.
 
 copyright() {
@@ -10,8 +10,12 @@ Copyright: the jumpjack authors. Licensed under the Apache License, Version 2.0.
 texts are beside this file or, for the Debian package, in /usr/share/common-licenses/Apache-2.0,
 /usr/share/common-licenses/GPL-2 and /usr/share/common-licenses/LGPL-2.1.
 
-The programs are linked statically with the Rust crates in THIRD-PARTY, with Rust's standard
-library (MIT or Apache-2.0), and with $(getconf GNU_LIBC_VERSION) (LGPL-2.1-or-later).
+The jumpjack programs are linked statically with the Rust crates in THIRD-PARTY, with Rust's
+standard library (MIT or Apache-2.0), and with $(getconf GNU_LIBC_VERSION) (LGPL-2.1-or-later).
+
+libexec/jumpjack/virtiofsd is virtiofsd $virtiofsd_version, unmodified (Apache-2.0 AND BSD-3-Clause).
+THIRD-PARTY-virtiofsd has its notices and those of the crates in it. It also holds Rust's standard
+library, and uses the system's C library, libgcc, libseccomp and libcap-ng.
 
 The images in share/jumpjack are separate works under the GNU GPL, version 2.
 Whoever passes them on must also offer their source.
@@ -22,12 +26,13 @@ Whoever passes them on must also offer their source.
 END
 }
 
-# Each crate that is built into a program, with the licence files that it came with.
+# Each crate that is built into the programs of the current folder, with the licence files that it came with.
+# The arguments choose the programs, as for cargo.
 crate_licences() {
     local target=x86_64-unknown-linux-gnu folders name version licence folder
     folders=$(cargo metadata --locked --format-version 1 --filter-platform $target | grep -oP '"manifest_path":"\K[^"]+(?=/Cargo.toml")')
     cargo tree --locked --target $target --edges normal,no-proc-macro --prefix none --no-dedupe --format '{p} {l}' \
-        -p jumpjack -p jumpjack-vmm -p jumpjack-jailer | grep -v -e '^jumpjack' -e '^$' | LC_ALL=C sort -u |
+        "$@" | grep -v -e '^jumpjack' -e '^$' | sed 's| (/.*) | |' | LC_ALL=C sort -u |
         while read -r name version licence; do
             printf '\n======== %s %s: %s\n\n' "$name" "$version" "$licence"
             folder=$(awk -F/ -v last="$name-${version#v}" '$NF == last' <<<"$folders")
@@ -35,3 +40,14 @@ crate_licences() {
                 LC_ALL=C sort -z | xargs -0 -r cat
         done
 }
+
+# The same for virtiofsd, by the lock file in the source that it was built from.
+virtiofsd_licences() (
+    local crate=virtiofsd@$virtiofsd_version sources
+    cd / || exit
+    # This unpacks the source again if cargo has dropped it since the build.
+    cargo info --quiet "$crate" >/dev/null || fail "cannot get the source of $crate" "check that cargo can reach its registry"
+    sources=("${CARGO_HOME:-$HOME/.cargo}"/registry/src/*/"virtiofsd-$virtiofsd_version")
+    cd "${sources[0]}" || fail "cargo has not unpacked $crate" "set CARGO_HOME to the folder that cargo uses"
+    crate_licences -p virtiofsd
+)
