@@ -27,6 +27,7 @@ use std::path::Path;
 use blobs::Blobs;
 pub use cached::Image;
 use draft::{Draft, Limits};
+pub use ext4::scratch;
 pub use folder::attributes_of;
 pub use holes::copy_sparsely;
 use jumpjack_error::{Context, Error, Result};

@@ -1,9 +1,11 @@
 //! Starting other programs so that none outlives this one.
 
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use jumpjack_error::{Context, Error, Result};
+use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{self, Signal};
 
 /// Has the kernel kill the child when the *thread* that spawns it ends, so spawn it from one
@@ -25,6 +27,27 @@ pub fn signal_on_parent_death(signal: Signal, command: &mut Command) -> &mut Com
     };
     // SAFETY: the closure only makes system calls, which is allowed between fork and exec.
     unsafe { command.pre_exec(tie) }
+}
+
+/// Lets the child keep `descriptor`, which must stay open until it has started. Returns its number.
+pub(crate) fn inherit(command: &mut Command, descriptor: BorrowedFd) -> RawFd {
+    let number = descriptor.as_raw_fd();
+    let keep = move || {
+        // SAFETY: the caller keeps it open.
+        let descriptor = unsafe { BorrowedFd::borrow_raw(number) };
+        Ok(fcntl_setfd(descriptor, FdFlags::empty())?)
+    };
+    // SAFETY: the closure only makes a system call, which is allowed between fork and exec.
+    unsafe { command.pre_exec(keep) };
+    number
+}
+
+/// Puts the child under a seccomp filter.
+pub(crate) fn filter(command: &mut Command, program: seccompiler::BpfProgram) {
+    let apply =
+        move || seccompiler::apply_filter(&program).map_err(|_| std::io::Error::last_os_error());
+    // SAFETY: the closure only makes system calls, which is allowed between fork and exec.
+    unsafe { command.pre_exec(apply) };
 }
 
 /// Runs a tool to its end and returns its output. Its standard error becomes the error.

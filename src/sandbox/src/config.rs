@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use jumpjack_api::Description;
-use jumpjack_api::bodies::{DriveBody, InterfaceBody, VsockBody};
+use jumpjack_api::bodies::{DriveBody, InterfaceBody, SharedFolderBody, VsockBody};
 use jumpjack_error::{Error, ErrorKind, Result};
+use jumpjack_init::protocol::{Share, disk_device};
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::Randomization;
@@ -12,6 +13,8 @@ use crate::network::Uplink;
 
 /// The vsock device's socket, in the monitor's folder.
 pub const VSOCK_SOCKET: &str = "vsock";
+
+pub(crate) const SCRATCH_ID: &str = "scratch";
 
 /// A panic or a reboot ends the monitor at once. The console takes only errors, because each of
 /// its bytes costs an exit from the guest, and there is no keyboard to spend time probing for.
@@ -34,6 +37,8 @@ pub struct VmConfig {
     pub description: Description,
     /// Whether the monitor serves [its API](crate::Vm::api).
     pub has_api: bool,
+    /// Whether the devices are on PCI, which has room for more than MMIO.
+    pub has_pci: bool,
     pub(crate) console: Console,
 }
 
@@ -56,6 +61,7 @@ impl VmConfig {
         Self {
             description,
             has_api: false,
+            has_pci: false,
             console,
         }
     }
@@ -97,6 +103,14 @@ impl VmConfig {
         drives.last_mut().expect("one was added")
     }
 
+    /// Adds the [scratch disk](crate::Scratch) as the next disk, and returns its device in the guest.
+    pub fn add_scratch(&mut self, path: PathBuf) -> String {
+        let device = disk_device(self.description.drives.len());
+        let drive = self.add_drive(path, false);
+        (drive.drive_id, drive.shared) = (SCRATCH_ID.into(), Some(true));
+        device
+    }
+
     /// Gives the guest its network card.
     pub fn set_uplink(&mut self, uplink: &Uplink) {
         self.description.network_interfaces = vec![InterfaceBody {
@@ -105,6 +119,14 @@ impl VmConfig {
             guest_mac: uplink.guest_mac(),
             ..InterfaceBody::default()
         }];
+    }
+
+    /// Adds a folder, whose [server](crate::folders::SharedFolders::serve) listens in the monitor's folder.
+    pub fn add_share(&mut self, share: &Share) {
+        self.description.shared_folders.push(SharedFolderBody {
+            id: share.tag.clone(),
+            socket: share.tag.clone().into(),
+        });
     }
 
     /// The files that the monitor opens, each with a name of its own.

@@ -9,7 +9,7 @@ use std::str::FromStr;
 use jumpjack_error::{Context, Error, ErrorKind, Result};
 use jumpjack_machine::{Access, FileLock};
 
-/// What the monitor has room for, beside the root, vsock and a network card.
+/// With the most shared folders and all other devices, they fill the emulated host's PCI bus.
 const LIMIT: usize = 14;
 const SECTOR: u64 = 512;
 
@@ -18,7 +18,7 @@ const SECTOR: u64 = 512;
 pub struct DriveOption {
     file: PathBuf,
     is_read_only: bool,
-    mount_point: Option<PathBuf>,
+    pub(crate) mount_point: Option<PathBuf>,
 }
 
 impl FromStr for DriveOption {
@@ -51,7 +51,7 @@ impl FromStr for DriveOption {
     }
 }
 
-fn mount_point(text: &str) -> Result<PathBuf, &'static str> {
+pub(crate) fn mount_point(text: &str) -> Result<PathBuf, &'static str> {
     let path = Path::new(text);
     let climbs = path.components().any(|part| part == Component::ParentDir);
     if !path.is_absolute() || path.parent().is_none() || climbs {

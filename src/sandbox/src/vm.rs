@@ -76,6 +76,7 @@ impl Vm {
         let text = serde_json::to_vec(&config.description).map_err(Error::new)?;
         fs::write(&file, text).context(|| format!("cannot write {file:?}"))?;
         cell.command.args(["--config-file", CONFIG_FILE]);
+        cell.command.args(config.has_pci.then_some("--enable-pci"));
         if config.has_api {
             cell.command.args(["--api-sock", API_SOCKET]);
             cell.allow_only(config.files().map(|(_, path)| &**path));

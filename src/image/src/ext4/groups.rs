@@ -10,12 +10,12 @@ use crate::blocks::{BLOCK, position, put};
 use crate::draft::{Draft, RESERVED_BLOCKS};
 
 /// As many as a bitmap has bits.
-const GROUP: u32 = 32_768;
-const INODES_IN_BLOCK: u32 = 16;
-const DESCRIPTORS_IN_BLOCK: u32 = 128;
-const DESCRIPTOR: usize = 32;
+pub const GROUP: u32 = 32_768;
+pub const INODES_IN_BLOCK: u32 = 16;
+pub const DESCRIPTORS_IN_BLOCK: u32 = 128;
+pub const DESCRIPTOR: usize = 32;
 /// Extended attributes, and no spare superblocks.
-const COMPATIBLE: u32 = 0x8 | 0x200;
+pub const COMPATIBLE: u32 = 0x8 | 0x200;
 /// Types in listings, extents, and flexible groups.
 const INCOMPATIBLE: u32 = 0x2 | 0x40 | 0x200;
 /// Sparse superblocks, large and huge files, folders with any number of folders, and large inodes.
@@ -29,11 +29,11 @@ pub struct Usage {
 }
 
 /// After the data come the groups' bitmaps of blocks, then those of inodes, and then the inodes.
-struct Geometry {
-    groups: u32,
-    inodes_in_group: u32,
-    tables: Range<u32>,
-    blocks: u32,
+pub struct Geometry {
+    pub groups: u32,
+    pub inodes_in_group: u32,
+    pub tables: Range<u32>,
+    pub blocks: u32,
 }
 
 impl Geometry {
@@ -54,6 +54,26 @@ impl Geometry {
         (1..=most)
             .find_map(with)
             .expect("the limits on bytes and files leave room")
+    }
+
+    /// The first block of the bitmaps of blocks, of those of inodes, and of the inodes.
+    pub fn parts(&self) -> [u32; 3] {
+        [0, 1, 2].map(|part| self.tables.start + part * self.groups)
+    }
+
+    /// Fills in the descriptor of `group`, from its free blocks and inodes and its folders.
+    pub fn describe(&self, group: u32, descriptor: &mut [u8], counts: [u32; 3]) {
+        let [block_maps, inode_maps, table] = self.parts();
+        put::<4>(descriptor, 0, block_maps + group);
+        put::<4>(descriptor, 4, inode_maps + group);
+        put::<4>(
+            descriptor,
+            8,
+            table + group * (self.inodes_in_group / INODES_IN_BLOCK),
+        );
+        for (at, count) in [12, 14, 16].into_iter().zip(counts) {
+            put::<2>(descriptor, at, count);
+        }
     }
 }
 
@@ -85,8 +105,7 @@ pub fn write(draft: &Draft, inodes: &[u8], usage: Usage) -> Result<()> {
         blocks,
         ..
     } = geometry;
-    let [block_maps, inode_maps, table] =
-        [0, 1, 2].map(|part| geometry.tables.start + part * groups);
+    let [block_maps, inode_maps, table] = geometry.parts();
 
     let (mut used, first_blocks) = (usage.blocks, 1 + groups.div_ceil(DESCRIPTORS_IN_BLOCK));
     used.extend([0..first_blocks, geometry.tables.clone()]);
@@ -102,17 +121,11 @@ pub fn write(draft: &Draft, inodes: &[u8], usage: Usage) -> Result<()> {
         let (first, bits) = (group * inodes_in_group, group * GROUP);
         inode_map.set(bits..bits + count.saturating_sub(first).min(inodes_in_group));
         inode_map.set(bits + inodes_in_group..bits + GROUP);
-        let folders_up_to = |last| usage.folders.partition_point(|&inode| inode <= last) as u64;
-        put::<4>(descriptor, 0, block_maps + group);
-        put::<4>(descriptor, 4, inode_maps + group);
-        put::<4>(descriptor, 8, table + first / INODES_IN_BLOCK);
-        put::<2>(descriptor, 12, block_map.free_in(group));
-        put::<2>(descriptor, 14, inode_map.free_in(group));
-        put::<2>(
-            descriptor,
-            16,
-            folders_up_to(first + inodes_in_group) - folders_up_to(first),
-        );
+        let folders_up_to = |last| usage.folders.partition_point(|&inode| inode <= last);
+        let folders = folders_up_to(first + inodes_in_group) - folders_up_to(first);
+        let folders = u32::try_from(folders).expect("a group has few");
+        let counts = [block_map.free_in(group), inode_map.free_in(group), folders];
+        geometry.describe(group, descriptor, counts);
     }
     let free =
         [&block_map, &inode_map].map(|map| (0..groups).map(|group| map.free_in(group)).sum());
@@ -146,7 +159,7 @@ fn erase_gaps(draft: &Draft, used: &[Range<u32>]) -> Result<()> {
     Ok(())
 }
 
-fn superblock(bytes: &mut [u8], geometry: &Geometry, [free_blocks, free_inodes]: [u32; 2]) {
+pub fn superblock(bytes: &mut [u8], geometry: &Geometry, [free_blocks, free_inodes]: [u32; 2]) {
     const SIZE_SHIFT: u32 = 2;
     let words = [
         (0x00, geometry.groups * geometry.inodes_in_group),

@@ -6,6 +6,7 @@
 mod extents;
 mod groups;
 mod inode;
+pub mod scratch;
 
 use std::collections::HashMap;
 

@@ -1,17 +1,17 @@
 //! A microVM's root: its read-only disk, made as writable as the kernel allows.
 
-use std::fs;
+use std::fs::{self, Permissions};
 use std::io;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
 use jumpjack_error::{Context, Result};
-use jumpjack_init::protocol::Setup;
+use jumpjack_init::protocol::{Network, Setup};
 use rustix::mount::{MountFlags, UnmountFlags, mount_remount, unmount};
 
-use crate::etc;
 use crate::mounts::{self, NEW_ROOT};
 use crate::system::await_device;
+use crate::{etc, scratch};
 
 const DEVICE: &str = "/dev/vda";
 const DISK: &str = "/disk";
@@ -22,10 +22,16 @@ const STAGING: &str = "/dev/.jumpjack";
 
 /// Calls `prepare` in the new root, while at least its top folder is writable.
 pub fn enter<T>(setup: &Setup, prepare: impl FnOnce() -> Result<T>) -> Result<T> {
-    let has_overlay = has_overlayfs()?;
-    switch_to_disk(MountFlags::empty(), has_overlay)?;
-    if !Path::new("/tmp").exists() {
+    let has_overlay = setup.scratch.is_some() || has_overlayfs()?;
+    switch_to_disk(MountFlags::empty(), |disk, root| match &setup.scratch {
+        Some(device) => scratch::mount_over(device, disk, root),
+        None if has_overlay => mounts::mount_overlay(disk, root, "/layers".as_ref()),
+        None => mirror(disk, root, &MOUNT_POINTS),
+    })?;
+    if !has_overlay {
         mounts::mount_memory("/tmp".as_ref(), "1777")?;
+    } else if fs::create_dir("/tmp").is_ok() {
+        fs::set_permissions("/tmp", Permissions::from_mode(0o1777))?;
     }
     // Before `prepare` mounts the drives, so that nothing is written to one of them.
     supply_etc(setup, has_overlay)?;
@@ -39,7 +45,9 @@ pub fn enter<T>(setup: &Setup, prepare: impl FnOnce() -> Result<T>) -> Result<T>
 /// For an untrusted image: afterwards only a fresh `/tmp` is writable, and its devices do not open.
 /// It gets no overlay, which would slow every file down.
 pub fn enter_read_only(setup: &Setup) -> Result<()> {
-    switch_to_disk(NO_DEVICES_OR_SETUID, false)?;
+    switch_to_disk(NO_DEVICES_OR_SETUID, |disk, root| {
+        mirror(disk, root, &MOUNT_POINTS)
+    })?;
     mounts::mount_memory("/tmp".as_ref(), "1777")?;
     supply_etc(setup, false)?;
     seal("/".as_ref())
@@ -54,23 +62,20 @@ fn has_overlayfs() -> Result<bool> {
     Ok(fs::read_to_string("/proc/filesystems")?.contains("\toverlay\n"))
 }
 
-fn switch_to_disk(flags: MountFlags, has_overlay: bool) -> Result<()> {
+/// `show` makes the second folder, the new root, from the first, where the disk is mounted.
+fn switch_to_disk(flags: MountFlags, show: impl FnOnce(&Path, &Path) -> Result<()>) -> Result<()> {
     await_device(|| fs::metadata(DEVICE)).context(|| "the root disk did not appear")?;
     let (disk, root) = (Path::new(DISK), Path::new(NEW_ROOT));
     mounts::mount("ext4", DEVICE, disk, MountFlags::RDONLY | flags, "")
         .context(|| "the root image is damaged, as e2fsck may confirm")?;
-    if has_overlay {
-        mounts::mount_overlay(disk, root, "/layers".as_ref())?;
-    } else {
-        mirror(disk, root, &MOUNT_POINTS)?;
-    }
+    show(disk, root)?;
     // From here on, the image's absolute links lead where it means them to.
     mounts::switch_root()?;
     mounts::mount_system_folders("/".as_ref())
 }
 
 fn supply_etc(setup: &Setup, is_writable: bool) -> Result<()> {
-    let files = etc::Files::lacking(setup.network.as_ref().map_or(&[], |it| &it.name_servers));
+    let files = etc::Files::lacking(setup.network.as_ref().unwrap_or(&Network::default()));
     let (folder, staging) = (Path::new(etc::FOLDER), Path::new(STAGING));
     if is_writable || files.is_empty() || !folder.exists() {
         return files.write();

@@ -1,4 +1,4 @@
-//! The user's drives: mounted before the first process, and flushed after the main one.
+//! Mounting and flushing one of the user's drives.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -13,45 +13,39 @@ use rustix::mount::{self, MountFlags};
 
 use crate::system::await_device;
 
-/// The writable ones. They are open from the start, so that no failed write goes unreported.
-pub struct Drives(Vec<(String, File)>);
+/// A writable drive. It is open from the start, so that no failed write goes unreported.
+pub struct Writable {
+    device: String,
+    file: File,
+}
 
-impl Drives {
-    pub fn set_up(drives: &[Drive]) -> Result<Self> {
-        let mut outer_first: Vec<_> = drives.iter().collect();
-        outer_first.sort_by_key(|drive| &drive.mount_point);
-        let mut writable = Vec::new();
-        for drive in outer_first {
-            let device = &drive.device;
-            let file = await_device(|| File::open(&drive.device))
-                .context(|| format!("{device} did not appear"))?;
-            if let Some(folder) = &drive.mount_point {
-                mount_any(drive, folder.as_ref())
-                    .context(|| format!("cannot mount {device} on {folder:?}"))?;
-            }
-            if !drive.is_read_only {
-                writable.push((drive.device.clone(), file));
-            }
-        }
-        Ok(Self(writable))
+/// Waits for it, and mounts it if it has a mount point.
+pub fn set_up(drive: &Drive) -> Result<Option<Writable>> {
+    let device = drive.device.clone();
+    let file =
+        await_device(|| File::open(&device)).context(|| format!("{device} did not appear"))?;
+    if let Some(folder) = &drive.mount_point {
+        mount_any(drive, folder.as_ref())
+            .context(|| format!("cannot mount {device} on {folder:?}"))?;
     }
+    Ok((!drive.is_read_only).then_some(Writable { device, file }))
+}
 
-    pub fn has_writable(&self) -> bool {
-        !self.0.is_empty()
-    }
-
-    /// Leaves every write in the user's files, and their file systems clean. All other processes
-    /// must have ended.
+impl Writable {
+    /// Leaves every write in the user's file, and its file systems clean. All other processes must
+    /// have ended.
     pub fn flush(&self) -> Result<()> {
-        let mounts = fs::read("/proc/mounts").unwrap_or_default();
-        rustix::fs::sync();
-        for (device, file) in &self.0 {
-            mount_points(&mounts, device)
-                .try_for_each(|folder| close_file_system(&folder))
-                .and_then(|()| file.sync_all())
-                .context(|| format!("some writes to {device} were lost"))?;
+        let mounts = fs::read("/proc/mounts").ok();
+        let folders: Vec<_> =
+            (mounts.iter().flat_map(|it| mount_points(it, &self.device))).collect();
+        if mounts.is_none() || !folders.is_empty() {
+            rustix::fs::sync();
         }
-        Ok(())
+        (folders
+            .iter()
+            .try_for_each(|folder| close_file_system(folder)))
+        .and_then(|()| self.file.sync_all())
+        .context(|| format!("some writes to {} were lost", self.device))
     }
 }
 

@@ -2,10 +2,10 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::Ipv4Addr;
 use std::path::Path;
 
 use jumpjack_error::{Context, Result};
+use jumpjack_init::protocol::Network;
 use rustix::mount::{UnmountFlags, unmount};
 
 use crate::system::HOST_NAME;
@@ -31,22 +31,26 @@ pub fn read(name: &str) -> Vec<u8> {
 
 impl Files {
     /// Those that the root does not have as they should be. The image's own hosts are kept.
-    pub fn lacking(name_servers: &[Ipv4Addr]) -> Self {
+    pub fn lacking(network: &Network) -> Self {
         let mut files = Vec::new();
         if Path::new(FOLDER).symlink_metadata().is_ok() && !Path::new(FOLDER).is_dir() {
             return Self(files);
         }
         let (hosts, host_name) = (read("hosts"), format!("{HOST_NAME}\n").into_bytes());
-        let lines = lacking_hosts(&String::from_utf8_lossy(&hosts));
+        let lines = lacking_hosts(&String::from_utf8_lossy(&hosts), network);
         if !lines.is_empty() && (hosts.len() as u64) < MAX_FILE {
             files.push(("hosts", [lines.as_bytes(), &hosts].concat()));
         }
         if read("hostname") != host_name {
             files.push(("hostname", host_name));
         }
-        if !name_servers.is_empty() {
-            let lines = name_servers.iter().map(|ip| format!("nameserver {ip}\n"));
-            files.push(("resolv.conf", lines.collect::<String>().into()));
+        if !network.name_servers.is_empty() {
+            let lines = network
+                .name_servers
+                .iter()
+                .map(|ip| format!("nameserver {ip}\n"));
+            let text = lines.collect::<String>() + &network.resolver_settings;
+            files.push(("resolv.conf", text.into()));
         }
         Self(files)
     }
@@ -63,15 +67,18 @@ impl Files {
     }
 }
 
-fn lacking_hosts(hosts: &str) -> String {
+fn lacking_hosts(hosts: &str, network: &Network) -> String {
     let entries = || hosts.lines().flat_map(|line| line.split('#').next());
-    let has = |name| entries().any(|it| it.split_whitespace().skip(1).any(|it| it == name));
+    let has = |name: &str| entries().any(|it| it.split_whitespace().skip(1).any(|it| it == name));
     let mut lines = String::new();
     if !has("localhost") {
         lines += "127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n";
     }
     if !has(HOST_NAME) {
         lines += &format!("127.0.1.1 {HOST_NAME}\n");
+    }
+    for (address, name) in network.hosts.iter().filter(|it| !has(&it.1)) {
+        lines += &format!("{address} {name}\n");
     }
     lines
 }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use jumpjack_error::{Context, Result};
 use jumpjack_init::protocol::{HostRoot, ROOT_SHARE, WRITABLE_SHARE};
 use rustix::mount::MountFlags;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::modules;
 use crate::mounts::{self, NEW_ROOT};
@@ -38,11 +39,21 @@ pub fn enter(root: &HostRoot) -> Result<()> {
         )?;
     }
     mounts::switch_root()?;
+    raise_file_limit()?;
     for device in ["/dev/kvm", "/dev/net/tun"] {
         fs::set_permissions(device, Permissions::from_mode(0o666))
             .context(|| format!("the emulated host's kernel offers no {device}"))?;
     }
     Ok(())
+}
+
+/// To what systemd gives. virtiofsd keeps a descriptor for each file that its guest knows.
+fn raise_file_limit() -> std::io::Result<()> {
+    let limit = Rlimit {
+        maximum: Some(512 << 10),
+        ..getrlimit(Resource::Nofile)
+    };
+    Ok(setrlimit(Resource::Nofile, limit)?)
 }
 
 fn mount_share(tag: &str, target: &Path, flags: MountFlags, cache: &str) -> Result<()> {

@@ -14,7 +14,9 @@ mod mounts;
 mod network;
 mod relay;
 mod requests;
+mod scratch;
 mod spawn;
+mod storage;
 mod supervisor;
 mod system;
 

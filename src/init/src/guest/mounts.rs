@@ -53,13 +53,19 @@ pub fn mount_overlay(lower: &Path, target: &Path, layers: &Path) -> Result<()> {
     mount_memory(layers, "755")?;
     bind(lower, &layers.join("lower"))?;
     fs::create_dir(layers.join("work"))?;
+    fs::create_dir(layers.join("upper"))?;
+    stack(&layers.join("lower"), target, layers, "")
+}
+
+/// Shows `lower` at `target`, with changes going to the folders `upper` and `work` in `layers`.
+pub fn stack(lower: &Path, target: &Path, layers: &Path, more_options: &str) -> Result<()> {
     // The overlay's top takes its owner and mode from the upper layer.
     let (upper, original) = (layers.join("upper"), fs::metadata(lower)?);
-    fs::create_dir(&upper)?;
     chown(&upper, Some(original.uid()), Some(original.gid()))?;
     fs::set_permissions(&upper, original.permissions())?;
-    let layers = layers.display();
-    let options = format!("lowerdir={layers}/lower,upperdir={layers}/upper,workdir={layers}/work");
+    let (lower, layers) = (lower.display(), layers.display());
+    let options =
+        format!("lowerdir={lower},upperdir={layers}/upper,workdir={layers}/work{more_options}");
     mount("overlay", "overlay", target, MountFlags::empty(), &options)
 }
 

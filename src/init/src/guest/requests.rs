@@ -11,7 +11,7 @@ use jumpjack_init::protocol::{
     BootOptions, Link, Report, Request, Role, Root, Setup, StreamId, relay_connection,
 };
 
-use crate::drives::Drives;
+use crate::storage::Storage;
 use crate::supervisor::Supervisor;
 use crate::{disk_root, hardening, host_root, network, relay, system};
 
@@ -21,7 +21,7 @@ pub fn serve(options: BootOptions, link: &Link, reader: &mut impl Read) -> Resul
     let (Request::SetUp(setup), _) = link.receive(reader)? else {
         return Err(out_of_turn());
     };
-    let supervisor = Supervisor::new(link.clone(), set_up(&setup)?, setup.root);
+    let supervisor = Supervisor::new(link.clone(), set_up(&setup)?, setup);
     system::mark(options, ROOT_IS_READY);
     link.send(Report::Ready, &[])?;
     while let Ok((request, payload)) = link.receive(reader) {
@@ -43,21 +43,21 @@ pub fn serve(options: BootOptions, link: &Link, reader: &mut impl Read) -> Resul
     Ok(())
 }
 
-fn set_up(setup: &Setup) -> Result<Drives> {
+fn set_up(setup: &Setup) -> Result<Storage> {
     // This and the hardening come before the root, whose links could lead their paths elsewhere.
     system::configure()?;
     let attach_devices = || {
         setup.network.iter().try_for_each(network::configure)?;
-        Drives::set_up(&setup.drives)
+        Storage::set_up(setup)
     };
     match &setup.root {
         Root::Disk => disk_root::enter(setup, || {
-            let drives = attach_devices()?;
+            let storage = attach_devices()?;
             for folder in &setup.folders {
                 fs::create_dir_all(folder)
                     .context(|| format!("cannot use {folder:?} as the working folder"))?;
             }
-            Ok(drives)
+            Ok(storage)
         }),
         Root::HardenedDisk => {
             hardening::apply()?;
@@ -67,7 +67,7 @@ fn set_up(setup: &Setup) -> Result<Drives> {
         Root::Host(root) => {
             host_root::enter(root)?;
             setup.network.iter().try_for_each(relay::start)?;
-            Drives::set_up(&setup.drives)
+            Storage::set_up(setup)
         }
     }
 }

@@ -8,19 +8,20 @@ use std::{io, thread};
 use jumpjack_error::{Error, Result};
 use jumpjack_init::lock;
 use jumpjack_init::protocol::{
-    Invocation, Link, Process, ProcessId, Report, Role, Root, Status, StreamId, WindowSize,
+    Invocation, Link, Process, ProcessId, Report, Role, Root, Setup, Status, StreamId, WindowSize,
 };
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitOptions, WaitStatus};
 
-use crate::drives::Drives;
 use crate::function::{self, Runtime};
-use crate::{memory, spawn};
+use crate::storage::Storage;
+use crate::{memory, network, spawn};
 
 pub struct Supervisor {
     link: Link,
-    drives: Drives,
+    storage: Storage,
     root: Root,
+    has_network: bool,
     /// It is held across each spawn and each reaping. So a listed pid is never another process's, and
     /// the reaper cannot take a child whose `exec` failed from `Command::spawn`, which waits for it.
     table: Mutex<Table>,
@@ -42,11 +43,12 @@ struct Child {
 }
 
 impl Supervisor {
-    pub fn new(link: Link, drives: Drives, root: Root) -> Arc<Self> {
+    pub fn new(link: Link, storage: Storage, setup: Setup) -> Arc<Self> {
         Arc::new(Self {
             link,
-            drives,
-            root,
+            storage,
+            root: setup.root,
+            has_network: setup.network.is_some(),
             table: Mutex::default(),
             spawned: Condvar::new(),
             threads: Once::new(),
@@ -196,12 +198,13 @@ impl Supervisor {
         if matches!(&self.root, Root::Host(root) if root.writable_folder.is_some()) {
             rustix::fs::sync();
         }
-        if !self.drives.has_writable() {
-            return Ok(());
+        // A file system stays busy, and a connection open, until its last user is gone.
+        while (self.storage.is_kept() || self.has_network) && self.reap_one()? {}
+        let flushed = self.storage.flush();
+        if self.has_network {
+            network::await_delivery();
         }
-        // A file system stays busy until its last writer is gone.
-        while self.reap_one()? {}
-        self.drives.flush()
+        flushed
     }
 }
 

@@ -37,8 +37,13 @@ pub struct BootOptions {
 pub struct Setup {
     /// Where the root comes from.
     pub root: Root,
-    /// The disks beside the root.
+    /// Under [`Root::Disk`]: the device whose folders `upper` and `work` take the root's changes.
+    /// Without one, they are kept in memory.
+    pub scratch: Option<String>,
+    /// The user's disks.
     pub drives: Vec<Drive>,
+    /// The host's folders.
+    pub shares: Vec<Share>,
     /// The first network card. Under [`Root::Host`] it is only bridged to [`RELAYED_TAP`].
     pub network: Option<Network>,
     /// Under [`Root::Disk`]: working folders to make, which cannot be done later without overlayfs.
@@ -48,7 +53,7 @@ pub struct Setup {
 /// A guest's root file system.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Root {
-    /// The first disk, with changes kept in memory.
+    /// The first disk, made writable by an overlay.
     #[default]
     Disk,
     /// The first disk, for untrusted code: it is read-only, no process can gain privileges, and the
@@ -80,6 +85,17 @@ pub struct Drive {
     pub mount_point: Option<OsString>,
 }
 
+/// A folder of the host's, on virtio-fs.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Share {
+    /// The device's tag.
+    pub tag: String,
+    /// Whether the host refuses writes.
+    pub is_read_only: bool,
+    /// Where init mounts it.
+    pub mount_point: OsString,
+}
+
 /// The device of a guest's disk, counting from 0.
 pub fn disk_device(index: usize) -> String {
     let letter = ('a'..='z').nth(index).expect("no guest has more disks");
@@ -89,7 +105,7 @@ pub fn disk_device(index: usize) -> String {
 /// The settings of a network card.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Network {
-    /// The MTU of the host's TAP.
+    /// The MTU of the host's end.
     pub mtu: i32,
     /// Without one, the card is only brought up.
     pub address: Option<Ipv4Net>,
@@ -97,4 +113,8 @@ pub struct Network {
     pub gateway: Option<Ipv4Addr>,
     /// If there are any, they replace the root's.
     pub name_servers: Vec<Ipv4Addr>,
+    /// Lines that follow those in `resolv.conf`.
+    pub resolver_settings: String,
+    /// Names to add to `/etc/hosts`.
+    pub hosts: Vec<(Ipv4Addr, String)>,
 }

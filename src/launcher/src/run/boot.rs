@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use jumpjack_base::TempFolder;
 use jumpjack_error::{Result, printable};
+use jumpjack_sandbox::folders::SharedFolders;
 use jumpjack_sandbox::protocol::{Process, Setup};
 use jumpjack_sandbox::terminal::say;
-use jumpjack_sandbox::{Cell, Session, Vm, VmConfig};
+use jumpjack_sandbox::{Cell, Session, TimeLimit, Vm, VmConfig};
 use jumpjack_trace::{Recording, Report};
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +24,8 @@ pub struct Boot {
     pub config: VmConfig,
     pub setup: Setup,
     pub process: Process,
+    pub time_limit: Option<TimeLimit>,
+    pub folders: SharedFolders,
     pub trace: Option<Report>,
 }
 
@@ -34,6 +37,8 @@ impl Boot {
             process: self.process,
             forwards: Vec::new(),
             boot_files,
+            time_limit: self.time_limit,
+            helpers: self.folders.serve(folder)?,
         };
         // On a thread of their own, so that a full standard error holds up no signal or timer.
         let ((warnings, to_print), (done, printed)) = (mpsc::channel(), mpsc::channel());

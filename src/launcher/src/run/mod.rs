@@ -1,54 +1,61 @@
 //! `jumpjack run`: a command in a fresh microVM.
 
 mod boot;
+mod command;
+mod environment;
 mod network;
 
-use std::env;
-use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs;
 use std::path::PathBuf;
 
 pub use boot::Boot;
+use command::CommandOptions;
 use jumpjack_base::{MemorySize, TempFolder};
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_image::Image;
 use jumpjack_rando::Seed;
 use jumpjack_sandbox::drives::{self, Drive, DriveOption};
 use jumpjack_sandbox::emulated::{HandOff, Task};
-use jumpjack_sandbox::kernel::{self, Randomization};
+use jumpjack_sandbox::folders::{FolderOption, SharedFolders};
+use jumpjack_sandbox::kernel::{GuestKernel, Needs, Randomization};
 use jumpjack_sandbox::network::Uplink;
 use jumpjack_sandbox::protocol::{self, BootOptions, Process, Setup, User, disk_device};
 use jumpjack_sandbox::terminal::{say, warn};
-use jumpjack_sandbox::{Console, RootWatch, VmConfig, initramfs, kvm, places};
+use jumpjack_sandbox::{
+    Console, RootWatch, Scratch, ScratchSize, VmConfig, initramfs, kvm, places,
+};
 use jumpjack_trace::Report;
-use network::NetworkOptions;
+use network::{Network, NetworkOptions};
 
 use crate::seed::SeedOptions;
 
-const GUEST_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// What MMIO has room for, beside the root, the scratch disk and vsock.
+const MMIO_DEVICES: usize = 14;
 
 #[derive(clap::Args)]
 pub struct Options {
+    /// A folder, a tar, a container image, docker://REGISTRY/NAME:TAG or an ext4 file; it is never changed [default: the BusyBox root]
+    #[arg(long, value_name = "FOLDER|IMAGE")]
+    rootfs: Option<PathBuf>,
+    /// Share a folder of this host with the guest; may be repeated
+    #[arg(short, long, value_name = "HOST:GUEST[:ro]")]
+    volume: Vec<FolderOption>,
+    #[command(flatten)]
+    command: CommandOptions,
+    #[command(flatten)]
+    network: NetworkOptions,
+    /// The room for changes to the root, which are lost at the end [default: 16G, or what is free]
+    #[arg(long, value_name = "SIZE")]
+    scratch: Option<ScratchSize>,
+    /// A disk image, as /dev/vdb, /dev/vdc and so on; write a comma in a path as two
+    #[arg(long, value_name = "FILE[,ro][,mount=FOLDER]")]
+    drive: Vec<DriveOption>,
     /// A prepared kernel, a vmlinux or a bzImage [default: the microvm kernel]
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
     /// The kernel's modules, if its drivers are not built in [default: /lib/modules/RELEASE]
     #[arg(long, value_name = "FOLDER")]
     modules: Option<PathBuf>,
-    /// A folder, a tar, a container image or an ext4 file; it is never changed [default: the BusyBox root]
-    #[arg(long, value_name = "FOLDER|IMAGE")]
-    rootfs: Option<PathBuf>,
-    /// A disk image, as /dev/vdb, /dev/vdc and so on; write a comma in a path as two
-    #[arg(long, value_name = "FILE[,ro][,mount=FOLDER]")]
-    drive: Vec<DriveOption>,
-    #[command(flatten)]
-    network: NetworkOptions,
-    /// Whom the command runs as, by name or number [default: the image's user, else root]
-    #[arg(short, long, value_name = "USER[:GROUP]")]
-    user: Option<String>,
-    /// Where it starts; it is made if need be [default: the image's working folder, else /]
-    #[arg(short, long, value_name = "FOLDER")]
-    workdir: Option<PathBuf>,
     /// Virtual processors
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=32))]
     cpus: u8,
@@ -71,31 +78,48 @@ pub struct Options {
     trace: bool,
     #[command(flatten)]
     report: Report,
-    /// The command and its arguments
-    #[arg(trailing_var_arg = true, default_value = "/bin/sh")]
-    command: Vec<OsString>,
 }
 
 impl Options {
+    /// What is quick to check comes before the root, which may have to be pulled.
     pub fn run(self) -> Result<u8> {
         let monitor = places::monitor()?;
-        let (kernel, modules) = kernel::with_modules(
-            self.kernel.as_deref(),
-            self.modules.as_deref(),
-            self.network.is_wanted(),
-        )?;
+        let variables = self.command.environment.variables()?;
+        let mut folders = SharedFolders::check(&self.volume, &self.drive)?;
+        self.report.check()?;
+        let mut network = self.network.open()?;
+        let needs = Needs {
+            network: network.is_some(),
+            folders: !folders.is_empty(),
+            pci: self.drive.len() + self.volume.len() + usize::from(network.is_some())
+                > MMIO_DEVICES,
+        };
+        let kernel = GuestKernel::get(self.kernel.as_deref(), self.modules.as_deref(), needs)?;
+        let scratch = self.scratch(&kernel)?;
         let root = self.root()?;
         let root_watch = RootWatch::begin(&root.disk)?;
         let drives = drives::open_all(&self.drive, &root.disk)?;
-        let tap = self.network.open()?;
-        self.report.check()?;
+        let process = self.command.process(&root, variables);
+        if let User::Named(user) = &process.user {
+            folders.give_to(user, &root.disk)?;
+        }
 
-        let (uplink, process) = (tap.as_ref().map(|it| &it.0), self.process(&root));
+        let uplink = network.as_ref().map(Network::uplink);
+        let mut config = self.config(kernel.path, &root, &drives, uplink)?;
+        let mut setup = setup(&process, &drives, uplink);
+        config.has_pci = needs.pci;
+        setup.shares = folders.shares();
+        setup.shares.iter().for_each(|it| config.add_share(it));
+        if let Some(scratch) = &scratch {
+            setup.scratch = Some(config.add_scratch(scratch.path()?));
+        }
         let boot = Boot {
             monitor: monitor.into(),
-            config: self.config(kernel, &root, &drives, uplink)?,
-            setup: setup(&process, &drives, uplink),
+            config,
+            setup,
             process,
+            time_limit: self.command.timeout,
+            folders,
             trace: (self.trace || self.report.is_asked_for()).then(|| self.report.clone()),
         };
         let options = BootOptions {
@@ -103,17 +127,31 @@ impl Options {
             is_traced: boot.trace.is_some(),
         };
         let folder = TempFolder::new()?;
-        folder.write(initramfs::FILE, &initramfs::build(options, &modules))?;
+        folder.write(initramfs::FILE, &initramfs::build(options, &kernel.modules))?;
         let status = match kvm::check() {
             Ok(()) => {
-                // The monitor opens the TAP by its name.
-                drop(tap);
+                match &mut network {
+                    Some(Network::User(network)) => network.listen_in(folder.path())?,
+                    // The monitor opens a TAP by its name.
+                    _ => network = None,
+                }
                 let path = folder.path().to_owned();
                 boot.run(&path, Some(folder))
             }
-            Err(reason) => self.hand_off(boot, tap, &folder, &reason),
+            Err(reason) => self.hand_off(boot, network.as_mut(), &folder, &reason),
         };
+        drop(network);
         root_watch.end().and(status)
+    }
+
+    fn scratch(&self, kernel: &GuestKernel) -> Result<Option<Scratch>> {
+        if !kernel.has_overlay && self.scratch.is_some() {
+            return Err(
+                Error::new("the kernel has no overlayfs, so its root cannot take changes")
+                    .help("leave --scratch out, or use a kernel with CONFIG_OVERLAY_FS"),
+            );
+        }
+        (kernel.has_overlay.then(|| Scratch::new(self.scratch))).transpose()
     }
 
     fn root(&self) -> Result<Image> {
@@ -163,33 +201,17 @@ impl Options {
         Ok(config)
     }
 
-    /// The host's environment stays out of the guest, but for the kind of terminal.
-    fn process(&self, root: &Image) -> Process {
-        let named = |text: &String| (!text.is_empty()).then(|| text.replace('\0', "\\0"));
-        let user = self.user.clone().or_else(|| named(&root.settings.user));
-        let mut environment = vec![("PATH".into(), GUEST_PATH.into())];
-        environment.extend(user.is_none().then(|| ("HOME".into(), "/root".into())));
-        environment.extend(root.environment().map(|it| (it.0.into(), it.1.into())));
-        environment.extend(env::var_os("TERM").map(|kind| ("TERM".into(), kind)));
-        Process {
-            command: self.command.clone(),
-            environment,
-            user: user.map_or(User::Root, User::Named),
-            folder: (self.workdir.clone().map(Into::into))
-                .or_else(|| named(&root.settings.working_dir).map(Into::into)),
-            ..Process::default()
-        }
-    }
-
     fn hand_off(
         &self,
         mut boot: Boot,
-        tap: Option<(Uplink, File)>,
+        network: Option<&mut Network>,
         folder: &TempFolder,
         reason: &Error,
     ) -> Result<u8> {
+        let wire = network.map(Network::wire).transpose()?;
         let mut hand_off = HandOff::announce(reason, self.memory.mib);
-        hand_off.carry(&mut boot.config, tap)?;
+        hand_off.carry(&mut boot.config, wire)?;
+        hand_off.carry_folders(&mut boot.folders);
         hand_off.host.needed_files.push(boot.monitor.clone().into());
         // The user's folder is not shared for the sake of the trace's one file.
         let outbox = (self.report.trace_output.as_ref().map(|_| TempFolder::new())).transpose()?;
@@ -221,5 +243,6 @@ fn setup(process: &Process, drives: &[Drive], uplink: Option<&Uplink>) -> Setup 
         drives: drives.collect(),
         network: uplink.map(|it| it.guest.clone()),
         folders: process.folder.iter().cloned().collect(),
+        ..Setup::default()
     }
 }

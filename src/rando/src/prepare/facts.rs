@@ -87,6 +87,12 @@ pub const OPTIONS: &[ConfigOption] = &[
         b"trusted.overlay.\0",
     ),
     option(
+        "CONFIG_VIRTIO_FS",
+        "shared folders",
+        b"virtio-fs: tag <%s> not found",
+    ),
+    option("CONFIG_VIRTIO_PCI", "devices on PCI", b"virtio-pci\0"),
+    option(
         "CONFIG_PVPANIC_MMIO",
         "telling the monitor of a panic",
         b"pvpanic-mmio\0",

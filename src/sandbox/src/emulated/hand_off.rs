@@ -4,7 +4,7 @@
 //! folder. The same program then runs there as `jumpjack continue TASK FOLDER`. The work may hold a
 //! seed or credentials, which is why it is no argument.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
@@ -14,9 +14,9 @@ use jumpjack_init::protocol::{RELAYED_TAP, disk_device};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Disk, EmulatedHost, OpenTap};
-use crate::config::VmConfig;
-use crate::network::Uplink;
+use super::{Card, Disk, EmulatedHost, Wire};
+use crate::config::{SCRATCH_ID, VmConfig};
+use crate::folders::SharedFolders;
 use crate::terminal::say;
 
 /// What the emulated host needs for itself, beside its microVMs.
@@ -55,25 +55,29 @@ impl HandOff {
     }
 
     /// Takes the files and devices of one microVM along, and has `config` name them as they are there.
-    /// The root is read where it lies. The other drives become disks, and the TAP is bridged.
-    pub fn carry(&mut self, config: &mut VmConfig, uplink: Option<(Uplink, File)>) -> Result<()> {
+    /// The root is read where it lies. The other drives become disks, and the `wire`, which has an MTU, is bridged.
+    pub fn carry(&mut self, config: &mut VmConfig, wire: Option<(Wire, i32)>) -> Result<()> {
         let description = &mut config.description;
         for (index, drive) in description.drives.iter_mut().skip(1).enumerate() {
             let image = drive.path_on_host.replace(disk_device(index).into());
             self.host.disks.push(Disk {
                 image: image.unwrap_or_default(),
                 is_read_only: drive.is_read_only == Some(true),
+                is_kept: drive.drive_id != SCRATCH_ID,
             });
         }
         for interface in &mut description.network_interfaces {
             interface.host_dev_name = RELAYED_TAP.into();
         }
-        self.host.tap = uplink.map(|(uplink, file)| OpenTap {
-            file,
-            mtu: uplink.guest.mtu,
-        });
+        self.host.card = wire.map(|(wire, mtu)| Card { wire, mtu });
         (self.host.needed_files).extend(config.files().map(|(_, path)| path.clone()));
         config.check_paths()
+    }
+
+    /// Shares `folders` with the emulated host, and has them name their places there.
+    pub fn carry_folders(&mut self, folders: &mut SharedFolders) {
+        self.host.folders = folders.relay();
+        self.host.needed_files.push(folders.virtiofsd.clone());
     }
 
     /// Runs the second half of `task`, which finds `work` in `folder`, and returns its status. Unless

@@ -17,6 +17,7 @@ use sha2::{Digest, Sha256};
 use super::apt::{self, Lists};
 use super::host_modules;
 use crate::child::output_of;
+use crate::kernel::Needs;
 use crate::kernel::modules::{Module, ModuleFolder};
 use crate::places;
 use crate::terminal::say;
@@ -25,7 +26,7 @@ const META_PACKAGES: [&str; 2] = ["linux-image-6.12-amd64", "linux-image-amd64"]
 /// Names a folder with `vmlinuz` and `modules` in it.
 const KERNEL_VARIABLE: &str = "JUMPJACK_EMULATED_HOST_KERNEL";
 /// Count this up when what is kept of a kernel changes.
-const KEPT_FOLDER: &str = "debian-3";
+const KEPT_FOLDER: &str = "debian-4";
 const IMAGE: &str = "vmlinuz";
 const UNPACKED_IMAGE: &str = "vmlinux";
 
@@ -44,7 +45,7 @@ pub(super) struct HostKernel {
 }
 
 impl HostKernel {
-    pub fn get(has_disks: bool, has_network: bool) -> Result<Self> {
+    pub fn get(has_disks: bool, needs: Needs) -> Result<Self> {
         let command_line = command_line()?;
         let folder = if let Some(named) = path_from_env(KERNEL_VARIABLE) {
             keep_named(&named)
@@ -65,8 +66,8 @@ impl HostKernel {
                 .help("run apt-get update, or build one with kernels/build host")?
         };
         let way_out = format!("remove {folder:?} to fetch it again");
-        let modules = host_modules::at_boot(&ModuleFolder::scan(&folder), has_disks, has_network)
-            .help(&way_out)?;
+        let modules =
+            host_modules::at_boot(&ModuleFolder::scan(&folder), has_disks, needs).help(&way_out)?;
         // The kernel's own loader takes seconds under emulation, and only KASLR needs it.
         let image = if command_line.has_flag("nokaslr") {
             unpacked_in(&folder).help(&way_out)?

@@ -8,6 +8,7 @@ use std::path::Path;
 use jumpjack_error::Result;
 use jumpjack_init::protocol::MODULE_INDEX;
 
+use crate::kernel::Needs;
 use crate::kernel::modules::{Module, ModuleFolder};
 
 /// What every boot needs, where it is not built in. The cloud flavour has no 9p.
@@ -22,6 +23,7 @@ const AT_BOOT: [&str; 7] = [
 ];
 const DISK: &str = "virtio_blk";
 const NETWORK: &str = "virtio_net";
+const FOLDERS: &str = "virtiofs";
 /// Bridges, veth, nftables and tc, as places in the kernel's tree.
 const ON_DEMAND: [&str; 8] = [
     "drivers/net/dummy.ko",
@@ -35,11 +37,12 @@ const ON_DEMAND: [&str; 8] = [
 ];
 
 /// Those for the initramfs, in the order in which they load.
-pub fn at_boot(folder: &ModuleFolder, has_disks: bool, has_network: bool) -> Result<Vec<Module>> {
+pub fn at_boot(folder: &ModuleFolder, has_disks: bool, needs: Needs) -> Result<Vec<Module>> {
     let names: Vec<_> = AT_BOOT
         .into_iter()
         .chain(has_disks.then_some(DISK))
-        .chain(has_network.then_some(NETWORK))
+        .chain(needs.network.then_some(NETWORK))
+        .chain(needs.folders.then_some(FOLDERS))
         .filter(|name| folder.has(name))
         .collect();
     folder.read(&names)
@@ -49,7 +52,12 @@ pub fn at_boot(folder: &ModuleFolder, has_disks: bool, has_network: bool) -> Res
 /// index by which init finds them.
 pub fn keep(source: &Path, kept: &Path) -> Result<()> {
     let folder = ModuleFolder::scan(source);
-    let mut modules = at_boot(&folder, true, true)?;
+    let all = Needs {
+        network: true,
+        folders: true,
+        pci: true,
+    };
+    let mut modules = at_boot(&folder, true, all)?;
     modules.extend(folder.read(&folder.names_under(&ON_DEMAND))?);
     for module in &modules {
         fs::write(kept.join(format!("{}.ko", module.name)), &module.image)?;

@@ -5,12 +5,11 @@ mod emulator;
 mod hand_off;
 pub mod host_kernel;
 mod host_modules;
-#[expect(unsafe_code, reason = "it runs code between fork and exec")]
 mod qemu;
 
 use std::env;
 use std::ffi::OsString;
-use std::fs::File;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 pub use emulator::Emulator;
@@ -23,7 +22,9 @@ use jumpjack_init::protocol::{
     BootOptions, Drive, HostRoot, Network, Process, Root, Setup, disk_device,
 };
 
+use crate::folders::SharedFolders;
 use crate::initramfs;
+use crate::kernel::Needs;
 use crate::session::{Forward, Session};
 use crate::vm::Vm;
 
@@ -48,26 +49,43 @@ pub struct EmulatedHost {
     /// Images of the real host's. As disks, they take writes without their folders being shared.
     pub disks: Vec<Disk>,
     /// Without one, it has no network card.
-    pub tap: Option<OpenTap>,
+    pub card: Option<Card>,
+    /// Folders of the real host's, on virtio-fs.
+    pub folders: SharedFolders,
 }
 
 /// A disk of the emulated host.
 pub struct Disk {
     image: PathBuf,
     is_read_only: bool,
+    /// Whether its content has to outlive the run.
+    is_kept: bool,
 }
 
-/// A TAP of the real host's.
-pub struct OpenTap {
-    file: File,
+/// Its network card.
+pub struct Card {
+    wire: Wire,
     mtu: i32,
+}
+
+/// The real host's end of that card.
+pub enum Wire {
+    /// An open TAP.
+    Tap(OwnedFd),
+    /// A datagram socket, with a frame in each message.
+    Socket(OwnedFd),
 }
 
 impl EmulatedHost {
     /// Runs `command` there as a [`Session`], with our environment. QEMU's own files go in `folder`.
     pub fn run(self, command: Vec<OsString>, folder: TempFolder) -> Result<u8> {
         let emulator = Emulator::get()?;
-        let kernel = HostKernel::get(!self.disks.is_empty(), self.tap.is_some())?;
+        let needs = Needs {
+            network: self.card.is_some(),
+            folders: !self.folders.is_empty(),
+            pci: true,
+        };
+        let kernel = HostKernel::get(!self.disks.is_empty(), needs)?;
         let options = BootOptions {
             uses_serial_port: true,
             is_traced: false,
@@ -90,6 +108,8 @@ impl EmulatedHost {
                 ..Process::default()
             },
             forwards: self.forwards,
+            time_limit: None,
+            helpers: self.folders.serve(folder.path())?,
             boot_files: Some(folder),
         };
         session.run(|| Vm::emulated_host(qemu, &socket))
@@ -124,11 +144,12 @@ impl EmulatedHost {
                 module_folder: module_folder.map(Into::into),
             }),
             drives: drives.collect(),
-            network: self.tap.as_ref().map(|tap| Network {
-                mtu: tap.mtu,
+            shares: self.folders.shares(),
+            network: self.card.as_ref().map(|card| Network {
+                mtu: card.mtu,
                 ..Network::default()
             }),
-            folders: Vec::new(),
+            ..Setup::default()
         }
     }
 }

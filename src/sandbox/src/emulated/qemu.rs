@@ -1,20 +1,17 @@
 //! QEMU's command line for the emulated host.
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use jumpjack_init::protocol::{ROOT_SHARE, WRITABLE_SHARE};
-use rustix::io::{FdFlags, fcntl_setfd};
+use jumpjack_init::protocol::{ROOT_SHARE, Share, WRITABLE_SHARE};
 
 use super::emulator::{Emulator, needs_idle_cpu};
 use super::host_kernel::HostKernel;
-use super::{Disk, EmulatedHost};
-use crate::initramfs;
+use super::{Disk, EmulatedHost, Wire};
+use crate::{child, initramfs};
 
 /// Our socket, in QEMU's folder.
 pub const SOCKET: &str = "link";
@@ -57,8 +54,11 @@ pub fn command(
     for (index, disk) in host.disks.iter().enumerate() {
         add_disk(&mut command, index, disk);
     }
-    if let Some(tap) = &host.tap {
-        add_network_card(&mut command, &tap.file);
+    if let Some(card) = &host.card {
+        add_network_card(&mut command, &card.wire);
+    }
+    if !host.folders.is_empty() {
+        add_folders(&mut command, &host.folders.shares(), host.memory_mib);
     }
     command
 }
@@ -68,27 +68,38 @@ fn add_disk(command: &mut Command, index: usize, disk: &Disk) {
     // By default, a full file system would stop the machine for good.
     let options = format!("if=none,id=disk{index},format=raw,werror=report,readonly={read_only}");
     // We hold the image's lock, and QEMU's own would collide with it.
-    let options = options + ",file.locking=off";
+    let options = options + ",file.locking=off" + if disk.is_kept { "" } else { ",cache=unsafe" };
     command
         .arg("-drive")
         .arg(with_path(format!("{options},file="), &disk.image))
         .args(["-device", &format!("virtio-blk-pci,drive=disk{index}")]);
 }
 
-/// `tap` must stay open until QEMU has started.
-fn add_network_card(command: &mut Command, tap: &File) {
-    let descriptor = tap.as_raw_fd();
-    command
-        .args(["-netdev", &format!("tap,id=tap,fd={descriptor}")])
-        // It needs no boot ROM, which is in another package.
-        .args(["-device", "virtio-net-pci,netdev=tap,romfile="]);
-    let inherit = move || {
-        // SAFETY: the caller keeps it open.
-        let tap = unsafe { BorrowedFd::borrow_raw(descriptor) };
-        Ok(fcntl_setfd(tap, FdFlags::empty())?)
+/// `wire` must stay open until QEMU has started.
+fn add_network_card(command: &mut Command, wire: &Wire) {
+    let (kind, descriptor) = match wire {
+        Wire::Tap(descriptor) => ("tap", descriptor),
+        Wire::Socket(descriptor) => ("socket", descriptor),
     };
-    // SAFETY: the closure only makes a system call, which is allowed between fork and exec.
-    unsafe { command.pre_exec(inherit) };
+    let descriptor = child::inherit(command, descriptor.as_fd());
+    command
+        .args(["-netdev", &format!("{kind},id=wire,fd={descriptor}")])
+        // It needs no boot ROM, which is in another package.
+        .args(["-device", "virtio-net-pci,netdev=wire,romfile="]);
+}
+
+/// Their servers map the emulated host's memory.
+fn add_folders(command: &mut Command, shares: &[Share], memory_mib: u32) {
+    let memory = format!("memory-backend-memfd,id=memory,size={memory_mib}M,share=on");
+    command.args(["-object", &memory, "-machine", "memory-backend=memory"]);
+    for Share { tag, .. } in shares {
+        command
+            .args(["-chardev", &format!("socket,id={tag},path={tag}")])
+            .args([
+                "-device",
+                &format!("vhost-user-fs-pci,chardev={tag},tag={tag},queue-size=1024"),
+            ]);
+    }
 }
 
 fn share(tag: &str, folder: &Path, read_only: &str) -> OsString {

@@ -17,14 +17,31 @@ const REQUIRED: [Driver; 4] = [
     ("CONFIG_EXT4_FS", "ext4"),
 ];
 const NETWORK: Driver = ("CONFIG_VIRTIO_NET", "virtio_net");
+const FOLDERS: Driver = ("CONFIG_VIRTIO_FS", "virtiofs");
+const PCI: Driver = ("CONFIG_VIRTIO_PCI", "virtio_pci");
 /// Without it the root is read-only.
-const OPTIONAL: [Driver; 1] = [("CONFIG_OVERLAY_FS", "overlay")];
+const OVERLAY: Driver = ("CONFIG_OVERLAY_FS", "overlay");
+
+/// The devices that not every guest has.
+#[derive(Clone, Copy, Default)]
+pub struct Needs {
+    /// A network card.
+    pub network: bool,
+    /// Shared folders.
+    pub folders: bool,
+    /// More devices than fit on MMIO.
+    pub pci: bool,
+}
+
+pub fn has_overlay(kernel: &KernelFacts, modules: &[Module]) -> bool {
+    kernel.built_in.contains(OVERLAY.0) || modules.iter().any(|it| it.name == OVERLAY.1)
+}
 
 /// Reads the modules from `named_folder`, else from where the kernel's package installs them.
 pub fn modules_for(
     kernel: &KernelFacts,
     named_folder: Option<&Path>,
-    has_network: bool,
+    needs: Needs,
 ) -> Result<Vec<Module>> {
     if !kernel.built_in.contains("CONFIG_BLK_DEV_INITRD") {
         return Err(
@@ -35,9 +52,13 @@ pub fn modules_for(
         let lacking = drivers.iter().filter(|it| !kernel.built_in.contains(it.0));
         lacking.map(|(_, module)| *module).collect()
     };
-    let (mut names, optional) = (not_built_in(&REQUIRED), not_built_in(&OPTIONAL));
-    if has_network {
-        names.extend(not_built_in(&[NETWORK]));
+    let (mut names, optional) = (not_built_in(&REQUIRED), not_built_in(&[OVERLAY]));
+    for (is_needed, driver) in [
+        (needs.network, NETWORK),
+        (needs.folders, FOLDERS),
+        (needs.pci, PCI),
+    ] {
+        names.extend(not_built_in(is_needed.then_some(driver).as_slice()));
     }
     if names.is_empty() && optional.is_empty() {
         return Ok(Vec::new());
@@ -46,7 +67,7 @@ pub fn modules_for(
         || Path::new("/lib/modules").join(kernel.release.as_deref().unwrap_or("RELEASE"));
     let path = named_folder.map_or_else(installed, PathBuf::from);
     let folder = ModuleFolder::scan(&path);
-    let help = "name the folder of this kernel's modules with --modules";
+    let help = "name the folder of this kernel's modules with --modules, or use a kernel that has them built in, as from kernels/build microvm";
 
     let missing: Vec<_> = (names.iter().copied().filter(|it| !folder.has(it))).collect();
     if !missing.is_empty() {

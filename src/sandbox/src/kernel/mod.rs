@@ -6,6 +6,7 @@ mod prepared;
 
 use std::path::{Path, PathBuf};
 
+pub use drivers::Needs;
 use jumpjack_error::{Context, Result};
 pub use modules::Module;
 
@@ -37,15 +38,27 @@ impl Randomization {
     }
 }
 
-/// The kernel that is `named`, or the default, prepared; and the modules that init must load for it.
-pub fn with_modules(
-    named: Option<&Path>,
-    modules: Option<&Path>,
-    has_network: bool,
-) -> Result<(PathBuf, Vec<Module>)> {
-    let named = named.map_or_else(|| places::GUEST_KERNEL.find(), |path| Ok(path.into()))?;
-    let (kernel, facts) = prepared::get(&named)?;
-    let modules = drivers::modules_for(&facts, modules, has_network)
-        .context(|| format!("cannot run on the kernel {named:?}"))?;
-    Ok((kernel.canonicalize()?, modules))
+/// A kernel that init can run on.
+pub struct GuestKernel {
+    /// The prepared file.
+    pub path: PathBuf,
+    /// What init must load.
+    pub modules: Vec<Module>,
+    /// Whether its root can be made writable.
+    pub has_overlay: bool,
+}
+
+impl GuestKernel {
+    /// The one that is `named`, or the default. `modules` is the folder of its modules.
+    pub fn get(named: Option<&Path>, modules: Option<&Path>, needs: Needs) -> Result<Self> {
+        let named = named.map_or_else(|| places::GUEST_KERNEL.find(), |path| Ok(path.into()))?;
+        let (kernel, facts) = prepared::get(&named)?;
+        let modules = drivers::modules_for(&facts, modules, needs)
+            .context(|| format!("cannot run on the kernel {named:?}"))?;
+        Ok(Self {
+            path: kernel.canonicalize()?,
+            has_overlay: drivers::has_overlay(&facts, &modules),
+            modules,
+        })
+    }
 }

@@ -1,7 +1,8 @@
-//! A guest's network: its TAP, and the defaults that follow from the TAP's address.
+//! A guest's network: on a TAP, with defaults that follow from the TAP's address, or [without privileges](user).
 
 #[expect(unsafe_code, reason = "it wraps ioctls")]
 pub(crate) mod tap;
+pub mod user;
 
 use std::fs::File;
 use std::net::Ipv4Addr;
@@ -49,10 +50,10 @@ pub struct Addressing {
     pub name_servers: Vec<Ipv4Addr>,
 }
 
-/// A TAP, and the settings of the guest's card on it.
+/// The host's end of a guest's card, and that card's settings.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Uplink {
-    /// The TAP's name.
+    /// The TAP's name, or `unix:` and a socket's path.
     pub tap: String,
     /// For init.
     pub guest: Network,
@@ -68,6 +69,7 @@ impl Uplink {
             address,
             gateway: addressing.gateway(&tap, address)?,
             name_servers: addressing.name_servers.clone(),
+            ..Network::default()
         };
         Ok((
             Self {
@@ -78,11 +80,16 @@ impl Uplink {
         ))
     }
 
-    /// It follows from the guest's address, so that the host's ARP entry holds from one run to the next.
     pub(crate) fn guest_mac(&self) -> Option<String> {
-        let [a, b, c, d] = self.guest.address?.addr().octets();
-        Some(format!("06:00:{a:02x}:{b:02x}:{c:02x}:{d:02x}"))
+        let bytes = mac_for(self.guest.address?.addr());
+        Some(bytes.map(|byte| format!("{byte:02x}")).join(":"))
     }
+}
+
+/// It follows from the address, so that the host's ARP entry holds from one run to the next.
+const fn mac_for(address: Ipv4Addr) -> [u8; 6] {
+    let [a, b, c, d] = address.octets();
+    [6, 0, a, b, c, d]
 }
 
 impl Addressing {

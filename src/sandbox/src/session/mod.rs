@@ -5,6 +5,7 @@ mod heartbeat;
 mod relay;
 mod signals;
 mod stdio;
+mod time_limit;
 
 use std::time::Duration;
 
@@ -15,10 +16,13 @@ use jumpjack_error::{Error, ErrorKind, Result};
 use jumpjack_init::protocol::{Process, Report, Request, Role, Setup, Status};
 use relay::{Interruption, MORE_MEMORY, OUTPUT_TIMEOUT, Relay, out_of_turn};
 use signals::Signals;
+use time_limit::Countdown;
+pub use time_limit::TimeLimit;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{sleep, timeout};
 
 use crate::connection::{Connection, Event, GuestProcess};
+use crate::helper::Helper;
 use crate::terminal::{RawMode, say};
 use crate::vm::{Vm, runtime};
 
@@ -27,6 +31,10 @@ const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
 const BOOT_STEPS: u32 = 30;
 /// How long a guest that is going down gets to finish its log.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
+/// How long a helper may take to exit, once it has closed its socket.
+const HELPER_GRACE: Duration = Duration::from_millis(200);
+/// As `timeout` gives it.
+const TIMED_OUT: u8 = 124;
 /// The panics of a kernel that has nothing left to kill.
 const OUT_OF_MEMORY: [&str; 2] = [
     "not syncing: System is deadlocked on memory",
@@ -43,19 +51,44 @@ pub struct Session {
     pub forwards: Vec<Forward>,
     /// Files that are needed only until the guest is up.
     pub boot_files: Option<TempFolder>,
+    /// How long the command may run, from when the guest is up.
+    pub time_limit: Option<TimeLimit>,
+    /// The servers of its folders. Without one it would hang, so the failure of one ends it.
+    pub helpers: Vec<Helper>,
 }
 
 impl Session {
     /// Calls `start` in a runtime of its own, runs the command, and returns the status to exit with.
-    pub fn run(self, start: impl FnOnce() -> Result<Vm>) -> Result<u8> {
-        let has_user_devices = self.setup.network.is_some() || !self.setup.drives.is_empty();
+    pub fn run(mut self, start: impl FnOnce() -> Result<Vm>) -> Result<u8> {
+        let (mut helpers, time_limit) = (std::mem::take(&mut self.helpers), self.time_limit);
+        let has_user_devices =
+            self.setup.network.is_some() || !self.setup.drives.is_empty() || !helpers.is_empty();
         runtime()?.block_on(async {
             let (mut signals, resizes) = (Signals::catch()?, signal(SignalKind::window_change())?);
             let mut vm = start()?;
-            let result = match self.supervise(&mut vm, &mut signals, resizes).await {
+            let ending = tokio::select! {
+                biased;
+                ending = self.supervise(&mut vm, &mut signals, resizes) => ending,
+                error = failure_of(&mut helpers) => Err(Interruption::Failed(error)),
+            };
+            let result = match ending {
                 Ok(status) => Ok(status.code()),
                 Err(Interruption::Signal(number)) => Ok(Status::Killed(number).code()),
-                Err(Interruption::Lost(symptom)) => Err(explain(&mut vm, symptom).await),
+                Err(Interruption::TimedOut) => {
+                    vm.kill();
+                    let limit = time_limit.expect("it has run out");
+                    say(format_args!(
+                        "jumpjack: the command was stopped at its time limit of {limit}"
+                    ));
+                    Ok(TIMED_OUT)
+                }
+                // A monitor whose server has not come up can only tell that it has hung up.
+                Err(Interruption::Lost(symptom)) => {
+                    match helpers.iter_mut().find_map(|it| it.failure(HELPER_GRACE)) {
+                        Some(error) => Err(error),
+                        None => Err(explain(&mut vm, symptom).await),
+                    }
+                }
                 Err(Interruption::Failed(error)) => Err(error),
             };
             // The guest has nothing left to flush, but the next run may want its TAP or drive at once.
@@ -87,7 +120,11 @@ impl Session {
         let forwarded = forward::start(connection.link(), self.forwards);
         let relay = Relay::start(&mut connection, process, is_raw, heartbeat);
         drop(self.boot_files);
-        let status = relay.run(signals, &mut resizes).await?;
+        let mut countdown = Countdown::start(self.time_limit);
+        let status = relay.run(signals, &mut resizes, &mut countdown).await?;
+        if countdown.has_expired() {
+            return Err(Interruption::TimedOut);
+        }
         // What the command sent to its clients just before its end may still be on its way.
         tokio::select! {
             biased;
@@ -95,6 +132,23 @@ impl Session {
             () = async { while connection.next().await.is_ok() {} } => {}
         }
         Ok(status)
+    }
+}
+
+/// Never returns if all goes well.
+async fn failure_of(helpers: &mut [Helper]) -> Error {
+    if helpers.is_empty() {
+        return std::future::pending().await;
+    }
+    let mut exits = match signal(SignalKind::child()) {
+        Ok(exits) => exits,
+        Err(error) => return error.into(),
+    };
+    loop {
+        match helpers.iter_mut().find_map(|it| it.failure(Duration::ZERO)) {
+            Some(error) => return error,
+            None => exits.recv().await,
+        };
     }
 }
 

@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::heartbeat::Heartbeat;
 use super::signals::Signals;
 use super::stdio::{self, Notice};
+use super::time_limit::Countdown;
 use crate::connection::{Connection, Event, GuestProcess};
 use crate::terminal::{self, READER_TIMEOUT, say};
 
@@ -28,6 +29,8 @@ pub const MORE_MEMORY: &str = "give it more with --memory";
 pub enum Interruption {
     /// The user gave up, with this signal.
     Signal(u8),
+    /// The command has run for longer than it may.
+    TimedOut,
     /// The guest has gone, or has never come up.
     Lost(Error),
     /// A failure that needs no kernel log to explain it.
@@ -78,6 +81,7 @@ impl<'a> Relay<'a> {
         mut self,
         signals: &mut Signals,
         resizes: &mut Signal,
+        countdown: &mut Countdown,
     ) -> Result<Status, Interruption> {
         loop {
             if let (Some(status), 0) = (self.status, self.open_outputs) {
@@ -88,6 +92,10 @@ impl<'a> Relay<'a> {
                 number = signals.next() => self.pass_signal(number)?,
                 () = until(self.deadline.map(|it| it.0)) => {
                     return self.status.ok_or_else(|| self.give_up());
+                }
+                () = until(countdown.due) => {
+                    let signal = countdown.step().ok_or(Interruption::TimedOut)?;
+                    self.connection.send(Request::Signal(self.id, signal));
                 }
                 () = until(self.heartbeat.as_ref().map(|it| it.due)) => self.ping()?,
                 _ = resizes.recv() => self.connection.send(Request::Resize(self.id, terminal::size())),

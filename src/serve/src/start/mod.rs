@@ -13,7 +13,7 @@ use std::time::Duration;
 pub use fallback::second_half;
 use jumpjack_base::{TempFolder, path_from_env, xdg_folder};
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_sandbox::kernel::{self, Randomization};
+use jumpjack_sandbox::kernel::{GuestKernel, Needs, Randomization};
 use jumpjack_sandbox::protocol::BootOptions;
 use jumpjack_sandbox::terminal::{self, warn};
 use jumpjack_sandbox::{initramfs, kvm, places};
@@ -49,10 +49,18 @@ pub fn run(settings: Settings) -> Result<u8> {
     let (region, listener) = (region(&settings)?, listen(&settings)?);
     let parent = (settings.state_dir.clone()).or_else(|| path_from_env("XDG_RUNTIME_DIR"));
     let state = make_state_folder(&parent.unwrap_or_else(TempFolder::default_parent))?;
-    let (kernel, modules) = kernel::with_modules(
+    let needs = Needs {
+        network: !taps.is_empty(),
+        ..Needs::default()
+    };
+    let GuestKernel {
+        path: kernel,
+        modules,
+        ..
+    } = GuestKernel::get(
         settings.kernel.as_deref(),
         settings.modules.as_deref(),
-        !taps.is_empty(),
+        needs,
     )?;
     let plan_one = |(name, it): (&String, _)| function::plan(name, it).context(|| about(name));
     let planned = settings.functions.iter().map(plan_one);
