@@ -11,7 +11,7 @@ use crate::bodies::*;
 use crate::request::{Preparation, Setting};
 use crate::text_file::{MAX_SIZE_KIB, explain, read_json};
 
-const KEYS: [&str; 14] = [
+const KEYS: [&str; 15] = [
     "boot-source",
     "machine-config",
     "cpu-config",
@@ -22,6 +22,7 @@ const KEYS: [&str; 14] = [
     "entropy",
     "balloon",
     "pmem",
+    "shared-folders",
     "memory-hotplug",
     "logger",
     "metrics",
@@ -46,6 +47,7 @@ struct Contents {
     entropy: Option<EntropyBody>,
     balloon: Option<BalloonBody>,
     pmem: Option<Vec<PmemBody>>,
+    shared_folders: Option<Vec<SharedFolderBody>>,
     memory_hotplug: Option<MemoryHotplugBody>,
     logger: Option<LoggerBody>,
     metrics: Option<MetricsBody>,
@@ -106,6 +108,12 @@ impl Contents {
             .chain(self.entropy.map(Setting::Entropy))
             .chain(self.balloon.map(Setting::Balloon))
             .chain(self.pmem.into_iter().flatten().map(Setting::Pmem))
+            .chain(
+                self.shared_folders
+                    .into_iter()
+                    .flatten()
+                    .map(Setting::SharedFolder),
+            )
             .chain(self.memory_hotplug.map(Setting::MemoryHotplug));
         settings
             .map(|setting| Preparation::Set(Box::new(setting)))
@@ -145,6 +153,12 @@ impl Contents {
         for (kind, id) in drives
             .chain(interfaces)
             .chain(self.pmem.iter().flatten().map(|pmem| ("pmem", &pmem.id)))
+            .chain(
+                self.shared_folders
+                    .iter()
+                    .flatten()
+                    .map(|it| ("shared folder", &it.id)),
+            )
             .filter(|device| !seen.insert(*device))
         {
             log::warn!("the config file has {kind} \"{id}\" twice, and the later one stands");

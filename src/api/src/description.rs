@@ -22,6 +22,9 @@ pub struct Description {
     pub balloon: Option<BalloonBody>,
     #[serde(default)]
     pub pmem: Vec<PmemBody>,
+    /// Left out if empty, since Firecracker's clients refuse a key that they do not know.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shared_folders: Vec<SharedFolderBody>,
     pub memory_hotplug: Option<MemoryHotplugBody>,
 }
 

@@ -58,9 +58,11 @@ impl DryRun {
         };
         let setting = match setting {
             Setting::BootSource(body) => Setting::BootSource(self.redirected(body)),
+            Setting::Drive(body) if body.socket.is_some() => return Ok(()),
             Setting::Drive(body) => Setting::Drive(self.redirected(body)),
+            Setting::Pmem(body) => Setting::Pmem(self.redirected(body)),
             Setting::Interface(body) => return body.mac().map(drop),
-            Setting::Vsock(_) | Setting::Mmds(_) => return Ok(()),
+            Setting::Vsock(_) | Setting::Mmds(_) | Setting::SharedFolder(_) => return Ok(()),
             harmless => harmless,
         };
         self.setup.apply(setting)

@@ -63,6 +63,7 @@ pub(crate) enum Setting {
     Entropy(EntropyBody),
     Balloon(BalloonBody),
     Pmem(PmemBody),
+    SharedFolder(SharedFolderBody),
     MemoryHotplug(MemoryHotplugBody),
 }
 

@@ -144,6 +144,9 @@ fn put(path: &[&str], body: &mut Payload) -> Result<Option<Request>> {
         ["pmem", id] => set(Setting::Pmem(
             body.parse_for(id, |pmem: &PmemBody| &pmem.id)?,
         )),
+        ["shared-folders", id] => set(Setting::SharedFolder(
+            body.parse_for(id, |folder: &SharedFolderBody| &folder.id)?,
+        )),
         ["hotplug", "memory"] => set(Setting::MemoryHotplug(body.parse()?)),
         ["vsock"] => set(Setting::Vsock(body.parse()?)),
         ["entropy"] => set(Setting::Entropy(body.parse()?)),

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_machine::{
     Balloon, BootSource, Console, HeadStart, IoRing, Machine, MachineConfig, MemorySource,
-    Pluggable, Snapshot, Vsock,
+    Pluggable, SharedFolder, Snapshot, Vsock,
 };
 use jumpjack_mmds::{Service, Store};
 use jumpjack_rando::Mode;
@@ -77,6 +77,10 @@ impl Setup {
             Setting::Pmem(body) => {
                 let name = name_of(Pluggable::Pmem, &body.id);
                 self.put_pmem(body).context(|| name)?;
+            }
+            Setting::SharedFolder(body) => {
+                let name = format!("shared folder \"{}\"", body.id);
+                self.put_shared_folder(body).context(|| name)?;
             }
             Setting::MemoryHotplug(body) => {
                 self.machine.memory_hotplug = Some(body.check()?);
@@ -157,6 +161,18 @@ impl Setup {
         Ok(())
     }
 
+    fn put_shared_folder(&mut self, body: SharedFolderBody) -> Result<()> {
+        let bodies = &mut self.description.shared_folders;
+        // virtiofsd takes only one connection, and ends when that is closed.
+        if !bodies.contains(&body) {
+            let place = bodies.iter().position(|it| it.id == body.id);
+            let folder = SharedFolder::connect(&body.id, &body.socket)?;
+            put(&mut self.machine.shared_folders, place, folder);
+            put(bodies, place, body);
+        }
+        Ok(())
+    }
+
     fn put_drive(&mut self, mut body: DriveBody) -> Result<()> {
         if body.is_root_device {
             self.check_root(Pluggable::Drive, &body.drive_id)?;
@@ -188,8 +204,8 @@ impl Setup {
             .iter()
             .position(|other| other.iface_id == body.iface_id);
         // A TAP cannot be opened twice, and closing it first could lose it.
-        let same_tap = place.filter(|&place| bodies[place].host_dev_name == body.host_dev_name);
-        let interface = body.open(same_tap.map(|place| interfaces[place].tap.clone()))?;
+        let same_link = place.filter(|&place| bodies[place].host_dev_name == body.host_dev_name);
+        let interface = body.open(same_link.map(|place| interfaces[place].link.clone()))?;
         if let Some(is_allowed) = body.allow_mmds_requests {
             let mut mmds = self.description.mmds_config.take().unwrap_or_default();
             let ids = mmds.network_interfaces.get_or_insert_default();

@@ -43,7 +43,7 @@ pub use arch::cpu::{BitChange, CpuTemplate, LeafChange, StaticTemplate};
 pub use arch::memory_map::MemoryMap;
 pub use config::{
     Balloon, BootSource, CacheMode, Drive, Entropy, HugePages, Interface, MacAddress,
-    MachineConfig, MemoryHotplug, Pmem, Root, Topology, Vsock,
+    MachineConfig, MemoryHotplug, Pmem, Root, SharedFolder, Topology, Vsock,
 };
 pub use console::Console;
 pub use exit::Exit;
@@ -62,7 +62,7 @@ pub use snapshot::{
 pub use socket::listen;
 pub use virtio::balloon::{BalloonStatistics, HintingStatus};
 pub use virtio::block::{IoRing, Storage};
-pub use virtio::net::Tap;
+pub use virtio::net::Link;
 pub use virtio::pmem::PmemFile;
 pub use wakeup::{Wakeup, wait};
 

@@ -1,6 +1,7 @@
 //! Listening on a Unix socket, and connecting to one.
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::Path;
@@ -29,14 +30,19 @@ pub fn listen(path: &Path) -> Result<UnixListener> {
 
 /// Connects without blocking, now or later. A listener whose backlog is full is not waited for.
 pub(crate) fn connect(path: &Path) -> io::Result<UnixStream> {
+    connect_as(SocketType::STREAM, path).map(Into::into)
+}
+
+/// As [`connect`], for any type of socket.
+pub(crate) fn connect_as(kind: SocketType, path: &Path) -> io::Result<OwnedFd> {
     let socket = socket_with(
         AddressFamily::UNIX,
-        SocketType::STREAM,
+        kind,
         SocketFlags::NONBLOCK | SocketFlags::CLOEXEC,
         None,
     )?;
     rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
-    Ok(socket.into())
+    Ok(socket)
 }
 
 fn already_there(path: &Path) -> Error {

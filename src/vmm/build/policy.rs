@@ -8,8 +8,8 @@ use libc::{
     FUTEX_PRIVATE_FLAG, FUTEX_WAIT, FUTEX_WAIT_BITSET, FUTEX_WAKE, MADV_DONTNEED, MADV_HUGEPAGE,
     MADV_REMOVE, MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, MAP_STACK,
     PR_SET_NAME, PR_SET_NO_NEW_PRIVS, PROT_NONE, PROT_READ, PROT_WRITE, SECCOMP_SET_MODE_FILTER,
-    SOCK_CLOEXEC, SOCK_NONBLOCK, SOCK_STREAM, STDIN_FILENO, TCGETS, TCGETS2, TCSETS, TCSETS2,
-    TUNSETIFF, TUNSETOFFLOAD, TUNSETVNETHDRSZ,
+    SO_SNDBUF, SOCK_CLOEXEC, SOCK_NONBLOCK, SOCK_SEQPACKET, SOCK_STREAM, SOL_SOCKET, STDIN_FILENO,
+    TCGETS, TCGETS2, TCSETS, TCSETS2, TUNSETIFF, TUNSETOFFLOAD, TUNSETVNETHDRSZ,
 };
 use serde_json::{Value, json};
 
@@ -155,7 +155,7 @@ fn io_events() -> Value {
     ioctl("KVM_IOEVENTFD", _IOW::<kvm_ioeventfd>(KVMIO, 0x79))
 }
 
-/// Opening a TAP, greeting a server, and mapping a pmem file. It can make neither a thread nor an io_uring.
+/// Opening an interface's TAP or socket, greeting a server, and mapping a pmem file. It can make neither a thread nor an io_uring.
 fn hot_plugger() -> Rules {
     let mut rules = [
         any(&["eventfd2", "sendto", "sendmsg", "recvfrom", "shutdown"]),
@@ -163,7 +163,10 @@ fn hot_plugger() -> Rules {
     ]
     .concat();
     let (writable, file) = (PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED);
+    let frames = SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC;
     rules.extend([
+        only("socket", &[(0, AF_UNIX), (1, frames), (2, 0)]),
+        only("setsockopt", &[(1, SOL_SOCKET), (2, SO_SNDBUF)]),
         ioctl("TUNSETIFF", TUNSETIFF),
         ioctl("TUNSETVNETHDRSZ", TUNSETVNETHDRSZ),
         ioctl("TUNSETOFFLOAD", TUNSETOFFLOAD),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_machine::{Interface, MacAddress, Tap};
+use jumpjack_machine::{Interface, Link, MacAddress};
 use serde::{Deserialize, Serialize};
 
 use super::{Body, LimiterBody};
@@ -39,14 +39,14 @@ impl InterfaceBody {
             .context(|| "guest_mac")
     }
 
-    /// `tap` is its TAP, if that is open already.
-    pub(crate) fn open(&self, tap: Option<Arc<Tap>>) -> Result<Interface> {
+    /// `link` is its TAP or socket, if that is open already.
+    pub(crate) fn open(&self, link: Option<Arc<Link>>) -> Result<Interface> {
         if let Some(mtu @ ..MIN_MTU) = self.mtu {
             return Err(Error::new(format!("an mtu of {mtu} bytes is too small"))
                 .help(format!("use from {MIN_MTU} to 65535")));
         }
-        let tap = tap.map_or_else(|| Tap::open(&self.host_dev_name).map(Arc::new), Ok)?;
-        let mut interface = Interface::new(&self.iface_id, tap);
+        let link = link.map_or_else(|| Link::open(&self.host_dev_name).map(Arc::new), Ok)?;
+        let mut interface = Interface::new(&self.iface_id, link);
         (interface.mac, interface.mtu) = (self.mac()?, self.mtu);
         interface.receive_limit = LimiterBody::limit(self.rx_rate_limiter);
         interface.transmit_limit = LimiterBody::limit(self.tx_rate_limiter);

@@ -18,6 +18,7 @@ mod mmds;
 mod output;
 mod pmem;
 mod randomization;
+mod shared_folder;
 mod snapshot;
 mod vsock;
 
@@ -39,6 +40,7 @@ pub(crate) use output::{LoggerBody, MetricsBody, SerialBody};
 pub use pmem::PmemBody;
 pub(crate) use pmem::PmemPatch;
 pub use randomization::RandomizationBody;
+pub use shared_folder::SharedFolderBody;
 pub use snapshot::*;
 pub use vsock::VsockBody;
 

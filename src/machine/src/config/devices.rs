@@ -1,13 +1,14 @@
 //! The virtio devices that a machine can be given.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 
 use jumpjack_error::{Error, Result};
 
+use crate::virtio::vhost::{BackEnd, TAG_SIZE};
 use crate::virtio::vsock::Endpoint;
-use crate::{HugePages, IoRing, MemoryMap, PmemFile, RateLimit, Storage, Tap};
+use crate::{HugePages, IoRing, Link, MemoryMap, PmemFile, RateLimit, Storage};
 
 /// A virtio block device.
 #[derive(Clone)]
@@ -73,6 +74,28 @@ impl Pmem {
     }
 }
 
+/// A virtio-fs device: a folder that a vhost-user back end serves.
+#[derive(Clone)]
+pub struct SharedFolder {
+    pub(crate) tag: String,
+    pub(crate) back_end: Arc<BackEnd>,
+}
+
+impl SharedFolder {
+    /// Connects to the back end at `socket`. The guest mounts the folder by `tag`.
+    pub fn connect(tag: &str, socket: &Path) -> Result<Self> {
+        if !(1..=TAG_SIZE).contains(&tag.len()) || tag.bytes().any(|it| it.is_ascii_control()) {
+            return Err(Error::new("its id cannot be a mount tag").help(format!(
+                "use from 1 to {TAG_SIZE} bytes, without control characters"
+            )));
+        }
+        Ok(Self {
+            tag: tag.into(),
+            back_end: Arc::new(BackEnd::connect(socket, Some(tag))?),
+        })
+    }
+}
+
 /// Whether a guest can make its writes durable.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum CacheMode {
@@ -111,7 +134,7 @@ pub struct Interface {
     /// Names the interface in logs and metrics.
     pub id: String,
     /// The host's end.
-    pub tap: Arc<Tap>,
+    pub link: Arc<Link>,
     /// Without one, the guest makes one up.
     pub mac: Option<MacAddress>,
     /// The largest packet that the guest is told to send.
@@ -126,10 +149,10 @@ pub struct Interface {
 
 impl Interface {
     /// An interface with no limits and no metadata service.
-    pub fn new(id: impl Into<String>, tap: Arc<Tap>) -> Self {
+    pub fn new(id: impl Into<String>, link: Arc<Link>) -> Self {
         Self {
             id: id.into(),
-            tap,
+            link,
             mac: None,
             mtu: None,
             receive_limit: RateLimit::default(),

@@ -7,7 +7,9 @@ mod devices;
 mod memory_hotplug;
 
 pub use boot::BootSource;
-pub use devices::{Balloon, CacheMode, Drive, Entropy, Interface, MacAddress, Pmem, Root, Vsock};
+pub use devices::{
+    Balloon, CacheMode, Drive, Entropy, Interface, MacAddress, Pmem, Root, SharedFolder, Vsock,
+};
 use jumpjack_base::{MIB, PhysRange};
 use jumpjack_error::{Error, Result};
 use jumpjack_telemetry::trace::Trace;
@@ -44,6 +46,8 @@ pub struct MachineConfig {
     pub balloon: Option<Balloon>,
     /// They become `/dev/pmem0` and so on, in this order.
     pub pmem: Vec<Pmem>,
+    /// The guest mounts each by its tag.
+    pub shared_folders: Vec<SharedFolder>,
     /// Memory that can be added after the boot.
     pub memory_hotplug: Option<MemoryHotplug>,
     /// Whether the virtio devices are on PCI, and not on MMIO. A snapshot has its own say in that.
@@ -80,6 +84,7 @@ impl Default for MachineConfig {
             entropy: None,
             balloon: None,
             pmem: Vec::new(),
+            shared_folders: Vec::new(),
             memory_hotplug: None,
             pci: false,
             allows_hot_plug: false,
@@ -94,7 +99,8 @@ impl Default for MachineConfig {
 impl MachineConfig {
     /// Whether another process serves one of its devices, and so must be able to map its RAM.
     pub(crate) fn shares_memory(&self) -> bool {
-        (self.drives.iter()).any(|drive| drive.storage.back_end().is_some())
+        !self.shared_folders.is_empty()
+            || (self.drives.iter()).any(|drive| drive.storage.back_end().is_some())
     }
 
     pub(crate) fn hot_range(&self) -> Option<PhysRange> {

@@ -20,9 +20,9 @@ impl Machine {
     /// Returns once the vCPUs have stopped and the devices are drained. The guest's clock goes on.
     /// If that takes too long, it fails and the guest keeps running.
     pub fn pause(&mut self) -> Result<()> {
-        // A back end keeps its queue until its drive's thread wakes and takes it back.
+        // A back end keeps its queues until its device's thread wakes and takes them back.
         let mut lent = self.parts().transports();
-        lent.retain(|it| it.device().group() == vhost::GROUP);
+        lent.retain(|it| [vhost::GROUP, vhost::FOLDER.group].contains(&it.device().group()));
         let busy = (self.parts().gate).close(PATIENCE, || {
             kick(&self.threads.vcpus);
             lent.iter().for_each(|it| it.device().notify());
@@ -33,7 +33,7 @@ impl Machine {
         self.parts().proceed();
         let cause = |thread: &std::thread::Thread| match thread.name().unwrap_or_default() {
             drive
-                if [block::GROUP, vhost::GROUP, pmem::GROUP]
+                if [block::GROUP, vhost::GROUP, vhost::FOLDER.group, pmem::GROUP]
                     .iter()
                     .any(|it| drive.starts_with(it)) =>
             {

@@ -130,6 +130,7 @@ impl Work {
             drives: Vec::new(),
             interfaces: Vec::new(),
             pmem: Vec::new(),
+            shared_folders: Vec::new(),
             vsock: None,
             confine: None,
             ..*config

@@ -10,6 +10,7 @@ use crate::arch::{cpu, vm};
 use crate::snapshot::Destination;
 use crate::snapshot::schema::virtio::Attached;
 use crate::snapshot::schema::{Stamp, State};
+use crate::virtio::vhost;
 use crate::{SnapshotKind, lock};
 
 impl Machine {
@@ -22,16 +23,25 @@ impl Machine {
         state_path: &Path,
         memory_path: &Path,
     ) -> Result<()> {
+        let parts = &self.threads.parts;
+        let transports = parts.transports();
+        if let Some(folder) =
+            (transports.iter()).find(|it| it.device().group() == vhost::FOLDER.group)
+        {
+            return Err(Error::new(format!(
+                "a snapshot cannot hold {}, whose open files are in its back end",
+                folder.device().id()
+            ))
+            .help("boot the microVM without shared folders, and give it the files on a drive"));
+        }
         if !self.is_paused() {
             return Err(
                 Error::new("the microVM is running").help("pause it before taking a snapshot")
             );
         }
-        let parts = &self.threads.parts;
         let (drives, mapped) = (self.drive_locks.files(), self.mapped.as_ref());
         let destination = Destination::open(state_path, memory_path, drives, mapped)?;
         // The snapshot counts on the drives, so what is durable must be so before it is.
-        let transports = parts.transports();
         for device in transports.iter().map(|it| it.device()) {
             if device.is_revoked()? {
                 return Err(Error::new(format!("{} is half unplugged", device.id()))

@@ -48,7 +48,7 @@ pub enum ThreadKind {
     Block,
     /// It serves a drive that is a file, through an io_uring.
     Uring,
-    /// It hands a drive's queue to a vhost-user back end.
+    /// It hands the queues of a drive or a shared folder to a vhost-user back end.
     Vhost,
     /// It flushes a pmem device.
     Pmem,

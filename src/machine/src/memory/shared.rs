@@ -21,7 +21,7 @@ pub(super) fn create(size: u64, pages: HugePages) -> Result<File> {
         .is_some_and(|limit| limit < size)
     {
         return Err(Error::new(format!(
-            "a vhost-user drive needs the guest's {} MiB in a file, and this process's files may not be so large",
+            "a vhost-user back end needs the guest's {} MiB in a file, and this process's files may not be so large",
             size >> 20
         ))
         .help("raise its fsize limit"));

@@ -159,6 +159,17 @@ impl<'a> Buffers<'a> {
         self.transfer(libc::preadv2, file, position)
     }
 
+    /// Reads one message from `socket`, and uses up nothing. Gives no length if it was cut short.
+    pub(super) fn read_message(&self, socket: BorrowedFd) -> io::Result<Option<usize>> {
+        // Only a message that is too long reaches the spare byte.
+        let (mut spare, mut padded) = ([0], Buffers::default());
+        padded.pieces.reserve(self.rest().len() + 1);
+        (self.rest().iter().take(MAX_PIECES - 1)).for_each(|&piece| padded.push(piece));
+        padded.push(spare.as_mut_slice().into());
+        let length = padded.read_from(socket, None)?;
+        Ok((!padded.is_empty()).then_some(length))
+    }
+
     /// Writes from the guest to `file` once, at `position` or else at the file's own.
     pub fn write_to(&mut self, file: BorrowedFd, position: Option<u64>) -> io::Result<usize> {
         self.transfer(libc::pwritev2, file, position)

@@ -90,13 +90,15 @@ pub(crate) trait Device: Any + Send {
 pub(crate) struct NextTurn {
     pub(super) deadline: Option<Instant>,
     pub(super) on_host_event: bool,
+    /// When the source of its host events can be written to.
+    pub(super) on_host_room: bool,
 }
 
 impl NextTurn {
     pub(super) fn at(deadline: Option<Instant>) -> Self {
         Self {
             deadline,
-            on_host_event: false,
+            ..Self::default()
         }
     }
 }

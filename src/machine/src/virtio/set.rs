@@ -16,7 +16,7 @@ use super::pmem::{self, PmemDevice, PmemWorker};
 use super::transport::Transport;
 use super::transport::mmio::MmioTransport;
 use super::transport::pci::PciTransport;
-use super::vhost::VhostDrive;
+use super::vhost::VhostDevice;
 use super::vsock::{self, VsockDevice};
 use super::worker::{Inline, Worker};
 use crate::arch::memory_map::{PAGE, VirtioSlot};
@@ -215,12 +215,15 @@ fn create(config: &MachineConfig) -> Result<Vec<Box<dyn Device>>> {
     if let Some((range, shape)) = config.hot_range().zip(config.memory_hotplug) {
         devices.push(Box::new(MemDevice::new(range.start, shape)));
     }
+    for folder in &config.shared_folders {
+        devices.push(Box::new(VhostDevice::folder(folder)));
+    }
     Ok(devices)
 }
 
 pub(crate) fn drive_device(drive: Drive) -> Box<dyn Device> {
     match drive.storage.back_end() {
-        Some(back_end) => Box::new(VhostDrive::new(&drive, back_end.clone())),
+        Some(back_end) => Box::new(VhostDevice::drive(&drive, back_end.clone())),
         None => Box::new(Block::new(drive)),
     }
 }
@@ -231,8 +234,8 @@ pub(crate) fn thread_for(
     shares_memory: bool,
 ) -> (ThreadKind, Box<dyn Worker>) {
     let any: &dyn Any = device;
-    if let Some(drive) = any.downcast_ref::<VhostDrive>() {
-        return (ThreadKind::Vhost, Box::new(drive.worker()));
+    if let Some(lender) = any.downcast_ref::<VhostDevice>() {
+        return (ThreadKind::Vhost, Box::new(lender.worker()));
     }
     if let Some(drive) = any.downcast_ref::<Block>() {
         let kind = match (drive.is_remote(), drive.has_ring()) {

@@ -58,12 +58,22 @@ pub(crate) fn serve(
 ) -> Result<()> {
     let (mut pass, mut has_ended) = (None, false);
     let mut next = NextTurn {
-        deadline: None,
         on_host_event: true,
+        ..NextTurn::default()
     };
     loop {
         let own = (device.wakeup.as_fd(), PollFlags::IN);
-        let host = worker.host_events(device).filter(|_| next.on_host_event);
+        let host = worker.host_events(device).and_then(|(source, events)| {
+            let mut events = if next.on_host_event {
+                events
+            } else {
+                PollFlags::empty()
+            };
+            if next.on_host_room {
+                events |= PollFlags::OUT;
+            }
+            (!events.is_empty()).then_some((source, events))
+        });
         let end = (!has_ended).then(|| (ending.as_fd(), PollFlags::IN));
         let timeout = (next.deadline).map(|it| it.saturating_duration_since(Instant::now()));
         let sources = [own, host.unwrap_or(own), end.unwrap_or(own)];

@@ -47,13 +47,7 @@ impl Storage {
 
     /// Connects to a vhost-user back end, which says whether the drive is read-only.
     pub fn connect(socket: &Path) -> Result<Self> {
-        let back_end = BackEnd::connect(socket).context(|| {
-            format!(
-                "cannot use the vhost-user back end at \"{}\"",
-                socket.display()
-            )
-        })?;
-        Ok(Self::of_back_end(back_end))
+        BackEnd::connect(socket, None).map(Self::of_back_end)
     }
 
     pub(super) fn of_back_end(back_end: BackEnd) -> Self {

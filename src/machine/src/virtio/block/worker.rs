@@ -60,6 +60,7 @@ impl Worker for BlockWorker {
         NextTurn {
             deadline: next.deadline.into_iter().chain(engine).min(),
             on_host_event: true,
+            on_host_room: false,
         }
     }
 

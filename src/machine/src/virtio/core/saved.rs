@@ -24,10 +24,16 @@ impl VirtioDevice {
         let mut locked = self.lock();
         let are_agreed = saved.status & VIRTIO_CONFIG_S_FEATURES_OK != 0;
         if saved.queues.len() != self.description.queues
-            || are_agreed && saved.driver_features & !self.offered_features != 0
             || locked.device.restore(&saved.device).is_none()
         {
             return Err(Error::new("the snapshot has another device in its place"));
+        }
+        if are_agreed && saved.driver_features & !self.offered_features != 0 {
+            return Err(
+                Error::new("the guest uses features that the host's side of it lacks").help(
+                    "give it what it had at the snapshot; a socket has none of a TAP's offloads",
+                ),
+            );
         }
         (locked.status, locked.driver_features) = (saved.status, saved.driver_features);
         locked.config_generation = saved.config_generation;

@@ -35,7 +35,7 @@ pub(super) struct Host {
 enum End {
     Nothing,
     Disk(MemoryFile),
-    Wire(Arc<Tap>, UnixDatagram),
+    Wire(Arc<Link>, UnixDatagram),
     Sockets {
         device: Vsock,
         service: UnixListener,
@@ -49,7 +49,7 @@ impl Host {
         let end = match kind {
             Kind::Block | Kind::Uring | Kind::Pmem => End::Disk(MemoryFile::new(&DISK)),
             Kind::Net => {
-                let (tap, wire) = Tap::pair();
+                let (tap, wire) = Link::pair();
                 End::Wire(Arc::new(tap), wire)
             }
             Kind::Vsock => {

@@ -1,18 +1,21 @@
-//! The virtio network device, on a TAP. Frames for the metadata service never reach the TAP.
+//! The virtio network device, on a TAP or a Unix socket. Frames for the metadata service reach neither.
 
+mod link;
 mod receive_buffers;
+mod socket;
 mod tap;
 #[cfg(test)]
 mod tests;
 
 use std::io;
-use std::os::fd::AsFd;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Instant;
 
 use jumpjack_mmds::{CLAIM_BYTES, Port};
+use link::Arrival;
+pub use link::Link;
 use receive_buffers::{Checked, ReceiveBuffers};
-pub use tap::Tap;
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
 
@@ -31,6 +34,7 @@ const ETHERNET_HEADER_SIZE: usize = 14;
 const SOURCE_END: usize = HEADER_SIZE + 12;
 /// A virtio header, an Ethernet header with a VLAN tag, and the largest IPv6 packet.
 const LARGEST_FRAME: usize = HEADER_SIZE + ETHERNET_HEADER_SIZE + 4 + 40 + 65_535;
+const FRAME_SIZES: RangeInclusive<usize> = HEADER_SIZE + ETHERNET_HEADER_SIZE..=LARGEST_FRAME;
 
 /// The checksum and segmentation offloads: the feature for transmitting, that for receiving, and the
 /// TAP's flag for the latter.
@@ -75,16 +79,20 @@ pub(crate) const CORE_NAMES: CoreNames = &[
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Incoming {
-    /// The TAP is watched in this state only, since it stays readable while its frames must wait.
+    /// The link is watched for frames in this state only, since it stays readable while its frames must wait.
     Nothing,
     Maybe,
-    /// The TAP has been deleted.
+    /// The TAP has been deleted, or the socket closed.
     Never,
 }
 
 pub(crate) struct Net {
     interface: Interface,
     incoming: Incoming,
+    /// Whether a frame of this turn has found the socket full.
+    awaits_room: bool,
+    /// Whether the socket has been closed, and that has been logged.
+    is_cut_off: bool,
     checked: Checked,
     receive_limiter: Limiter,
     transmit_limiter: Limiter,
@@ -100,6 +108,8 @@ impl Net {
     pub fn new(interface: Interface) -> Self {
         Self {
             incoming: Incoming::Maybe,
+            awaits_room: false,
+            is_cut_off: false,
             checked: Checked::default(),
             receive_limiter: Limiter::new(interface.receive_limit),
             transmit_limiter: Limiter::new(interface.transmit_limit),
@@ -120,7 +130,7 @@ impl Net {
     fn transmit(&mut self, ring: &mut Ring) -> Result<(), Violation> {
         while let Some(request) = ring.next()? {
             let length = request.from_driver.len();
-            if !(HEADER_SIZE + ETHERNET_HEADER_SIZE..=LARGEST_FRAME).contains(&length) {
+            if !FRAME_SIZES.contains(&length) {
                 self.counters.tx_malformed_frames.bump();
             } else if !self.send(request.from_driver) {
                 ring.put_back();
@@ -131,12 +141,12 @@ impl Net {
         Ok(())
     }
 
-    /// Returns false if the frame must wait for the limiter.
+    /// Returns false if the frame must wait for the limiter, or for room in the socket.
     fn send(&mut self, mut frame: Buffers) -> bool {
         let Some(mmds) = &mut self.mmds else {
-            return self.send_to_tap(frame);
+            return self.send_to_link(frame);
         };
-        // The TAP gets this copy, so that the guest cannot change the address once it is checked.
+        // The link gets this copy, so that the guest cannot change the address once it is checked.
         let mut start = [0; HEADER_SIZE + CLAIM_BYTES];
         let start = &mut start[..frame.len().min(HEADER_SIZE + CLAIM_BYTES)];
         frame.copy_to(start);
@@ -145,7 +155,7 @@ impl Net {
         whole.push(start.into());
         whole.extend(&frame);
         if !is_claimed {
-            return self.send_to_tap(whole);
+            return self.send_to_link(whole);
         }
         let mut bytes = vec![0; whole.len()];
         whole.copy_to(&mut bytes);
@@ -153,31 +163,53 @@ impl Net {
         true
     }
 
-    fn send_to_tap(&mut self, mut frame: Buffers) -> bool {
+    fn send_to_link(&mut self, mut frame: Buffers) -> bool {
         let length = frame.len() - HEADER_SIZE;
-        let (counters, tap) = (&self.counters, self.interface.tap.as_fd());
-        let throttled = &counters.tx_rate_limiter_throttled;
-        let released = &counters.tx_rate_limiter_event_count;
-        if !(self.transmit_limiter).admit_counting(length, throttled, released) {
+        let (counters, link) = (&self.counters, &self.interface.link);
+        let can_pay = self.transmit_limiter.can_pay(length);
+        self.transmit_limiter.count(
+            &counters.tx_rate_limiter_throttled,
+            &counters.tx_rate_limiter_event_count,
+        );
+        if !can_pay {
             return false;
         }
         // Such a frame is sent all the same: the guest may be a bridge.
-        if (self.interface.mac).is_some_and(|mac| !frame.peek::<SOURCE_END>().ends_with(&mac.0)) {
-            counters.tx_spoofed_mac_count.bump();
-        }
-        match counters.tap_write_agg.time(|| frame.write_to(tap, None)) {
+        let is_spoofed =
+            (self.interface.mac).is_some_and(|mac| !frame.peek::<SOURCE_END>().ends_with(&mac.0));
+        match counters.tap_write_agg.time(|| link.send(&mut frame)) {
             Ok(_) => {
                 counters.tx_count.bump();
                 counters.tx_packets_count.bump();
                 counters.tx_bytes_count.add(length);
             }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock && link.tap().is_none() => {
+                self.awaits_room = true;
+                return false;
+            }
             // A TAP that is down refuses frames, as a cable that is out would lose them.
-            Err(_) => {
+            Err(error) => {
                 counters.tx_fails.bump();
                 counters.tap_write_fails.bump();
+                if is_hang_up(&error) && link.tap().is_none() {
+                    self.report_hang_up();
+                }
             }
         }
+        if is_spoofed {
+            self.counters.tx_spoofed_mac_count.bump();
+        }
+        self.transmit_limiter.pay(length);
         true
+    }
+
+    fn report_hang_up(&mut self) {
+        if !std::mem::replace(&mut self.is_cut_off, true) {
+            log::warn!(
+                "interface {} drops its frames from now on: the other end has closed its socket",
+                self.interface.id
+            );
+        }
     }
 
     fn receive_from_mmds(&mut self, buffers: &mut ReceiveBuffers) -> Result<(), Violation> {
@@ -201,7 +233,7 @@ impl Net {
         Ok(())
     }
 
-    fn receive_from_tap(&mut self, buffers: &mut ReceiveBuffers) -> Result<(), Violation> {
+    fn receive_from_link(&mut self, buffers: &mut ReceiveBuffers) -> Result<(), Violation> {
         while self.incoming == Incoming::Maybe {
             // A frame's size is known only once it is read, so it is paid for afterwards.
             let can_pay = self.receive_limiter.can_pay(1);
@@ -216,8 +248,8 @@ impl Net {
                 self.counters.no_rx_avail_buffer.bump();
                 break;
             };
-            match room.read_from(self.interface.tap.as_fd(), None) {
-                Ok(length) => {
+            match self.interface.link.receive(&mut room) {
+                Ok(Arrival::Frame(length)) => {
                     buffers.deliver(length)?;
                     let length = length.saturating_sub(HEADER_SIZE);
                     self.receive_limiter.pay(length);
@@ -225,7 +257,20 @@ impl Net {
                     self.counters.rx_packets_count.bump();
                     self.counters.rx_bytes_count.add(length);
                 }
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                // It uses up no buffer, so a flood of them would never end the turn.
+                Ok(Arrival::Unfit) => {
+                    self.counters.rx_fails.bump();
+                    self.incoming = Incoming::Nothing;
+                }
+                Ok(Arrival::Closed) => {
+                    self.incoming = Incoming::Never;
+                    self.report_hang_up();
+                }
+                // After a hang-up, the frames that were sent before it can still be read.
+                Err(error)
+                    if error.kind() == io::ErrorKind::WouldBlock
+                        || is_hang_up(&error) && self.interface.link.tap().is_none() =>
+                {
                     self.incoming = Incoming::Nothing
                 }
                 Err(error) => {
@@ -239,7 +284,7 @@ impl Net {
                     };
                     if self.log.allows() {
                         log::error!(
-                            "interface {} cannot read its TAP: {error}",
+                            "interface {} cannot read a frame: {error}",
                             self.interface.id
                         );
                     }
@@ -248,6 +293,10 @@ impl Net {
         }
         Ok(())
     }
+}
+
+fn is_hang_up(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EPIPE | libc::ECONNRESET))
 }
 
 impl Device for Net {
@@ -260,12 +309,12 @@ impl Device for Net {
             group: GROUP,
             name: Some(interface.id.clone()),
             kind: VIRTIO_ID_NET,
-            features: offloads
+            features: interface.link.tap().map_or(0, |_| offloads)
                 | 1 << VIRTIO_NET_F_MRG_RXBUF
                 | u64::from(interface.mac.is_some()) << VIRTIO_NET_F_MAC
                 | u64::from(interface.mtu.is_some()) << VIRTIO_NET_F_MTU,
             queues: 2,
-            host_events: Some(interface.tap.clone()),
+            host_events: Some(interface.link.clone()),
             take_counts: Box::new(move || counters.take()),
             core_names: CORE_NAMES,
         }
@@ -282,11 +331,13 @@ impl Device for Net {
     }
 
     fn activate(&mut self, features: u64) {
+        let Some(tap) = self.interface.link.tap() else {
+            return;
+        };
         let accepted = OFFLOADS
             .iter()
             .filter(|(_, received, _)| features & 1 << received != 0);
         let flags = accepted.fold(0, |all, (.., flag)| all | flag);
-        let tap = &self.interface.tap;
         // Linux refuses segmentation without checksums, and every driver takes finished frames.
         if let Err(error) = tap.set_offloads(flags).or_else(|_| tap.set_offloads(0))
             && self.log.allows()
@@ -314,7 +365,7 @@ impl Device for Net {
         let can_merge = features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0;
         let mut buffers = ReceiveBuffers::new(receive, &mut checked, can_merge);
         self.receive_from_mmds(&mut buffers)?;
-        self.receive_from_tap(&mut buffers)?;
+        self.receive_from_link(&mut buffers)?;
         drop(buffers);
         self.checked = checked;
         Ok(())
@@ -333,6 +384,7 @@ impl Device for Net {
         NextTurn {
             deadline: deadlines.into_iter().flatten().min(),
             on_host_event: self.incoming == Incoming::Nothing,
+            on_host_room: std::mem::take(&mut self.awaits_room),
         }
     }
 

@@ -1,4 +1,4 @@
-//! The host's end of a network interface.
+//! Opening a TAP, and setting its offloads.
 
 use std::fs::File;
 use std::io;
@@ -13,7 +13,7 @@ use crate::check_call;
 
 /// An open TAP device, whose frames have a virtio header.
 #[derive(Debug)]
-pub struct Tap(File);
+pub(super) struct Tap(File);
 
 /// `struct ifreq`, as `TUNSETIFF` reads it.
 #[repr(C)]
@@ -80,7 +80,7 @@ impl Tap {
 
     /// A datagram socket keeps frames apart as a TAP does, and needs no privileges.
     #[cfg(any(test, feature = "fuzzing"))]
-    pub(crate) fn pair() -> (Self, std::os::unix::net::UnixDatagram) {
+    pub fn pair() -> (Self, std::os::unix::net::UnixDatagram) {
         let (ours, theirs) = std::os::unix::net::UnixDatagram::pair().unwrap();
         for end in [&ours, &theirs] {
             end.set_nonblocking(true).unwrap();

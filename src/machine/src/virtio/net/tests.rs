@@ -14,7 +14,7 @@ const NO_MERGING: u32 = 1 << VIRTIO_NET_F_MRG_RXBUF;
 const MMDS: [u8; 4] = [169, 254, 77, 2];
 
 fn net(declined: u32, change: impl FnOnce(&mut Interface)) -> (Driver, UnixDatagram) {
-    let (tap, wire) = Tap::pair();
+    let (tap, wire) = Link::pair();
     let mut interface = Interface::new("eth0", Arc::new(tap));
     change(&mut interface);
     (Driver::new(Net::new(interface), declined), wire)
@@ -218,7 +218,7 @@ fn each_queue_and_the_tap_have_their_own_counts() {
 
 #[test]
 fn a_tap_that_fails_is_counted_for_each_direction() {
-    let (tap, wire) = Tap::pair();
+    let (tap, wire) = Link::pair();
     let tap = Arc::new(tap);
     let mut driver = Driver::new(Net::new(Interface::new("eth0", tap.clone())), NO_MERGING);
     // A datagram socket gets an error when its peer turns away with messages unread.

@@ -1,4 +1,4 @@
-//! The front end's side of the vhost-user protocol, for one queue.
+//! The front end's side of the vhost-user protocol.
 
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -51,19 +51,22 @@ impl Connection {
         Self { stream, deadline }
     }
 
-    /// Returns the device's features.
-    pub fn greet(&self) -> Result<u64> {
+    /// Returns the device's features. With `needs_config`, the back end must have a configuration space.
+    pub fn greet(&self, needs_config: bool) -> Result<u64> {
         self.send(SET_OWNER, &[], &[])?;
         let features = self.ask_number(GET_FEATURES)?;
-        if features & PROTOCOL_FEATURES == 0
-            || self.ask_number(GET_PROTOCOL_FEATURES)? & PROTOCOL_CONFIG == 0
-        {
+        if features & PROTOCOL_FEATURES == 0 {
+            return Err(Error::new("it has no protocol features")
+                .help("use one that has VHOST_USER_F_PROTOCOL_FEATURES"));
+        }
+        let needed = if needs_config { PROTOCOL_CONFIG } else { 0 };
+        if self.ask_number(GET_PROTOCOL_FEATURES)? & needed != needed {
             return Err(Error::new(
                 "it does not give a configuration space, so it is no block device",
             )
             .help("serve a vhost-user-blk export there"));
         }
-        self.send(SET_PROTOCOL_FEATURES, PROTOCOL_CONFIG.as_bytes(), &[])?;
+        self.send(SET_PROTOCOL_FEATURES, needed.as_bytes(), &[])?;
         Ok(features)
     }
 
@@ -101,29 +104,40 @@ impl Connection {
     }
 
     /// The queue lies in RAM. The back end serves it until [`Connection::stop_queue`].
-    pub fn start_queue(&self, queue: &QueueState, kick: &Wakeup, call: &Wakeup) -> Result<()> {
-        let set = |request, value: u16| self.send(request, [0, u32::from(value)].as_bytes(), &[]);
-        set(SET_VRING_NUM, queue.size)?;
-        set(SET_VRING_BASE, queue.next_avail)?;
+    pub fn start_queue(
+        &self,
+        index: u32,
+        queue: &QueueState,
+        kick: &Wakeup,
+        call: &Wakeup,
+    ) -> Result<()> {
+        self.set(SET_VRING_NUM, index, queue.size)?;
+        self.set(SET_VRING_BASE, index, queue.next_avail)?;
         let [table, used, available] =
             [queue.desc_table, queue.used_ring, queue.avail_ring].map(|it| ALIAS + it);
         self.send(
             SET_VRING_ADDR,
-            [0, table, used, available, 0].as_bytes(),
+            [index.into(), table, used, available, 0].as_bytes(),
             &[],
         )?;
         for (request, eventfd) in [(SET_VRING_CALL, call), (SET_VRING_KICK, kick)] {
-            self.send(request, 0_u64.as_bytes(), &[eventfd.as_fd().as_raw_fd()])?;
+            self.send(
+                request,
+                u64::from(index).as_bytes(),
+                &[eventfd.as_fd().as_raw_fd()],
+            )?;
         }
-        set(SET_VRING_ENABLE, 1)?;
+        self.set(SET_VRING_ENABLE, index, 1)?;
         // None of these has a reply, and this one shows that the back end has taken them.
         self.ask_number(GET_FEATURES).map(drop)
     }
 
     /// Returns the index of the first request that the back end has not taken.
-    pub fn stop_queue(&self) -> Result<u16> {
+    pub fn stop_queue(&self, index: u32) -> Result<u16> {
+        // If virtiofsd sees a late kick of a queue that is stopped but enabled, it loops for ever.
+        self.set(SET_VRING_ENABLE, index, 0)?;
+        self.set(GET_VRING_BASE, index, 0)?;
         let mut state = [0_u16; 4];
-        self.send(GET_VRING_BASE, state.as_bytes(), &[])?;
         self.receive(GET_VRING_BASE, state.as_mut_bytes())?;
         Ok(state[2])
     }
@@ -131,6 +145,10 @@ impl Connection {
     pub fn hang_up(&self) {
         // It fails only if the other side has gone first.
         let _ = self.stream.shutdown(std::net::Shutdown::Both);
+    }
+
+    fn set(&self, request: u32, queue: u32, value: u16) -> Result<()> {
+        self.send(request, [queue, value.into()].as_bytes(), &[])
     }
 
     fn ask_number(&self, request: u32) -> Result<u64> {

@@ -1,10 +1,11 @@
-//! A drive whose queue another process serves, over vhost-user.
+//! A device whose queues another process serves, over vhost-user: a drive, or a shared folder.
 //!
-//! The back end has the queue only while the machine runs. Notifications pass through the drive's
+//! The back end has the queues only while the machine runs. Notifications pass through the device's
 //! thread in both directions, so the back end can neither interrupt a paused guest nor hold one of
 //! KVM's descriptors.
 
 mod connection;
+mod kind;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod scripted;
 #[cfg(test)]
@@ -19,9 +20,10 @@ use std::time::{Duration, Instant};
 
 use connection::{CONFIG_SIZE, Connection};
 use jumpjack_error::{Context, Error, ErrorKind, Result};
-use virtio_bindings::virtio_blk::*;
+use kind::{DRIVE, Kind};
+pub(crate) use kind::{FOLDER, TAG_SIZE};
+use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
-use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use virtio_queue::QueueState;
 pub(super) use worker::VhostWorker;
 
@@ -31,18 +33,10 @@ use super::{CoreCount, CoreNames, Description, Device, NextTurn, Violation};
 use crate::deadline::{PATIENCE, poll_until};
 use crate::memory::Memory;
 use crate::snapshot::schema::virtio as schema;
-use crate::{CacheMode, Drive, socket};
+use crate::{CacheMode, Drive, SharedFolder, socket};
 
-pub(crate) const GROUP: &str = "vhost_user_block";
+pub(crate) const GROUP: &str = DRIVE.group;
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(5);
-/// Those that need nothing of the monitor.
-const PASSED_ON: u64 = 1 << VIRTIO_BLK_F_SIZE_MAX
-    | 1 << VIRTIO_BLK_F_SEG_MAX
-    | 1 << VIRTIO_BLK_F_RO
-    | 1 << VIRTIO_BLK_F_BLK_SIZE
-    | 1 << VIRTIO_BLK_F_TOPOLOGY
-    | 1 << VIRTIO_BLK_F_DISCARD
-    | 1 << VIRTIO_BLK_F_WRITE_ZEROES;
 const CORE_NAMES: CoreNames = &[
     (CoreCount::FailedActivations, "activate_fails"),
     (CoreCount::BadConfigAccesses, "cfg_fails"),
@@ -65,21 +59,31 @@ pub(crate) struct BackEnd {
 }
 
 impl BackEnd {
-    pub fn connect(path: &Path) -> Result<Self> {
-        Self::on(
-            socket::connect(path).help("start the back end first, and check its socket's path")?,
-        )
+    /// One with a `tag` serves a folder, and any other a drive.
+    pub fn connect(path: &Path, tag: Option<&str>) -> Result<Self> {
+        (socket::connect(path).help("start the back end first, and check its socket's path"))
+            .and_then(|stream| Self::on(stream, tag))
+            .context(|| {
+                format!(
+                    "cannot use the vhost-user back end at \"{}\"",
+                    path.display()
+                )
+            })
     }
 
-    fn on(stream: UnixStream) -> Result<Self> {
+    fn on(stream: UnixStream, tag: Option<&str>) -> Result<Self> {
         let started = Instant::now();
         let mut connection = Connection::on(stream, Some(started + HANDSHAKE_PATIENCE));
-        let (features, config) = (connection.greet()?, connection.config()?);
+        let features = connection.greet(tag.is_none())?;
+        let config = match tag {
+            Some(tag) => kind::folder_config(tag),
+            None => connection.config()?,
+        };
         if features & 1 << VIRTIO_F_VERSION_1 == 0 {
             return Err(Error::new("it has only the legacy interface of virtio")
                 .help("use one that has virtio 1.0"));
         }
-        // From now on only the drive's thread waits for it, as it would for a slow disk.
+        // From now on only the device's thread waits for it, as it would for a slow disk.
         connection.deadline = None;
         let back_end = Self {
             connection,
@@ -101,43 +105,56 @@ impl BackEnd {
     }
 }
 
-pub(crate) struct VhostDrive {
+pub(crate) struct VhostDevice {
     id: String,
+    kind: &'static Kind,
     back_end: Arc<BackEnd>,
-    offers_flush: bool,
+    /// Those that the guest is offered, if the back end has them.
+    features: u64,
     config: Vec<u8>,
     has_new_config: bool,
     /// Set by the main thread, until the worker has asked the back end.
     wants_config: bool,
-    queue: Lease,
+    queues: Lease,
     /// Why the back end is of no more use.
     failure: Option<Error>,
 }
 
-/// Who has the queue.
+/// Who has the queues.
 enum Lease {
     Monitor,
-    /// The worker would hand it over, if the driver is up.
+    /// The worker would hand them over, if the driver is up.
     Wanted,
-    /// With its state and the driver's features, which the worker is yet to take.
-    Granted(QueueState, u64, Arc<Memory>),
+    /// With their states and the driver's features, which the worker is yet to take.
+    Granted(Vec<QueueState>, u64, Arc<Memory>),
     BackEnd,
     /// The driver has been reset, and waits until the back end has let go.
     Revoked,
-    /// The back end has answered every request before this index.
-    Returned(u16),
+    /// The back end has answered every request before these indices, each after its queue's number.
+    Returned(Vec<(usize, u16)>),
 }
 
-impl VhostDrive {
-    pub fn new(drive: &Drive, back_end: Arc<BackEnd>) -> Self {
+impl VhostDevice {
+    pub fn drive(drive: &Drive, back_end: Arc<BackEnd>) -> Self {
+        let mut device = Self::new(&DRIVE, &drive.id, back_end);
+        device.features |= u64::from(drive.cache == CacheMode::Writeback) << VIRTIO_BLK_F_FLUSH;
+        device
+    }
+
+    pub fn folder(folder: &SharedFolder) -> Self {
+        Self::new(&FOLDER, &folder.tag, folder.back_end.clone())
+    }
+
+    fn new(kind: &'static Kind, id: &str, back_end: Arc<BackEnd>) -> Self {
         Self {
-            id: drive.id.clone(),
-            offers_flush: drive.cache == CacheMode::Writeback,
+            id: id.into(),
+            kind,
+            features: kind.passed_on,
             config: back_end.config.clone(),
             back_end,
             has_new_config: false,
             wants_config: false,
-            queue: Lease::Monitor,
+            queues: Lease::Monitor,
             failure: None,
         }
     }
@@ -150,20 +167,20 @@ impl VhostDrive {
 /// Fails if the back end has, since requests may have been lost with it.
 pub(crate) fn check(drive: &VirtioDevice) -> Result<()> {
     drive
-        .control(|it: &mut VhostDrive| it.failure.clone())?
+        .control(|it: &mut VhostDevice| it.failure.clone())?
         .map_or(Ok(()), Err)
 }
 
 /// For a drive that is revoked: waits until the back end has answered its last request, or else
 /// hangs up on it.
 pub(crate) fn release(drive: &VirtioDevice) -> Result<()> {
-    let is_lent = |it: &mut VhostDrive| it.is_resetting();
+    let is_lent = |it: &mut VhostDevice| it.is_resetting();
     if poll_until(PATIENCE, || {
         (drive.control(is_lent) != Ok(true)).then_some(())
     })
     .is_none()
     {
-        drive.control(|it: &mut VhostDrive| it.back_end.connection.hang_up())?;
+        drive.control(|it: &mut VhostDevice| it.back_end.connection.hang_up())?;
         return Err(Error::new(
             "its back end has not answered every request, and may still be writing",
         ));
@@ -173,8 +190,8 @@ pub(crate) fn release(drive: &VirtioDevice) -> Result<()> {
 
 /// Reads the back end's configuration space again, and tells the guest if that has changed.
 pub(crate) fn refresh(drive: &VirtioDevice) -> Result<()> {
-    drive.control(|it: &mut VhostDrive| it.wants_config = true)?;
-    let is_pending = |it: &mut VhostDrive| it.wants_config && it.failure.is_none();
+    drive.control(|it: &mut VhostDevice| it.wants_config = true)?;
+    let is_pending = |it: &mut VhostDevice| it.wants_config && it.failure.is_none();
     poll_until(PATIENCE, || {
         (drive.control(is_pending) != Ok(true)).then_some(())
     })
@@ -189,18 +206,15 @@ pub(crate) fn refresh(drive: &VirtioDevice) -> Result<()> {
     check(drive)
 }
 
-impl Device for VhostDrive {
+impl Device for VhostDevice {
     fn description(&self) -> Description {
-        let (back_end, flush) = (
-            self.back_end.clone(),
-            u64::from(self.offers_flush) << VIRTIO_BLK_F_FLUSH,
-        );
+        let back_end = self.back_end.clone();
         Description {
-            group: GROUP,
+            group: self.kind.group,
             name: Some(self.id.clone()),
-            kind: VIRTIO_ID_BLOCK,
-            features: back_end.features & (PASSED_ON | flush),
-            queues: 1,
+            kind: self.kind.device_type,
+            features: back_end.features & self.features,
+            queues: self.kind.queues,
             host_events: None,
             take_counts: Box::new(move || {
                 TIMES
@@ -221,16 +235,21 @@ impl Device for VhostDrive {
     }
 
     fn process(&mut self, rings: &mut [Ring], features: u64) -> Result<(), Violation> {
-        match (&self.queue, rings) {
-            (_, [_]) if self.failure.is_some() => return Err(Violation("its back end has failed")),
-            (Lease::Wanted, [ring]) if ring.state().ready => {
-                self.queue = Lease::Granted(ring.state(), features, ring.memory().clone())
+        match (&self.queues, &*rings) {
+            (_, [_, ..]) if self.failure.is_some() => {
+                return Err(Violation("its back end has failed"));
             }
-            (&Lease::Returned(index), [ring]) => {
-                ring.skip_to(index);
-                self.queue = Lease::Monitor;
+            (Lease::Wanted, [first, ..]) if rings.iter().any(|it| it.state().ready) => {
+                let states = rings.iter().map(Ring::state).collect();
+                self.queues = Lease::Granted(states, features, first.memory().clone())
             }
-            (Lease::Wanted | Lease::Returned(_), _) => self.queue = Lease::Monitor,
+            (Lease::Returned(indices), [_, ..]) => {
+                for &(queue, index) in indices {
+                    rings[queue].skip_to(index);
+                }
+                self.queues = Lease::Monitor;
+            }
+            (Lease::Wanted | Lease::Returned(_), _) => self.queues = Lease::Monitor,
             _ => {}
         }
         Ok(())
@@ -245,14 +264,14 @@ impl Device for VhostDrive {
     }
 
     fn reset(&mut self) {
-        self.queue = match self.queue {
+        self.queues = match self.queues {
             Lease::BackEnd | Lease::Revoked => Lease::Revoked,
             _ => Lease::Monitor,
         };
     }
 
     fn is_resetting(&self) -> bool {
-        matches!(self.queue, Lease::Revoked)
+        matches!(self.queues, Lease::Revoked)
     }
 
     fn save(&self) -> schema::Device {

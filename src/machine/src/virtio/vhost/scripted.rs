@@ -41,7 +41,7 @@ pub(super) fn driver_of(replies: &[u8], hangs_up: bool) -> Result<(Driver, UnixS
     if hangs_up {
         theirs.shutdown(Shutdown::Write)?;
     }
-    let drive = Drive::new("v", Storage::of_back_end(BackEnd::on(ours)?));
+    let drive = Drive::new("v", Storage::of_back_end(BackEnd::on(ours, None)?));
     let config = MachineConfig {
         drives: vec![drive.clone()],
         ..machine()

@@ -46,7 +46,7 @@ fn the_guest_is_told_of_a_new_size() {
         .unwrap();
     (driver
         .device()
-        .control(|it: &mut VhostDrive| it.wants_config = true))
+        .control(|it: &mut VhostDevice| it.wants_config = true))
     .unwrap();
     driver.take_turn(false);
     let seen = [VIRTIO_MMIO_CONFIG, VIRTIO_MMIO_INTERRUPT_STATUS].map(|it| driver.get(it));

@@ -197,6 +197,7 @@ impl Device for VsockDevice {
         NextTurn {
             deadline: self.switch.deadline().into_iter().chain(restoration).min(),
             on_host_event: true,
+            on_host_room: false,
         }
     }
 
