@@ -3,6 +3,7 @@
 mod cache;
 mod doctor;
 mod emulate;
+mod json;
 mod kernel;
 mod manuals;
 mod output;

@@ -1,25 +1,29 @@
-//! `jumpjack kernel inspect`.
+//! `jumpjack kernel inspect`, and its report in words.
 
 use std::path::PathBuf;
 
-use jumpjack_base::{InputFile, MIB, MemorySize};
+use jumpjack_base::{MIB, MemorySize};
 use jumpjack_error::Result;
 use jumpjack_machine::MemoryMap;
-use jumpjack_rando::prepare::{Census, Facts, OPTIONS, Options, prepare};
-use jumpjack_rando::{BzImage, Entropy, Format, Kernel, Mode};
+use jumpjack_rando::Mode;
 
+use super::inspection::{Bases, FileFormat, FunctionOrder, Inspection, LackingOption, Text};
+use crate::json;
 use crate::output::print;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A prepared kernel, a vmlinux or a bzImage
-    kernel: PathBuf,
+    /// A prepared kernel, a vmlinux or a bzImage [default: the one that `run` boots]
+    kernel: Option<PathBuf>,
     /// The vmlinux.relocs of a vmlinux
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", requires = "kernel")]
     relocs: Option<PathBuf>,
     /// The guest memory to count physical bases in
     #[arg(long, value_name = "SIZE", default_value = "256")]
     memory: MemorySize,
+    /// Print one JSON object, for programs
+    #[arg(long)]
+    json: bool,
 }
 
 /// Labelled lines, lined up.
@@ -34,127 +38,99 @@ impl Report {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let memory = MemoryMap::new(arguments.memory.mib.into())?;
-    let facts = Facts::read(&arguments.kernel)?;
+    let path = super::named_or_default(arguments.kernel.as_deref())?;
+    let found = Inspection::of(&path, arguments.relocs.as_deref(), memory)?;
+    if arguments.json {
+        return json::print(&found);
+    }
     let mut report = Report::default();
-    report.line("release", facts.release.as_deref().unwrap_or("unknown"));
-    let kernel = open(arguments, &mut report)?;
-    match &kernel {
-        Some(kernel) if kernel.mode() > Mode::None => entropy(kernel, memory, &mut report),
-        _ => report.line("entropy", "0 bits"),
+    report.line("release", found.release.as_deref().unwrap_or("unknown"));
+    format_and_modes(&found, &mut report);
+    match &found.bases {
+        Some(it) => bases(it, found.memory_mib, &mut report),
+        None => report.line("entropy", "0 bits"),
     }
-    if let Some(census) = kernel.as_ref().and_then(Census::of) {
-        fixed_text(&census, &mut report);
+    if let Some(FunctionOrder {
+        pieces,
+        sites,
+        bits,
+    }) = found.function_order
+    {
+        let text = format!("{bits:.0} bits ({pieces} pieces of text; {sites} sites)");
+        report.line("function order", text);
     }
-    lacking_options(&facts, &mut report);
+    if let Some(text) = &found.text {
+        fixed_text(text, &mut report);
+    }
+    lacking_options(&found.lacks, &mut report);
     print(&report.0)
 }
 
-/// Says what the file is and allows, and returns the kernel that the monitor would randomize.
-fn open(arguments: &Arguments, report: &mut Report) -> Result<Option<Kernel>> {
-    let file = InputFile::open(&arguments.kernel)?;
-    if Format::read(&file)? == Format::BzImage {
-        report.line("format", "bzImage");
-        if !BzImage::read(&file)?.randomizes_itself() {
-            report.line("allows", "none: it was built without CONFIG_RANDOMIZE_BASE");
-            return Ok(None);
-        }
-        report.line(
-            "allows",
-            "kaslr: by its own loader or, faster, after `jumpjack kernel prepare`",
-        );
-        return prepared(arguments).map(Some);
-    }
-    let kernel = Kernel::read(file, None, Mode::Fgkaslr)?;
-    report.line(
-        "format",
-        if kernel.is_prepared() {
-            "prepared vmlinux"
-        } else {
-            "vmlinux"
-        },
-    );
-    let kernel = if arguments.relocs.is_some() {
-        prepared(arguments)?
-    } else {
-        kernel
+fn format_and_modes(found: &Inspection, report: &mut Report) {
+    let format = match found.format {
+        FileFormat::BzImage => "bzImage",
+        FileFormat::Vmlinux => "vmlinux",
+        FileFormat::Prepared => "prepared vmlinux",
     };
-    report.line("allows", match kernel.mode() {
-        Mode::None => "none: it has no relocation table; give one with --relocs, or prepare its bzImage or build folder",
-        Mode::Kaslr => "kaslr; fgkaslr needs a kernel prepared from its build folder",
-        Mode::Fgkaslr => "kaslr, fgkaslr",
+    report.line("format", format);
+    report.line("allows", match (found.format, found.allows) {
+        (FileFormat::BzImage, Mode::None) => "none: it was built without CONFIG_RANDOMIZE_BASE",
+        (FileFormat::BzImage, _) => "kaslr: by its own loader or, faster, after `jumpjack kernel prepare`",
+        (_, Mode::None) => "none: it has no relocation table; give one with --relocs, or prepare its bzImage or build folder",
+        (_, Mode::Kaslr) => "kaslr; fgkaslr needs a kernel prepared from its build folder",
+        (_, Mode::Fgkaslr) => "kaslr, fgkaslr",
     });
-    Ok(Some(kernel))
 }
 
-fn prepared(arguments: &Arguments) -> Result<Kernel> {
-    let mut options = Options::default();
-    options.table = arguments.relocs.clone();
-    let folder = jumpjack_base::TempFolder::new()?;
-    Ok(Kernel::open(folder.write(
-        "kernel",
-        &prepare(&arguments.kernel, &options)?,
-    )?)?)
-}
-
-fn entropy(kernel: &Kernel, memory: MemoryMap, report: &mut Report) {
-    let (entropy, mib) = (Entropy::of(kernel, &memory.free_ram()), memory.mib());
-    let (size, floor) = (kernel.footprint() / MIB, kernel.link_address().0 / MIB);
-    let sites = kernel.slid_sites();
+fn bases(bases: &Bases, mib: u64, report: &mut Report) {
+    let (size, floor) = (bases.size_bytes / MIB, bases.lowest_address / MIB);
+    let sites = bases.relocations;
     let text = format!("{size} MiB in memory, at or above {floor} MiB; {sites} relocations");
     report.line("size", text);
-    let (bits, slots) = (entropy.slide_bits(), entropy.slides);
+    let (bits, slots) = (bases.virtual_bits, bases.virtual_slots);
     report.line("virtual base", format!("{bits:.1} bits ({slots} slots)"));
-    let text = match (entropy.physical_bases, entropy.physical_bits()) {
+    let text = match (bases.physical_slots, bases.physical_bits) {
         (0, _) => format!("0 bits: it does not fit in {mib} MiB"),
         (slots, bits) => format!("{bits:.1} bits ({slots} slots in {mib} MiB)"),
     };
     report.line("physical base", text);
-    if kernel.mode() == Mode::Fgkaslr {
-        let (bits, units) = (entropy.order_bits(), entropy.shuffled_units);
-        let sites = kernel.shuffled_sites();
-        let text = format!("{bits:.0} bits ({units} pieces of text; {sites} sites)");
-        report.line("function order", text);
-    }
 }
 
-fn fixed_text(census: &Census, report: &mut Report) {
-    let (fixed, code) = (census.fixed(), census.code);
+fn fixed_text(text: &Text, report: &mut Report) {
+    let (fixed, code) = (text.fixed_bytes, text.total_bytes);
     let share = |bytes: u64| format!("{:.2}%", 100.0 * bytes as f64 / f64::from(code.max(1)));
-    let text = format!("{fixed} of {code} bytes ({})", share(fixed));
-    report.line("fixed text", text);
+    let words = format!("{fixed} of {code} bytes ({})", share(fixed));
+    report.line("fixed text", words);
     let reasons = [
-        (census.boot, "boot code, which holds the entry point"),
+        (text.boot_bytes, "boot code, which holds the entry point"),
         (
-            census.entry,
+            text.entry_bytes,
             "entry code, which page table isolation maps into every process",
         ),
         (
-            census.pinned_thunks,
+            text.pinned_thunk_bytes,
             "return thunks that a CPU mitigation needs at exact addresses",
         ),
         (
-            census.behind_entry,
+            text.behind_entry_bytes,
             "other code that this kernel links behind the entry code",
         ),
     ];
     for (bytes, reason) in reasons.into_iter().filter(|&(bytes, _)| bytes > 0) {
         report.line("", format!("{bytes:>7}  {reason}"));
     }
-    let (blocks, part) = (census.in_blocks, share(census.in_blocks.into()));
-    let text = format!("{blocks} bytes ({part}): assembly files, and ranges such as .sched.text");
-    report.line("moved in blocks", text);
+    let blocks = text.moved_in_blocks_bytes;
+    let part = share(blocks.into());
+    let words = format!("{blocks} bytes ({part}): assembly files, and ranges such as .sched.text");
+    report.line("moved in blocks", words);
 }
 
-fn lacking_options(facts: &Facts, report: &mut Report) {
-    let mut lacking = OPTIONS
-        .iter()
-        .filter(|option| !facts.built_in.contains(option))
-        .peekable();
-    if lacking.peek().is_none() {
+fn lacking_options(lacks: &[LackingOption], report: &mut Report) {
+    if lacks.is_empty() {
         return report.line("lacks", "nothing");
     }
     report.line("lacks", "these options, or has them only as modules:");
-    for option in lacking {
-        report.line("", format!("{}, for {}", option.name, option.needed_for));
+    for LackingOption { option, needed_for } in lacks {
+        report.line("", format!("{option}, for {needed_for}"));
     }
 }

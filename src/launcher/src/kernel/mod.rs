@@ -1,10 +1,14 @@
 //! `jumpjack kernel`: preparing and examining kernels.
 
 mod inspect;
+mod inspection;
 mod prepare;
 mod symbols;
 
-use jumpjack_error::Result;
+use std::path::{Path, PathBuf};
+
+use jumpjack_error::{Error, Result};
+use jumpjack_sandbox::places;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -24,4 +28,16 @@ impl Command {
             Self::Symbols(arguments) => symbols::run(&arguments),
         }
     }
+}
+
+/// The kernel that is `named`, or else the one that `jumpjack run` boots.
+fn named_or_default(named: Option<&Path>) -> Result<PathBuf> {
+    if let Some(path) = named {
+        return Ok(path.into());
+    }
+    // The error's own way out is --kernel, which these commands do not have.
+    places::GUEST_KERNEL.find().map_err(|error| {
+        (Error::new(&error).with_kind(error.kind()))
+            .help("give a kernel's path, or build the default one with kernels/build microvm")
+    })
 }

@@ -13,8 +13,8 @@ use crate::seed::SeedOptions;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The prepared kernel that was booted
-    kernel: PathBuf,
+    /// The prepared kernel that was booted [default: the one that `run` boots]
+    kernel: Option<PathBuf>,
     #[command(flatten)]
     seed: SeedOptions,
     /// The mode that it was booted in [default: the strongest that it allows]
@@ -34,11 +34,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             .help("give --seed or --seed-file; `jumpjack run --show-seed` prints it")
     })?;
     let wanted: Option<Mode> = (arguments.randomization.as_ref()).and_then(|it| it.parse().ok());
-    let file = InputFile::open(&arguments.kernel)?;
+    let booted = super::named_or_default(arguments.kernel.as_deref())?;
+    let file = InputFile::open(&booted)?;
     let kernel = Kernel::read(file, None, wanted.unwrap_or(Mode::Fgkaslr))?;
     let needed = wanted.unwrap_or(Mode::Kaslr);
     if kernel.mode() < needed {
-        return Err(Error::new(format!("\"{}\" is not prepared for {needed}", arguments.kernel.display()))
+        return Err(Error::new(format!("\"{}\" is not prepared for {needed}", booted.display()))
             .help("give the prepared kernel that was booted; `jumpjack kernel prepare` makes the same one again"));
     }
     // Virtual addresses do not depend on the guest's memory.
@@ -49,7 +50,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let symbols = Symbols::new(&kernel, &layout, system_map.as_deref())?;
 
     if let Some(path) = &arguments.elf {
-        let mut inputs = arguments.system_map.iter().chain([&arguments.kernel]);
+        let mut inputs = arguments.system_map.iter().chain([&booted]);
         inputs.try_for_each(|input| refuse_to_replace(path, input))?;
         write_atomically(path, &symbols.elf()?, PRIVATE)?;
     }

@@ -1,5 +1,7 @@
 //! `jumpjack snapshot`: the files that a monitor's snapshots consist of.
 
+mod fields;
+
 use std::io::{self, Write};
 use std::path::PathBuf;
 
@@ -22,16 +24,24 @@ pub enum Command {
         file: PathBuf,
         /// The state file's memory file
         memory: Option<PathBuf>,
+        /// Print one JSON object, for programs
+        #[arg(long)]
+        json: bool,
     },
 }
 
 impl Command {
     pub fn run(self) -> Result<()> {
-        let (file, memory) = match self {
+        let (file, memory, is_json) = match self {
             Self::Merge { base, diffs } => return merge_diffs(&base, &diffs),
-            Self::Inspect { file, memory } => (file, memory),
+            Self::Inspect { file, memory, json } => (file, memory, json),
         };
-        for (subject, fact) in describe_snapshot_file(&file)? {
+        let facts = describe_snapshot_file(&file)?;
+        if is_json {
+            memory.map_or(Ok(()), |memory| check_snapshot(&file, &memory))?;
+            return crate::json::print(&fields::of(&facts));
+        }
+        for (subject, fact) in facts {
             writeln!(io::stdout(), "{subject:<14} {}", printable(&fact))?;
         }
         if let Some(memory) = memory {
