@@ -1,5 +1,7 @@
 //! Man pages and shell completions for the three programs, made from their own help.
 
+mod pages;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process;
@@ -34,7 +36,9 @@ impl Options {
 fn write(mut program: Command, share: &Path) -> std::io::Result<()> {
     let name = program.get_name().to_owned();
     let folder = |path| fs::create_dir_all(share.join(path)).map(|()| share.join(path));
-    clap_mangen::generate_to(program.clone(), folder("man/man1")?)?;
+    for (file, text) in pages::of(program.clone())? {
+        fs::write(folder("man/man1")?.join(file), text)?;
+    }
     for (shell, place, file) in [
         (Shell::Bash, "bash-completion/completions", name.clone()),
         (Shell::Zsh, "zsh/site-functions", format!("_{name}")),
