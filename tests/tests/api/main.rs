@@ -1,5 +1,6 @@
 //! The monitor as its clients meet it: the API, the flags, the log and snapshots. No Linux boots.
 
+mod back_ends;
 mod chains;
 mod configuration;
 mod cpu_templates;

@@ -38,6 +38,8 @@ pub enum Kind {
     Vsock,
     Entropy,
     Memory,
+    /// A shared folder, which a fully equipped guest lacks.
+    Folder,
 }
 
 pub const KINDS: [Kind; 8] = [

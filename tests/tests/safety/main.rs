@@ -3,6 +3,7 @@
 mod driver;
 mod floods;
 mod flushes;
+mod frame_socket;
 mod full_disk;
 mod hot_plug;
 mod jailer;
@@ -17,6 +18,7 @@ mod puppet;
 mod queues;
 mod seccomp;
 mod secrets;
+mod shared_folders;
 mod stalls;
 mod tracee;
 mod vhost_user;

@@ -195,6 +195,9 @@ pub fn on_example_stage(work: impl FnOnce(&Stage)) {
         stage.write("initrd", "an initrd");
         stage.blank_disk("served", 1);
         let _back_end = VhostBackEnd::start(&stage.path("served"), true);
+        // The examples go no further than the handshake, for which any back end will do.
+        stage.blank_disk("work", 1);
+        let _folder = VhostBackEnd::start(&stage.path("work"), true);
         snapshots::take(&Phase::Running.monitor(stage).api, "first");
         work(stage);
     });

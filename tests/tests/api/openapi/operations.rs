@@ -96,6 +96,7 @@ fn the_server_has_the_documented_routes_and_no_others() {
                 .request
                 .replace("eth0", "root")
                 .replace("pmem0", "root")
+                .replace("folders/work", "folders/root")
         })
         .collect();
     on_stage(|stage| {

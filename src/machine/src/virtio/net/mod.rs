@@ -3,6 +3,8 @@
 mod link;
 mod receive_buffers;
 mod socket;
+#[cfg(test)]
+mod socket_tests;
 mod tap;
 #[cfg(test)]
 mod tests;

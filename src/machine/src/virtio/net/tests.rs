@@ -8,9 +8,9 @@ use super::*;
 use crate::virtio::test_driver::Driver;
 use crate::{MacAddress, TokenBucket};
 
-const RECEIVE: usize = 0;
-const TRANSMIT: usize = 1;
-const NO_MERGING: u32 = 1 << VIRTIO_NET_F_MRG_RXBUF;
+pub(super) const RECEIVE: usize = 0;
+pub(super) const TRANSMIT: usize = 1;
+pub(super) const NO_MERGING: u32 = 1 << VIRTIO_NET_F_MRG_RXBUF;
 const MMDS: [u8; 4] = [169, 254, 77, 2];
 
 fn net(declined: u32, change: impl FnOnce(&mut Interface)) -> (Driver, UnixDatagram) {
@@ -20,7 +20,7 @@ fn net(declined: u32, change: impl FnOnce(&mut Interface)) -> (Driver, UnixDatag
     (Driver::new(Net::new(interface), declined), wire)
 }
 
-fn frame(length: usize) -> Vec<u8> {
+pub(super) fn frame(length: usize) -> Vec<u8> {
     [
         vec![0; HEADER_SIZE],
         (1..=251).cycle().take(length).collect(),

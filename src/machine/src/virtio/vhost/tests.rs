@@ -5,8 +5,9 @@ use zerocopy::IntoBytes;
 
 use super::scripted::{driver_of, greeting, reply};
 use super::*;
+use crate::MachineConfig;
 use crate::snapshot::schema::virtio::Queue;
-use crate::virtio::test_driver::{Driver, rings};
+use crate::virtio::test_driver::{Driver, machine, rings};
 use crate::virtio::transport::Transport;
 use crate::virtio::worker::Turn;
 
@@ -83,4 +84,70 @@ fn a_reply_to_another_request_or_of_another_length_is_refused() {
             "{error}"
         );
     }
+}
+
+/// A driver that is up, whose back end has no configuration space and will start so many `queues`.
+fn folder_driver(tag: &str, queues: usize) -> (Driver, UnixStream) {
+    let features = reply(1, (1_u64 << 32 | 1 << 30).as_bytes());
+    let (ours, mut theirs) = UnixStream::pair().unwrap();
+    ours.set_nonblocking(true).unwrap();
+    let replies = [
+        features.clone(),
+        reply(15, &[0; 8]),
+        features.repeat(queues),
+    ];
+    theirs.write_all(&replies.concat()).unwrap();
+    let folder = SharedFolder {
+        tag: tag.into(),
+        back_end: Arc::new(BackEnd::on(ours, Some(tag)).unwrap()),
+    };
+    let config = MachineConfig {
+        shared_folders: vec![folder.clone()],
+        ..machine()
+    };
+    (
+        Driver::of(&config, Box::new(VhostDevice::folder(&folder)), 0),
+        theirs,
+    )
+}
+
+#[test]
+fn a_folder_shows_its_tag_and_one_request_queue() {
+    for tag in ["work", &"x".repeat(TAG_SIZE)] {
+        let (driver, _socket) = folder_driver(tag, 0);
+        let mut config = [0xff; 40];
+        driver.device().read_config(0, &mut config);
+        assert_eq!(config, format!("{tag:\0<36}\x01\0\0\0").as_bytes());
+        assert_eq!(driver.get(VIRTIO_MMIO_DEVICE_ID), 26);
+    }
+}
+
+#[test]
+fn a_pause_waits_for_each_queue_of_a_folder() {
+    let (mut driver, mut socket) = folder_driver("work", 2);
+    driver.take_turn(false);
+    for state in [[0_u32, 1], [1, 3]] {
+        socket.write_all(&reply(11, state.as_bytes())).unwrap();
+    }
+    for (queue, answered) in [(0, 1_u16), (1, 3)] {
+        assert!(!pause(&mut driver));
+        driver.write(rings(queue)[2] + 2, answered.as_bytes());
+    }
+    assert!(pause(&mut driver));
+    let queues = driver.save().core.queues;
+    assert_eq!([0, 1].map(|it| queues[it].next_available), [1, 3]);
+}
+
+#[test]
+fn a_queue_that_the_driver_has_not_set_up_is_not_lent() {
+    let (mut driver, mut socket) = folder_driver("work", 1);
+    driver.configure(0);
+    driver.set(VIRTIO_MMIO_QUEUE_SEL, 0);
+    driver.set(VIRTIO_MMIO_QUEUE_READY, 0);
+    driver.start();
+    socket.write_all(&reply(11, [1_u32, 0].as_bytes())).unwrap();
+    socket.shutdown(std::net::Shutdown::Write).unwrap();
+    driver.take_turn(false);
+    assert!(driver.worker.has_requests_in_flight() && pause(&mut driver));
+    assert_eq!(check(driver.device()), Ok(()));
 }
