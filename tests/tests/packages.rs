@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use jumpjack_tests::{busybox_folder, checkout, kernel, output_of};
+use jumpjack_tests::{busybox_folder, checkout, kernel, output_of, programs};
 use tempfile::TempDir;
 
 const NOBODY: u32 = 65534;
@@ -127,6 +127,56 @@ impl User {
             notice("copyright").contains("Linux 6.12.")
                 && notice("THIRD-PARTY").contains("kvm-ioctls")
         );
+        let virtiofsd = notice("THIRD-PARTY-virtiofsd");
+        for words in [
+            "= virtiofsd v1.",
+            "= vhost-user-backend v",
+            "Apache License",
+        ] {
+            assert!(virtiofsd.contains(words), "{words}");
+        }
+    }
+
+    /// The doctor has run that copy to learn its version.
+    fn assert_has_virtiofsd(&self, prefix: &Path) {
+        let mut doctor = self.command(prefix.join("bin/jumpjack"));
+        let report = output_of(doctor.arg("doctor"));
+        let own = prefix.join("libexec/jumpjack/virtiofsd");
+        let line = format!("ok    virtiofsd     {:?}", own.canonicalize().unwrap());
+        assert!(report.contains(&line), "{report}");
+    }
+}
+
+#[test]
+fn every_man_page_has_statuses_and_examples_with_real_flags() {
+    let prefix = TempDir::new().unwrap();
+    let mut manuals = Command::new(&programs().launcher);
+    output_of(manuals.arg("manuals").arg(prefix.path()));
+    let folder = prefix.path().join("share/man/man1");
+    let pages = jumpjack_tests::names_in(&folder);
+    assert!(pages.contains(&"jumpjack-kernel-inspect.1".into()));
+    for name in pages {
+        let page = fs::read_to_string(folder.join(&name)).unwrap();
+        for start in ["\n.SH \"EXIT STATUS\"\n.TP\n", "\n.SH EXAMPLES\n.PP\n"] {
+            assert_eq!(page.matches(start).count(), 1, "{name}: {start}");
+        }
+    }
+
+    // The launcher's own tests parse its examples, but these two programs do without clap.
+    let help = [&programs().monitor, &programs().jailer]
+        .map(|program| output_of(Command::new(program).arg("--help")))
+        .concat();
+    for program in &PROGRAMS[1..] {
+        let page = fs::read_to_string(folder.join(format!("{program}.1"))).unwrap();
+        let page = page.replace("\\-", "-").replace("\\\\\n", "");
+        let (_, examples) = page.split_once(".SH EXAMPLES").unwrap();
+        let lines = examples.lines().filter(|line| line.starts_with(program));
+        let words = lines.flat_map(str::split_whitespace);
+        let flags: Vec<_> = words.filter(|word| word.starts_with("--")).collect();
+        assert!(!flags.is_empty(), "{examples}");
+        for flag in flags {
+            assert!(help.contains(&format!("{flag} ")), "{program} {flag}");
+        }
     }
 }
 
@@ -163,12 +213,18 @@ fn each_way_of_installing_boots_randomized_guests() {
         output_of(user.command("dpkg-deb").args(["--field", deb, "Package"])),
         "jumpjack\n"
     );
+    let depends = output_of(user.command("dpkg-deb").args(["--field", deb, "Depends"]));
+    for package in ["passt", "libc6", "libseccomp2", "libcap-ng0"] {
+        let mut words = depends.split([' ', ',', '\n']);
+        assert!(words.any(|word| word == package), "{depends}");
+    }
     let unpacked = [
         (user.path("work").join(name), "site-functions"),
         (user.path("work/deb/usr"), "vendor-completions"),
     ];
     for (prefix, zsh_folder) in unpacked {
         user.assert_documented(&prefix, zsh_folder);
+        user.assert_has_virtiofsd(&prefix);
         user.assert_randomizes(&prefix, &[]);
         for (name, program) in [
             ("firecracker", "jumpjack-vmm"),

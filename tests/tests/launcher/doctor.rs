@@ -1,9 +1,12 @@
 //! `jumpjack doctor`, and where an installed launcher looks for its parts.
 
+use std::env;
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use jumpjack_tests::{kernel, output_of, programs};
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::launch::{CommandExt, is_native, jumpjack, jumpjack_at, run};
@@ -18,6 +21,95 @@ fn a_complete_host_is_told_how_its_guests_boot() {
         "on the emulated host"
     };
     assert!(outcome.stdout.contains(verdict), "{}", outcome.stdout);
+}
+
+fn check<'a>(report: &'a Value, name: &str) -> &'a Value {
+    let mut checks = report["checks"].as_array().unwrap().iter();
+    checks.find(|it| it["name"] == name).expect(name)
+}
+
+fn report_of(doctor: &mut Command, status: i32) -> Value {
+    serde_json::from_str(&doctor.arg("--json").outcome().expect_code(status).stdout).unwrap()
+}
+
+#[test]
+fn the_json_agrees_with_the_text_and_kvm_is_ok_only_where_it_boots_linux() {
+    run();
+    let text = jumpjack("doctor").outcome().expect_code(0).stdout;
+    let report = report_of(&mut jumpjack("doctor"), 0);
+    let way = if is_native() { "native" } else { "emulated" };
+    assert_eq!(report["guests_boot"], way);
+    assert_eq!(report["ready"], true);
+    assert_eq!(check(&report, "kvm")["ok"], is_native());
+    assert_eq!(text.contains("ok    KVM"), is_native(), "{text}");
+    let default = kernel("microvm").canonicalize().unwrap();
+    assert_eq!(check(&report, "guest_kernel")["path"], json!(default));
+
+    let checks = report["checks"].as_array().unwrap();
+    let names: Vec<_> = checks.iter().flat_map(|it| it["name"].as_str()).collect();
+    assert_eq!(
+        names.join(" "),
+        "processor kvm huge_pages qemu host_kernel monitor guest_kernel guest_root virtiofsd passt namespaces"
+    );
+    let lines = text.lines().filter(|line| !line.starts_with(' '));
+    for (check, line) in checks.iter().zip(lines) {
+        assert_eq!(check["ok"], line.starts_with("ok "), "{line}");
+        assert!(line.contains(check["detail"].as_str().unwrap()), "{line}");
+    }
+    for other in ["--self-test", "--native"] {
+        let outcome = jumpjack("doctor").args(["--json", other]).outcome();
+        outcome.expect_code(2).expect_stderr(&["--json", other]);
+    }
+}
+
+/// By another process: a file that ours has open for writing, however briefly, may not run.
+pub fn install(file: &Path, destination: &Path) {
+    output_of(Command::new("install").arg("-D").arg(file).arg(destination));
+}
+
+fn install_script(script: &str, destination: &Path) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, format!("#!/bin/sh\n{script}\n")).unwrap();
+    install(file.path(), destination);
+}
+
+#[test]
+fn what_only_an_option_needs_is_reported_and_leaves_the_status_alone() {
+    run();
+    let prefix = TempDir::new().unwrap();
+    let path = |name| prefix.path().join(name);
+    install(&programs().launcher, &path("bin/jumpjack"));
+    install_script("", &path("bin/jumpjack-vmm"));
+    install_script("echo refused >&2; exit 1", &path("bin/unshare"));
+    let report_with = |virtiofsd| {
+        install_script(virtiofsd, &path("libexec/jumpjack/virtiofsd"));
+        let mut doctor = jumpjack_at(&path("bin/jumpjack"), "doctor");
+        let folders = format!("{}:{}", path("bin").display(), env::var("PATH").unwrap());
+        report_of(doctor.env("PATH", folders), 0)
+    };
+
+    let report = report_with("echo virtiofsd 1.13.0");
+    assert_eq!(check(&report, "virtiofsd")["version"], "1.13.0");
+    for (name, ok, options) in [
+        ("virtiofsd", true, json!(["-v"])),
+        ("passt", true, json!(["--network user"])),
+        ("namespaces", false, json!(["-v", "--network user"])),
+    ] {
+        let check = check(&report, name);
+        assert_eq!((&check["ok"], &check["needed_by"]), (&ok.into(), &options));
+        assert_eq!(check["fix"].is_null(), ok, "{check}");
+    }
+    for (script, cause) in [
+        ("echo virtiofsd backend 1.6.1", "1.6.1, which is older"),
+        ("echo virtiofsd 1.12.0", "older than 1.13"),
+        ("echo virtiofsd version 7.2.0", "written in Rust"),
+        ("echo no libseccomp >&2; exit 127", "no libseccomp"),
+    ] {
+        let report = report_with(script);
+        let check = check(&report, "virtiofsd");
+        assert_eq!(check["ok"], false);
+        assert!(check["detail"].as_str().unwrap().contains(cause), "{check}");
+    }
 }
 
 #[test]
@@ -110,20 +202,16 @@ fn each_missing_part_comes_with_its_fix_and_is_then_found_under_the_prefix() {
         prefix.path().join("bin"),
         prefix.path().join("share/jumpjack"),
     );
-    // By another process: a file that ours has open for writing, however briefly, may not run.
-    let mut install = Command::new("install");
-    install
-        .arg("-D")
-        .arg(jumpjack("doctor").get_program())
-        .arg(bin.join("jumpjack"));
-    assert!(install.status().unwrap().success());
-    let report = || {
+    install(&programs().launcher, &bin.join("jumpjack"));
+    let doctor = || {
         let mut doctor = jumpjack_at(&bin.join("jumpjack"), "doctor");
         doctor
             .env("PATH", "/nowhere")
             .env("XDG_CACHE_HOME", prefix.path());
-        doctor.outcome().expect_code(1).stdout
+        doctor
     };
+    let report = || doctor().outcome().expect_code(1).stdout;
+    assert_eq!(report_of(&mut doctor(), 1)["ready"], false);
 
     let before = report();
     for fix in [
@@ -132,6 +220,8 @@ fn each_missing_part_comes_with_its_fix_and_is_then_found_under_the_prefix() {
         "scripts/install",
         "kernels/build microvm",
         "rootfs/build",
+        "apt-get install passt",
+        "install util-linux",
     ] {
         assert!(before.contains(fix), "no {fix:?} in:\n{before}");
     }
