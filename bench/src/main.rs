@@ -7,6 +7,7 @@ mod chart;
 mod exits;
 mod host;
 mod huge_pages;
+mod launch;
 mod memory;
 mod monitors;
 mod page_cache;
@@ -33,6 +34,8 @@ enum Benchmark {
     Startup(startup::Options),
     /// Count the instructions, exits and waits of a whole boot; exits with 1 if a target is missed
     Boot(whole_boot::Options),
+    /// Count what `jumpjack run` and its options add to a bare boot; exits with 1 if the target is missed
+    Launch(launch::Options),
     /// Time restoring a snapshot, up to the guest's first answer; exits with 1 if a peer is faster
     Restore(restore::Options),
     /// Time process start to the API's first answer; exits with 1 if the target is missed
@@ -55,6 +58,7 @@ fn main() -> ExitCode {
     let all_met = match Benchmark::parse() {
         Benchmark::Startup(options) => startup::run(&options),
         Benchmark::Boot(options) => whole_boot::run(&options),
+        Benchmark::Launch(options) => launch::run(&options),
         Benchmark::Restore(options) => restore::run(&options),
         Benchmark::Api(options) => api::run(&options),
         Benchmark::Memory(options) => memory::run(&options),

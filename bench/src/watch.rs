@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use jumpjack_tests::PATIENCE;
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 /// A monitor whose guest has printed the byte. It runs on until this is dropped.
 pub struct Watched {
@@ -115,4 +116,11 @@ pub fn cpu_time(pid: u32) -> Duration {
     };
     assert!(!failed, "the monitor is gone");
     Duration::from_nanos((time.tv_sec * 1_000_000_000 + time.tv_nsec).cast_unsigned())
+}
+
+/// Sleeps until it has ended, for a minute at most, and does not reap it.
+pub fn await_exit(child: &Child) {
+    let ended = pidfd_open(Pid::from_child(child), PidfdFlags::empty()).expect("it is our child");
+    let patience = Duration::from_secs(60).try_into().ok();
+    let _ = poll(&mut [PollFd::new(&ended, PollFlags::IN)], patience.as_ref());
 }

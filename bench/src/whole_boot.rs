@@ -4,11 +4,8 @@ use std::collections::BTreeSet;
 use std::io::Cursor;
 use std::num::NonZeroUsize;
 use std::process::Command;
-use std::time::Duration;
 
 use jumpjack_tests::{Running, Stage};
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde_json::{Value, json};
 use zerocopy::IntoBytes;
 
@@ -17,12 +14,11 @@ use crate::host::{Clock, Host, with_guests};
 use crate::monitors::{Monitors, OURS};
 use crate::rounds::{Spread, interleave, verdict};
 use crate::stopwatch::MEMORY_MIB;
-use crate::watch::cpu_time;
+use crate::watch::{await_exit, cpu_time};
 
 const TARGET_MILLIONS: f64 = 80.0;
 /// As a share of the best peer's instructions.
 const TARGET_SHARE: f64 = 1.15;
-const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -43,14 +39,7 @@ struct Case {
 pub fn run(options: &Options) -> bool {
     let set_up = |stage: &Stage| {
         options.monitors.put_on(stage);
-        let init = (
-            cpio::NewcBuilder::new("init").mode(0o100_755),
-            Cursor::new(rebooting_init()),
-        );
-        stage.write(
-            "initrd",
-            cpio::write_cpio([init].into_iter(), Vec::new()).expect("it is in memory"),
-        );
+        stage.write("initrd", rebooting_initrd());
     };
     with_guests(Clock::Instructions, set_up, |stage, host| {
         options.measure(stage, host)
@@ -156,7 +145,7 @@ impl Options {
 }
 
 /// Each monitor has its own default command line.
-fn config() -> Value {
+pub fn config() -> Value {
     json!({
         "boot-source": {"kernel_image_path": "microvm", "initrd_path": "initrd"},
         "drives": [],
@@ -172,10 +161,7 @@ fn boot(stage: &Stage, case: &Case) -> f64 {
     command.args(["--no-api", "--config-file", "config.json"]);
     let mut running = Running::spawn(stage, "", &mut command);
     // Polling for its end would take turns from it, and reaping it would lose its clock.
-    let ended =
-        pidfd_open(Pid::from_child(&running.child), PidfdFlags::empty()).expect("it is our child");
-    let patience = PATIENCE.try_into().ok();
-    let _ = poll(&mut [PollFd::new(&ended, PollFlags::IN)], patience.as_ref());
+    await_exit(&running.child);
     let (used, outcome) = (cpu_time(running.child.id()), running.outcome());
     assert_eq!(
         outcome.status,
@@ -184,6 +170,14 @@ fn boot(stage: &Stage, case: &Case) -> f64 {
         case.label
     );
     used.as_secs_f64() * 1e3
+}
+
+pub fn rebooting_initrd() -> Vec<u8> {
+    let init = (
+        cpio::NewcBuilder::new("init").mode(0o100_755),
+        Cursor::new(rebooting_init()),
+    );
+    cpio::write_cpio([init].into_iter(), Vec::new()).expect("it is in memory")
 }
 
 /// A program of one system call, so that the boot is all that is counted.

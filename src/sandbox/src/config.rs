@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use jumpjack_api::Description;
-use jumpjack_api::bodies::{DriveBody, InterfaceBody, SharedFolderBody, VsockBody};
+use jumpjack_api::bodies::{CacheType, DriveBody, InterfaceBody, SharedFolderBody, VsockBody};
 use jumpjack_error::{Error, ErrorKind, Result};
 use jumpjack_init::protocol::{Share, disk_device};
 use serde::{Deserialize, Serialize};
@@ -108,6 +108,7 @@ impl VmConfig {
         let device = disk_device(self.description.drives.len());
         let drive = self.add_drive(path, false);
         (drive.drive_id, drive.shared) = (SCRATCH_ID.into(), Some(true));
+        drive.cache_type = Some(CacheType::Unsafe);
         device
     }
 

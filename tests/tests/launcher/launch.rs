@@ -162,14 +162,23 @@ impl Launch {
 
     /// Waits until QEMU or the monitor has been started, and returns it.
     pub fn await_hypervisor(&mut self) -> Pid {
+        // The name would not do: QEMU is first run only for its version.
+        self.await_any_of(&["\0-nodefaults\0", "\0--config-file\0"])
+    }
+
+    /// Waits for a process of its own that has `words` on its command line.
+    pub fn await_process(&mut self, words: &str) -> Pid {
+        self.await_any_of(&[words])
+    }
+
+    fn await_any_of(&mut self, signs: &[&str]) -> Pid {
         let find = |launch: &Self| {
             launch.processes().into_iter().find(|process| {
-                // The name would not do: QEMU is first run only for its version.
                 let words = fs::read_to_string(process.join("cmdline")).unwrap_or_default();
-                words.contains("\0-nodefaults\0") || words.contains("\0--config-file\0")
+                signs.iter().any(|sign| words.contains(sign))
             })
         };
-        self.await_state("a hypervisor", |launch| find(launch).is_some());
+        self.await_state(signs[0], |launch| find(launch).is_some());
         let number = find(self)
             .unwrap()
             .file_name()

@@ -9,6 +9,7 @@ use jumpjack_tests::{debian_kernel, make_tap, output_of, programs, with_network}
 
 use crate::kernels::with_debian;
 use crate::launch::{CommandExt, binary_data, jumpjack, run};
+use crate::outside::ip;
 
 const HOST: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 1);
 
@@ -20,15 +21,7 @@ fn with_tap(command: Command, body: impl FnOnce(Command)) {
     });
 }
 
-fn ip(arguments: &str) -> String {
-    output_of(
-        Command::new("ip")
-            .env("PATH", "/usr/sbin:/sbin:/usr/bin:/bin")
-            .args(arguments.split(' ')),
-    )
-}
-
-fn expect_refusal(arguments: &str, parts: &[&str]) {
+pub fn expect_refusal(arguments: &str, parts: &[&str]) {
     let outcome = run().args(arguments.split(' ')).outcome();
     let outcome = outcome.expect_code(125).expect_stderr(parts);
     assert_eq!(outcome.fallback_notices, 0);

@@ -14,10 +14,7 @@ const LAYERS: &str = "/scratch";
 /// Shows `lower` at `target`, with changes going to `device`. Nothing there is ever synced.
 pub fn mount_over(device: &str, lower: &Path, target: &Path) -> Result<()> {
     await_device(|| fs::metadata(device)).context(|| "the scratch disk did not appear")?;
-    let (flags, options) = (
-        MountFlags::empty(),
-        "nobarrier,noinit_itable,noblock_validity",
-    );
+    let (flags, options) = (MountFlags::empty(), "noinit_itable,noblock_validity");
     mounts::mount("ext4", device, LAYERS.as_ref(), flags, options)?;
     mounts::stack(lower, target, LAYERS.as_ref(), ",volatile")
 }

@@ -1,0 +1,24 @@
+/* Leaves the dependency's answer in a file, through a mapping, under a lock that a child cannot take. */
+#include <assert.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "answer.h"
+
+int main(void) {
+    int file = open("mapped", O_RDWR | O_CREAT, 0644), status;
+    assert(file >= 0 && ftruncate(file, 2) == 0 && lockf(file, F_TLOCK, 0) == 0);
+    if (fork() == 0)
+        _exit(lockf(file, F_TLOCK, 0) == 0);
+    assert(wait(&status) > 0 && status == 0);
+
+    char *digits = mmap(NULL, 2, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    assert(digits != MAP_FAILED);
+    digits[0] = '0' + answer() / 10;
+    digits[1] = '0' + answer() % 10;
+    printf("%.2s\n", digits);
+    return 0;
+}
