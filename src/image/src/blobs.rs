@@ -1,11 +1,12 @@
 //! The files of a container image, and the digests that they must match.
 
+use std::fmt;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Seek};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use jumpjack_error::{Context, Error, Result};
+use jumpjack_error::{Context, Error, ErrorKind, Result};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use sha2::{Sha256, Sha512};
@@ -21,9 +22,24 @@ pub enum Blobs<'a> {
     Archive(&'a Draft),
 }
 
+pub struct Opened<'a> {
+    pub bytes: Box<dyn Read + 'a>,
+    pub size: u64,
+}
+
+impl Opened<'_> {
+    pub fn file(mut file: File) -> Result<Self> {
+        file.rewind()?;
+        Ok(Self {
+            size: file.metadata()?.len(),
+            bytes: Box::new(file),
+        })
+    }
+}
+
 impl Blobs<'_> {
     /// In a folder, `name` is one of ours or comes from a [`Digest`].
-    pub fn open(&self, name: &str) -> Result<Box<dyn Read + '_>> {
+    pub fn open(&self, name: &str) -> Result<Opened<'_>> {
         let missing = || damaged(format!("it has no file {}", quoted(name.as_bytes())));
         match self {
             Self::Archive(draft) => {
@@ -34,7 +50,10 @@ impl Blobs<'_> {
                 let file = node
                     .filter(|node| node.is(libc::S_IFREG))
                     .ok_or_else(missing)?;
-                Ok(Box::new(draft.reader(&file.data)))
+                Ok(Opened {
+                    bytes: Box::new(draft.reader(&file.data)),
+                    size: file.data.length,
+                })
             }
             Self::Folder(folder) => {
                 let path = folder.join(name).canonicalize().map_err(|_| missing())?;
@@ -47,35 +66,42 @@ impl Blobs<'_> {
                     .read(true)
                     .custom_flags(libc::O_NONBLOCK)
                     .open(path);
-                Ok(Box::new(
-                    file.context(|| format!("cannot read \"{name}\""))?,
-                ))
+                Opened::file(file.context(|| format!("cannot read \"{name}\""))?)
             }
         }
     }
 
     pub fn json<T: DeserializeOwned>(&self, name: &str, digest: Option<&Digest>) -> Result<T> {
-        let mut bytes = Vec::new();
-        self.open(name)?
-            .take((MAX_JSON_MIB << 20) + 1)
-            .read_to_end(&mut bytes)?;
-        let parse = || {
-            if bytes.len() as u64 > MAX_JSON_MIB << 20 {
-                return Err(Error::new(format!(
-                    "it is larger than the limit of {MAX_JSON_MIB} MiB"
-                )));
-            }
-            digest.map_or(Ok(()), |digest| digest.check(&mut &bytes[..], |_| Ok(())))?;
-            serde_json::from_slice(&bytes).map_err(Error::new)
-        };
-        parse()
+        parse_json(&self.document(name)?, digest)
             .context(|| quoted(name.as_bytes()))
             .help(MAKE_IT_AGAIN)
     }
+
+    /// It stops just past the limit that [`parse_json`] has.
+    pub fn document(&self, name: &str) -> Result<Vec<u8>> {
+        let (file, mut bytes) = (self.open(name)?.bytes, Vec::new());
+        (file.take((MAX_JSON_MIB << 20) + 1)).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+}
+
+pub fn check_json_size(bytes: u64) -> Result<()> {
+    if bytes > MAX_JSON_MIB << 20 {
+        return Err(damaged(format!(
+            "it is larger than the limit of {MAX_JSON_MIB} MiB"
+        )));
+    }
+    Ok(())
+}
+
+pub fn parse_json<T: DeserializeOwned>(bytes: &[u8], digest: Option<&Digest>) -> Result<T> {
+    check_json_size(bytes.len() as u64)?;
+    digest.map_or(Ok(()), |digest| digest.verify(&mut &bytes[..]))?;
+    serde_json::from_slice(bytes).map_err(damaged)
 }
 
 /// An algorithm, and hex digits.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Digest(String, String);
 
@@ -95,6 +121,12 @@ impl TryFrom<String> for Digest {
     }
 }
 
+impl fmt::Display for Digest {
+    fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
+        write!(to, "{}:{}", self.0, self.1)
+    }
+}
+
 impl Digest {
     /// Archives name a configuration after its digest, in one way or another.
     pub fn in_name(path: &str) -> Option<Self> {
@@ -104,6 +136,10 @@ impl Digest {
 
     pub fn path(&self) -> String {
         format!("blobs/{}/{}", self.0, self.1)
+    }
+
+    pub fn verify(&self, source: &mut dyn Read) -> Result<()> {
+        self.check(source, |_| Ok(()))
     }
 
     /// Lets `work` read `source`, and then checks all of it.
@@ -118,8 +154,8 @@ impl Digest {
             _ => hash::<Sha512>(source, work)?,
         };
         if found != *digits {
-            let cause = format!("it does not match its digest {algorithm}:{digits}");
-            return Err(damaged(cause));
+            let cause = format!("it does not match its digest {self}");
+            return Err(damaged(cause).with_kind(ErrorKind::Invalid));
         }
         Ok(())
     }

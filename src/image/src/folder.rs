@@ -17,6 +17,7 @@ use rustix::io::Errno;
 use walkdir::WalkDir;
 
 use crate::draft::Draft;
+use crate::progress::Progress;
 use crate::tree::{Attributes, Node, NodeId, ROOT};
 use jumpjack_base::sparse::data_ranges;
 
@@ -24,7 +25,7 @@ use jumpjack_base::sparse::data_ranges;
 const MAX_ATTRIBUTE: usize = 64 << 10;
 
 /// The folder's own owner and mode are left out: a private one would lock the guest's users out.
-pub fn read(root: &Path, draft: &mut Draft) -> Result<()> {
+pub fn read(root: &Path, draft: &mut Draft, progress: &Progress) -> Result<()> {
     let (mut folders, mut linked) = (vec![ROOT], HashMap::new());
     for entry in WalkDir::new(root).min_depth(1).sort_by_file_name() {
         let entry = entry.map_err(Error::new)?;
@@ -34,7 +35,7 @@ pub fn read(root: &Path, draft: &mut Draft) -> Result<()> {
             let identity = (status.dev(), status.ino());
             let node = match linked.get(&identity) {
                 Some(&node) => node,
-                None => add_node(entry.path(), &status, draft)?,
+                None => add_node(entry.path(), &status, draft, progress)?,
             };
             if !status.is_dir() && status.nlink() > 1 {
                 linked.insert(identity, node);
@@ -52,7 +53,12 @@ pub fn read(root: &Path, draft: &mut Draft) -> Result<()> {
     Ok(())
 }
 
-fn add_node(path: &Path, status: &Metadata, draft: &mut Draft) -> Result<NodeId> {
+fn add_node(
+    path: &Path,
+    status: &Metadata,
+    draft: &mut Draft,
+    progress: &Progress,
+) -> Result<NodeId> {
     let mut node = Node::new(status.mode());
     node.owner = [status.uid(), status.gid()];
     let since_1970 = status.modified()?.duration_since(std::time::UNIX_EPOCH);
@@ -69,7 +75,7 @@ fn add_node(path: &Path, status: &Metadata, draft: &mut Draft) -> Result<NodeId>
         node.data.length = status.len();
         for part in data_ranges(&file, status.len())? {
             file.seek(SeekFrom::Start(part.start))?;
-            (draft.append_to(&mut node.data, part, &file))
+            (draft.append_to(&mut node.data, part, progress.counting(&file)))
                 .help("leave the folder alone while it is read")?;
         }
     }

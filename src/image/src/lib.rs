@@ -1,4 +1,4 @@
-//! Turns a folder, a tar, an OCI image layout or a `docker save` archive into an ext4 image.
+//! Turns a folder, a tar, an OCI image layout, a `docker save` archive or an image in a registry into an ext4 image.
 //!
 //! An image is untrusted, so nothing is unpacked: names and links only ever exist in a tree in memory,
 //! and the files' bytes go straight to their blocks. That also keeps owners, modes and devices, which
@@ -18,14 +18,15 @@ mod folder;
 mod holes;
 mod layer;
 mod manifest;
+mod progress;
 mod tar;
 mod tree;
 
 use std::io::Read;
 use std::path::Path;
 
-use blobs::Blobs;
-pub use cached::Image;
+use blobs::{Blobs, Opened};
+pub use cached::{Image, Pull};
 use draft::{Draft, Limits};
 pub use ext4::scratch;
 pub use folder::attributes_of;
@@ -33,6 +34,8 @@ pub use holes::copy_sparsely;
 use jumpjack_error::{Context, Error, Result};
 use layer::Role;
 pub use manifest::Settings;
+use manifest::{Container, Layer};
+use progress::Progress;
 
 /// What to convert.
 pub enum Source<'a> {
@@ -49,6 +52,11 @@ pub fn is_layout(folder: &Path) -> bool {
     folder.join(manifest::LAYOUT_MARK).exists()
 }
 
+/// Whether `named` is `docker://...`, and so no path.
+pub fn is_in_registry(named: &Path) -> bool {
+    jumpjack_registry::Name::of(named).is_some()
+}
+
 /// Whether a file that begins with `start`, of 512 bytes if it has them, is worth converting.
 pub fn is_archive(start: &[u8]) -> bool {
     compression::is_compressed(start) || tar::is_header(start)
@@ -57,26 +65,39 @@ pub fn is_archive(start: &[u8]) -> bool {
 /// Makes the file `image`, and gives the container's settings. `tag` chooses among several images.
 /// An archive of a container takes its own size again, for a while, in the same folder.
 pub fn convert(source: Source, tag: Option<&str>, image: &Path) -> Result<Settings> {
+    convert_showing(source, tag, image, &Progress::default())
+}
+
+fn convert_showing(
+    source: Source,
+    tag: Option<&str>,
+    image: &Path,
+    progress: &Progress,
+) -> Result<Settings> {
+    let convert_container = |blobs: &Blobs| {
+        let container = manifest::read(blobs, tag)?;
+        stack_layers(container, |layer| blobs.open(&layer.name), image, progress)
+    };
     let archive = match source {
-        Source::Layout(folder) => return stack_layers(&Blobs::Folder(folder), tag, image),
+        Source::Layout(folder) => return convert_container(&Blobs::Folder(folder)),
         Source::Root(root) => {
             let mut draft = Draft::create(image, Limits::FOLDER)?;
-            folder::read(root, &mut draft)?;
-            return ext4::finish(draft).map(|()| Settings::default());
+            folder::read(root, &mut draft, progress)?;
+            return finish(draft, progress).map(|()| Settings::default());
         }
         Source::Archive(archive) => archive,
     };
     // Whether it is a root or holds a container shows only at its end.
     let mut draft = Draft::create(image, Limits::ARCHIVE)?;
     layer::apply(
-        &mut compression::unpacked(archive)?,
+        &mut compression::unpacked(progress.counting(archive))?,
         Role::Plain,
         &mut draft,
     )?;
     let blobs = Blobs::Archive(&draft);
     if manifest::is_among(&blobs) {
         std::fs::remove_file(image)?;
-        return stack_layers(&blobs, tag, image);
+        return convert_container(&blobs);
     }
     if let Some(tag) = tag {
         return Err(
@@ -84,19 +105,32 @@ pub fn convert(source: Source, tag: Option<&str>, image: &Path) -> Result<Settin
                 .help("leave the tag out"),
         );
     }
-    ext4::finish(draft)?;
+    finish(draft, progress)?;
     Ok(Settings::default())
 }
 
-fn stack_layers(blobs: &Blobs, tag: Option<&str>, image: &Path) -> Result<Settings> {
-    let container = manifest::read(blobs, tag)?;
+/// `open` is called for each layer in turn.
+fn stack_layers<'a>(
+    container: Container,
+    mut open: impl FnMut(&Layer) -> Result<Opened<'a>>,
+    image: &Path,
+    progress: &Progress,
+) -> Result<Settings> {
     let mut draft = Draft::create(image, Limits::ARCHIVE)?;
     for (number, layer) in (1..).zip(&container.layers) {
-        (layer.read(blobs, |tar| layer::apply(tar, Role::Layer, &mut draft)))
-            .context(|| format!("layer {number} of {}", container.layers.len()))?;
+        let which = format!("layer {number} of {}", container.layers.len());
+        let file = open(layer).context(|| &which)?;
+        progress.begin(format!("converting {which}"), Some(file.size));
+        let apply = |tar: &mut dyn Read| layer::apply(tar, Role::Layer, &mut draft);
+        (layer.read(&mut progress.counting(file.bytes), apply)).context(|| which)?;
     }
-    ext4::finish(draft)?;
+    finish(draft, progress)?;
     Ok(container.settings)
+}
+
+fn finish(draft: Draft, progress: &Progress) -> Result<()> {
+    progress.begin("writing the file system", None);
+    ext4::finish(draft)
 }
 
 const MAKE_IT_AGAIN: &str = "save, copy or build the image again";

@@ -1,14 +1,14 @@
-//! Choosing one container image from a layout or an archive, and listing its layers.
+//! Choosing one container image from a layout, an archive or a registry, and listing its layers.
 
 use std::collections::BTreeMap;
 use std::io::Read;
 
-use jumpjack_error::{Error, Result};
+use jumpjack_error::{Context, Error, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::blobs::{Blobs, Digest};
-use crate::{compression, damaged, too_large};
+use crate::blobs::{Blobs, Digest, parse_json};
+use crate::{compression, damaged, quoted, too_large};
 
 pub const LAYOUT_MARK: &str = "oci-layout";
 const INDEX: &str = "index.json";
@@ -55,30 +55,51 @@ pub struct Container {
     pub settings: Settings,
 }
 
-pub enum Layer {
-    /// The digests of the file as it is stored, and of the tar in it.
-    Oci(Digest, Option<Digest>),
-    /// The digest is that of the tar in it.
-    Docker(String, Digest),
+#[derive(Debug)]
+pub struct Layer {
+    /// Its file in a layout or an archive.
+    pub name: String,
+    /// The file as it is stored. Docker's archives do not describe that.
+    pub stored: Option<Blob>,
+    /// The digest of the tar in it.
+    of_tar: Option<Digest>,
 }
 
+/// A file of an image, as an index or a manifest describes it.
+#[derive(Debug)]
+pub struct Blob {
+    pub digest: Digest,
+    /// Only a download needs it.
+    pub size: Option<u64>,
+}
+
+/// A registry serves the two in different places.
+#[derive(Clone, Copy)]
+pub enum Document {
+    Manifest,
+    Configuration,
+}
+
+/// Gets the bytes of a document, which need not have been checked.
+pub type Fetch<'a> = &'a dyn Fn(Document, &Blob) -> Result<Vec<u8>>;
+
 impl Layer {
+    /// Lets `work` read the tar in the layer's `file`, and then checks both.
     pub fn read(
         &self,
-        blobs: &Blobs,
+        file: &mut dyn Read,
         work: impl FnOnce(&mut dyn Read) -> Result<()>,
     ) -> Result<()> {
-        match self {
-            Self::Oci(digest, of_tar) => digest.check(&mut blobs.open(&digest.path())?, |stored| {
-                let tar = &mut compression::unpacked(stored)?;
-                match of_tar {
-                    Some(of_tar) => of_tar.check(tar, work),
-                    None => work(tar),
-                }
-            }),
-            Self::Docker(name, digest) => {
-                digest.check(&mut compression::unpacked(blobs.open(name)?)?, work)
+        let unpack = |file: &mut dyn Read| {
+            let tar = &mut compression::unpacked(file)?;
+            match &self.of_tar {
+                Some(digest) => digest.check(tar, work),
+                None => work(tar),
             }
+        };
+        match &self.stored {
+            Some(blob) => blob.digest.check(file, unpack),
+            None => unpack(file),
         }
     }
 }
@@ -102,10 +123,11 @@ struct Listing {
     layers: Vec<Descriptor>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Default)]
 struct Descriptor {
     /// Checked only when it is used: that of another platform may be of any kind.
     digest: String,
+    size: Option<u64>,
     platform: Option<Platform>,
     #[serde(default, deserialize_with = "or_default")]
     annotations: BTreeMap<String, String>,
@@ -166,13 +188,25 @@ pub fn is_among(blobs: &Blobs) -> bool {
 /// Where an archive is of both kinds, only Docker's manifest leaves out the platforms that were not
 /// saved. But it has just one, which is that of the machine that saved it.
 pub fn read(blobs: &Blobs, tag: Option<&str>) -> Result<Container> {
-    let (configuration, layers) = match saved(blobs).map(|it| read_saved(blobs, it, tag)) {
+    checked(match saved(blobs).map(|it| read_saved(blobs, it, tag)) {
         Some(Ok(other)) if other.0.platform.check().is_err() => {
             read_layout(blobs, tag).unwrap_or(other)
         }
         Some(saved) => saved?,
         None => read_layout(blobs, tag)?,
+    })
+}
+
+/// Reads the image whose manifest or index has `digest`.
+pub fn read_from(digest: &Digest, fetch: Fetch) -> Result<Container> {
+    let top = Descriptor {
+        digest: digest.to_string(),
+        ..Descriptor::default()
     };
+    checked(follow(vec![top], None, fetch)?)
+}
+
+fn checked((configuration, layers): Parts) -> Result<Container> {
     configuration.platform.check()?;
     if layers.len() > MAX_LAYERS {
         return Err(too_large(format!(
@@ -201,27 +235,45 @@ fn read_saved(blobs: &Blobs, list: Vec<Saved>, tag: Option<&str>) -> Result<Part
         return Err(different_layers());
     }
     let layers = image.layers.into_iter().zip(digests);
-    let layers = layers.map(|(name, digest)| Layer::Docker(name, digest));
+    let layers = layers.map(|(name, digest)| Layer {
+        name,
+        stored: None,
+        of_tar: Some(digest),
+    });
     Ok((configuration, layers.collect()))
 }
 
-fn read_layout(blobs: &Blobs, mut tag: Option<&str>) -> Result<Parts> {
-    let mut listing: Listing = blobs.json(INDEX, None)?;
+fn read_layout(blobs: &Blobs, tag: Option<&str>) -> Result<Parts> {
+    let index: Listing = blobs.json(INDEX, None)?;
+    let fetch = |_, blob: &Blob| blobs.document(&blob.digest.path());
+    follow(index.manifests, tag, &fetch)
+}
+
+/// Follows indexes down to the manifest for our platform.
+fn follow(mut manifests: Vec<Descriptor>, mut tag: Option<&str>, fetch: Fetch) -> Result<Parts> {
     for depth in 0..MAX_NESTED_INDEXES {
-        let mut candidates = for_our_platform(listing.manifests)?;
+        let mut candidates = for_our_platform(manifests)?;
         // Below the top they are variants of one image.
         candidates.truncate(if depth == 0 { usize::MAX } else { 1 });
-        listing = choose(candidates, tag.take(), Descriptor::names)?.read(blobs)?;
+        let chosen = choose(candidates, tag.take(), Descriptor::names)?;
+        let listing: Listing = chosen.read(Document::Manifest, fetch)?;
         if let Some(config) = listing.config {
-            let configuration: Configuration = config.read(blobs)?;
+            let configuration: Configuration = config.read(Document::Configuration, fetch)?;
             let mut digests = configuration.rootfs.diff_ids.clone().into_iter();
             if ![0, listing.layers.len()].contains(&digests.len()) {
                 return Err(different_layers());
             }
-            let layer = |it: Descriptor| Ok(Layer::Oci(it.digest.try_into()?, digests.next()));
+            let layer = |it: Descriptor| {
+                it.blob().map(|blob| Layer {
+                    name: blob.digest.path(),
+                    stored: Some(blob),
+                    of_tar: digests.next(),
+                })
+            };
             let layers = listing.layers.into_iter().map(layer);
             return Ok((configuration, layers.collect::<Result<_>>()?));
         }
+        manifests = listing.manifests;
     }
     Err(damaged("its indexes lead to no manifest"))
 }
@@ -250,9 +302,15 @@ impl Descriptor {
         NAME_ANNOTATIONS.iter().filter_map(name).collect()
     }
 
-    fn read<T: DeserializeOwned>(self, blobs: &Blobs) -> Result<T> {
-        let digest = Digest::try_from(self.digest)?;
-        blobs.json(&digest.path(), Some(&digest))
+    fn blob(self) -> Result<Blob> {
+        let (digest, size) = (self.digest.try_into()?, self.size);
+        Ok(Blob { digest, size })
+    }
+
+    fn read<T: DeserializeOwned>(self, kind: Document, fetch: Fetch) -> Result<T> {
+        let blob = self.blob()?;
+        parse_json(&fetch(kind, &blob)?, Some(&blob.digest))
+            .context(|| quoted(blob.digest.path().as_bytes()))
     }
 }
 

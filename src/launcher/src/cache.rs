@@ -12,7 +12,7 @@ use crate::output::print;
 pub enum Command {
     /// Show what the cache holds
     List,
-    /// Remove converted images and prepared kernels that are not in use, and all that is past its bound
+    /// Remove images, their layers and prepared kernels that are not in use, and all that is past its bound
     Prune {
         /// Also remove downloads and builds, except the default kernel and root
         #[arg(long, conflicts_with = "to_bounds")]

@@ -7,7 +7,7 @@ use jumpjack_serve::{Settings, parse_function};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A function, and its root folder, tar, OCI layout, `docker save` archive or ext4 file; may be repeated
+    /// A function, and its root folder, tar, OCI layout, `docker save` archive, ext4 file or docker://REGISTRY/NAME:TAG; may be repeated
     #[arg(long, value_name = "NAME=IMAGE", value_parser = parse_function)]
     function: Vec<(String, PathBuf)>,
     /// A TOML file of settings, also for each function by itself

@@ -6,4 +6,4 @@ mod part;
 pub use entry::{Entry, hold_until_exit};
 pub(crate) use entry::{children, hold, remove};
 pub use part::{EMULATED_HOST, IMAGES, PARTS, PREPARED, Part, folder};
-pub(crate) use part::{KEEP_UNUSED, SOURCES};
+pub(crate) use part::{KEEP_UNUSED, LAYERS, SOURCES};

@@ -1,6 +1,7 @@
 //! The parts of the cache, and the bound of each.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -28,7 +29,7 @@ pub struct Part {
     pub name: &'static str,
     folders: &'static [&'static str],
     gib: u64,
-    /// Whether making an entry again takes a download or a build.
+    /// Whether a plain `cache prune` spares it, because every later run would download or build it again.
     pub is_costly: bool,
 }
 
@@ -37,6 +38,13 @@ pub const IMAGES: Part = Part {
     name: "images",
     folders: &["images"],
     gib: 20,
+    is_costly: false,
+};
+/// The layers of pulled images, whole or partial. An image no longer needs them once it is converted.
+pub const LAYERS: Part = Part {
+    name: "layers",
+    folders: &["layers"],
+    gib: 10,
     is_costly: false,
 };
 /// Prepared kernels.
@@ -63,7 +71,7 @@ const BUILDS: Part = Part {
     is_costly: true,
 };
 /// All of them.
-pub const PARTS: [Part; 4] = [IMAGES, PREPARED, EMULATED_HOST, BUILDS];
+pub const PARTS: [Part; 5] = [IMAGES, LAYERS, PREPARED, EMULATED_HOST, BUILDS];
 
 impl Part {
     /// The path of its entry `name`, which may not exist.
@@ -77,6 +85,15 @@ impl Part {
         (fs::create_dir_all(&folder).and_then(|()| folder.canonicalize()))
             .context(|| format!("cannot make {folder:?}"))
             .help(HELP)
+    }
+
+    /// As [`Part::make_folder`], and closed to other users, since an image may hold secrets.
+    pub(crate) fn make_private_folder(&self) -> Result<PathBuf> {
+        let folder = self.make_folder()?;
+        if folder.metadata()?.permissions().mode() & 0o077 != 0 {
+            fs::set_permissions(&folder, Permissions::from_mode(0o700))?;
+        }
+        Ok(folder)
     }
 
     /// Makes the folder `name`, whole or not at all, unless it exists, and holds it until this process

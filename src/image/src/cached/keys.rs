@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256};
 use walkdir::{DirEntry, WalkDir};
 
 use crate::attributes_of;
+use crate::progress::Progress;
 
 const CHUNK: usize = 128 << 10;
 
@@ -41,7 +42,7 @@ pub fn state_key(source: &Path) -> Result<String> {
 }
 
 /// The same for any copy of `source`. Owners, modes, times and attributes count only in a root.
-pub fn content_key(source: &Path, is_root: bool) -> Result<String> {
+pub fn content_key(source: &Path, is_root: bool, progress: &Progress) -> Result<String> {
     let (mut hash, mut first_names) = (Sha256::new(), HashMap::new());
     for (number, entry) in walk(source).enumerate() {
         let (entry, file) = entry?;
@@ -64,20 +65,26 @@ pub fn content_key(source: &Path, is_root: bool) -> Result<String> {
             hash.update(format!("{status:?} {first_name} {attributes:?}\n"));
         }
         if file.is_file() {
-            add_bytes(&mut hash, path, file.len()).context(unreadable)?;
+            add_bytes(&mut hash, path, file.len(), progress).context(unreadable)?;
         }
     }
     Ok(key_of(hash.finalize()))
 }
 
 /// Holes are not read, so two copies whose holes differ count as two.
-fn add_bytes(hash: &mut Sha256, path: &Path, length: u64) -> std::io::Result<()> {
+fn add_bytes(
+    hash: &mut Sha256,
+    path: &Path,
+    length: u64,
+    progress: &Progress,
+) -> std::io::Result<()> {
     let (file, mut buffer) = (File::open(path)?, vec![0; CHUNK.min(to_usize(length))]);
     for range in data_ranges(&file, length)? {
         hash.update(format!("{range:?}\n"));
         for offset in range.clone().step_by(CHUNK) {
             let bytes = &mut buffer[..CHUNK.min(to_usize(range.end - offset))];
             file.read_exact_at(bytes, offset)?;
+            progress.advance(bytes.len());
             hash.update(bytes);
         }
     }

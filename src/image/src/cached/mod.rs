@@ -4,7 +4,9 @@
 //! each source says which that is, so an unchanged source is not read again.
 
 mod keys;
+mod layers;
 mod pruning;
+mod pulled;
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
@@ -17,12 +19,15 @@ use std::time::SystemTime;
 use jumpjack_base::TempFolder;
 use jumpjack_base::output::{PRIVATE, write_atomically};
 use jumpjack_error::{Context, Error, Result};
+use jumpjack_registry::Name;
 use keys::{content_key, key_of, state_key};
+pub use pulled::Pull;
 
 use crate::cache::{self, SOURCES};
+use crate::progress::Progress;
 use crate::{Settings, Source};
 
-const KINDS: &str = "give a root folder, a tar, an OCI image layout, an archive from `docker save`, or an ext4 file";
+const KINDS: &str = "give a root folder, a tar, an OCI image layout, an archive from `docker save`, an ext4 file, or docker://REGISTRY/NAME:TAG";
 const EXT_MAGIC: (usize, &[u8]) = (1080, &[0x53, 0xef]);
 /// Count this up when a source would be converted differently.
 const CONVERSION: u32 = 2;
@@ -51,7 +56,12 @@ enum Kind {
 impl Image {
     /// Converts what `named` names, unless the cache has it. An ext4 file is used where it lies.
     pub fn of(named: &Path) -> Result<Self> {
-        Self::find(named, None)
+        Self::pulled(named, Pull::Missing)
+    }
+
+    /// As [`Image::of`], where `pull` says when to ask the registry for a `docker://` name.
+    pub fn pulled(named: &Path, pull: Pull) -> Result<Self> {
+        Self::find(named, pull, None)
     }
 
     /// As [`Image::of`], but an ext4 file is copied, so that nothing can change the image while it is
@@ -62,10 +72,13 @@ impl Image {
             let _lock = lock(from.try_clone()?)?;
             copy(&from, &File::create_new(disk)?)
         };
-        Self::find(named, Some(&copy_locked))
+        Self::find(named, Pull::Missing, Some(&copy_locked))
     }
 
-    fn find(named: &Path, copy: Option<Copier>) -> Result<Self> {
+    fn find(named: &Path, pull: Pull, copy: Option<Copier>) -> Result<Self> {
+        if let Some(name) = Name::of(named) {
+            return pulled::image(&name, pull);
+        }
         let (path, tag) = without_tag(named);
         let path = path.canonicalize().help(KINDS)?;
         let kind = kind_of(&path).help(KINDS)?;
@@ -172,46 +185,40 @@ struct Conversion<'a> {
 
 impl Conversion<'_> {
     fn cached(&self) -> Result<Image> {
-        let cache = cache::IMAGES.make_folder()?;
+        let cache = cache::IMAGES.make_private_folder()?;
         if cache.starts_with(self.source) {
             return Err(
                 Error::new(format!("its image would be made inside it, in {cache:?}"))
                     .help("point XDG_CACHE_HOME at a folder outside it"),
             );
         }
-        // A disk is readable by all, for the sake of a jail's user, and may hold secrets.
-        if cache.metadata()?.permissions().mode() & 0o077 != 0 {
-            fs::set_permissions(&cache, Permissions::from_mode(0o700))?;
-        }
         let state = state_key(self.source)?;
         let family = self.key(&format!("{:?}", self.source));
         let note = cache.join(SOURCES).join(format!("{family}-{state}"));
         // Writing to a block device changes none of its times.
         let is_dated = !self.source.metadata()?.file_type().is_block_device();
-        let known = fs::read_to_string(&note).ok().filter(|_| is_dated);
-        if let Some(image) = known.and_then(|key| Image::in_cache(&cache.join(key)).ok()) {
-            // The time only guides pruning.
-            let _ = File::open(&note).and_then(|note| note.set_modified(SystemTime::now()));
+        if is_dated && let Some(image) = noted(&cache, &note) {
             return Ok(image);
         }
+        let progress = Progress::shown(&self.source.to_string_lossy());
+        progress.begin("reading", None);
         pruning::prune(&cache, &family);
         let key = self.key(&match self.kind {
             // Hashing it would take as long as copying it.
             Kind::Ext4 => format!("{family} {:?}", SystemTime::now()),
-            kind => content_key(self.source, kind == Kind::Root)?,
+            kind => content_key(self.source, kind == Kind::Root, &progress)?,
         });
-        let image = Image::in_cache(&cache.join(&key)).or_else(|_| {
-            let scratch = TempFolder::under(&cache, "")?;
-            let made = self.convert(&scratch)?;
+        let convert = |disk: &Path| {
+            let settings = self.convert(disk, &progress)?;
             // The image could be a mix of two states, and is not of the content that was hashed.
             if state_key(self.source)? != state {
                 return Err(Error::new("it changed while it was read")
                     .help("try again once nothing writes to it"));
             }
-            install(&made, &cache.join(&key))
-        })?;
-        fs::create_dir_all(cache.join(SOURCES))?;
-        write_atomically(&note, key.as_bytes(), PRIVATE)?;
+            Ok(settings)
+        };
+        let image = Image::in_cache(&cache.join(&key)).or_else(|_| add(&cache, &key, convert))?;
+        write_note(&cache, &note, &key)?;
         let warning = cache::IMAGES.keep_in_bounds().err();
         Ok(Image { warning, ..image })
     }
@@ -220,28 +227,49 @@ impl Conversion<'_> {
         key_of(format!("{CONVERSION} {:?} {:?} {of}", self.kind, self.tag))
     }
 
-    /// Gives a folder that is ready for the cache.
-    fn convert(&self, scratch: &TempFolder) -> Result<PathBuf> {
-        let folder = scratch.path().join("image");
-        let disk = folder.join(DISK);
-        fs::create_dir(&folder)?;
-        let convert = |source| crate::convert(source, self.tag, &disk);
-        let settings = match self.kind {
+    /// The last stage of `progress` has counted the source's bytes.
+    fn convert(&self, disk: &Path, progress: &Progress) -> Result<Settings> {
+        let convert = |source| {
+            progress.begin("converting", Some(progress.done()));
+            crate::convert_showing(source, self.tag, disk, progress)
+        };
+        match self.kind {
             Kind::Root => convert(Source::Root(self.source)),
             Kind::Layout => convert(Source::Layout(self.source)),
             Kind::Archive => convert(Source::Archive(&mut File::open(self.source)?)),
-            Kind::Ext4 => (self.copy.iter())
-                .try_for_each(|copy| copy(self.source, &disk))
-                .map(|()| Settings::default()),
-        }?;
-        fs::set_permissions(&disk, Permissions::from_mode(0o444))?;
-        write_atomically(
-            &folder.join(SETTINGS),
-            &serde_json::to_vec(&settings).map_err(Error::new)?,
-            PRIVATE,
-        )?;
-        Ok(folder)
+            Kind::Ext4 => {
+                progress.begin("copying", None);
+                (self.copy.iter()).try_for_each(|copy| copy(self.source, disk))?;
+                Ok(Settings::default())
+            }
+        }
     }
+}
+
+/// The image that a note names, if that is still in the cache.
+fn noted(cache: &Path, note: &Path) -> Option<Image> {
+    let image = Image::in_cache(&cache.join(fs::read_to_string(note).ok()?)).ok()?;
+    // The time only guides pruning.
+    let _ = File::open(note).and_then(|note| note.set_modified(SystemTime::now()));
+    Some(image)
+}
+
+fn write_note(cache: &Path, note: &Path, key: &str) -> Result<()> {
+    fs::create_dir_all(cache.join(SOURCES))?;
+    write_atomically(note, key.as_bytes(), PRIVATE)
+}
+
+/// Adds the image `key` to the cache, whole or not at all. `make` gets the path of its ext4 file.
+fn add(cache: &Path, key: &str, make: impl FnOnce(&Path) -> Result<Settings>) -> Result<Image> {
+    let scratch = TempFolder::under(cache, "")?;
+    let folder = scratch.path().join("image");
+    let disk = folder.join(DISK);
+    fs::create_dir(&folder)?;
+    let settings = serde_json::to_vec(&make(&disk)?).map_err(Error::new)?;
+    // A jail's user must be able to read it.
+    fs::set_permissions(&disk, Permissions::from_mode(0o444))?;
+    write_atomically(&folder.join(SETTINGS), &settings, PRIVATE)?;
+    install(&folder, &cache.join(key))
 }
 
 fn copy(from: &File, to: &File) -> Result<()> {
