@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use jumpjack_base::{InputFile, MemorySize};
 use jumpjack_error::{Context, Error, Result, suggestion_for};
+use jumpjack_image::is_in_registry;
 use jumpjack_sandbox::kernel::Randomization;
 use jumpjack_sandbox::network::Cidr;
 use serde::Deserialize;
@@ -180,6 +181,7 @@ impl Settings {
             &mut settings.state_dir,
         ];
         let images = functions.into_iter().map(|it| &mut it.image);
+        let images = images.filter(|it| !it.as_deref().is_some_and(is_in_registry));
         for file in images.chain(own).flatten() {
             *file = path.with_file_name("").join(from_home(file.clone()));
         }
@@ -250,4 +252,21 @@ fn explain(error: &toml::de::Error, text: &str) -> Error {
         _ => message.into(),
     };
     Error::new(format!("line {line} column {column}: {message}")).help(help)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_starts_at_the_files_folder_and_a_name_in_a_registry_stays() {
+        let name = "docker://registry.example/app:v1";
+        let folder = jumpjack_base::TempFolder::new().unwrap();
+        let text = format!("functions.a.image = 'root'\nfunctions.b.image = '{name}'\n");
+        let file = folder.write("serve.toml", text.as_bytes()).unwrap();
+        let functions = Settings::read(&file).unwrap().functions.into_values();
+        let images: Vec<_> = functions.flat_map(|it| it.image).collect();
+        assert_eq!(images[0], folder.path().join("root"));
+        assert_eq!(images[1].as_os_str(), name);
+    }
 }

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::fs::{self, Permissions};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use fallback::second_half;
@@ -108,7 +108,11 @@ fn make_state_folder(parent: &Path) -> Result<TempFolder> {
 
 fn claim_events(settings: &Settings, plan: &Plan) -> Result<EventFolder> {
     let images = settings.functions.values().flat_map(|it| &it.image);
-    let images: Vec<_> = images.map(std::path::absolute).collect::<Result<_, _>>()?;
+    let from_anywhere = |image: &PathBuf| match jumpjack_image::is_in_registry(image) {
+        true => Ok(image.clone()),
+        false => std::path::absolute(image),
+    };
+    let images: Vec<_> = images.map(from_anywhere).collect::<Result<_, _>>()?;
     let lasting = xdg_folder("XDG_STATE_HOME", ".local/state").ok_or_else(|| {
         Error::new("there is no home folder for what must last")
             .help("point XDG_STATE_HOME at a folder that you can write to")
