@@ -11,6 +11,7 @@ mod launch;
 mod network;
 mod processes;
 mod refusals;
+mod registry;
 mod roots;
 mod streams;
 mod terminal;
