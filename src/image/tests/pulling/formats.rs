@@ -15,7 +15,7 @@ fn images_of_umoci_skopeo_and_podman_arrive_with_their_files_and_settings() {
         r#"image umoci a b; umoci config --image layout:umoci --config.cmd umoci; push umoci
         image skopeo c; umoci config --image layout:skopeo --config.cmd skopeo; push skopeo --format v2s2
         image zstd d; umoci config --image layout:zstd --config.cmd zstd; push zstd --dest-compress-format zstd
-        echo "in e" >e; tar -cf root.tar e
+        echo "in e" >e; tar -cf root.tar --owner 0 --group 0 e
         podman=(podman --root "$PWD/store" --runroot "$PWD/run" --tmpdir "$PWD/tmp" --storage-driver vfs
             --events-backend none --cgroup-manager cgroupfs)
         # Without root, Podman leaves a process behind that holds its user namespace.
