@@ -15,6 +15,7 @@ mod outside;
 mod processes;
 mod project;
 mod refusals;
+mod registry;
 mod roots;
 mod scratch;
 mod streams;
