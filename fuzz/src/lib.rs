@@ -8,6 +8,7 @@ mod seeds;
 use jumpjack_api::fuzzing as api;
 use jumpjack_machine::fuzzing::{self as machine, Kind};
 use jumpjack_rando::fuzzing as rando;
+use jumpjack_sandbox::network::user::fuzzing as firewall;
 
 /// One parser or device.
 #[derive(Clone, Copy)]
@@ -25,7 +26,7 @@ const fn target(name: &'static str, run: fn(&[u8]) -> bool, seeds: fn() -> Vec<V
 }
 
 /// All of them.
-pub const TARGETS: [Target; 24] = [
+pub const TARGETS: [Target; 25] = [
     target(
         "elf",
         |bytes| rando::elf(bytes) & machine::boot(bytes),
@@ -47,6 +48,7 @@ pub const TARGETS: [Target; 24] = [
     target("signature", protocols::signature, protocols::signatures),
     target("runtime", protocols::runtime, protocols::runtime_requests),
     target("session", protocols::link, protocols::links),
+    target("firewall", firewall::frame, firewall::frames),
     target("nbd", machine::nbd_server, machine::nbd_server_seeds),
     target(
         "vhost-user",

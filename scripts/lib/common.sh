@@ -20,6 +20,8 @@ fail() {
 . "$checkout/scripts/lib/tools.sh"
 # shellcheck source=scripts/lib/debian.sh
 . "$checkout/scripts/lib/debian.sh"
+# shellcheck source=scripts/lib/helpers.sh
+. "$checkout/scripts/lib/helpers.sh"
 
 # Holds the lock of PATH until the calling (sub)shell ends, so that two builds can share the cache.
 lock() {
@@ -46,33 +48,13 @@ build_programs() {
     echo "$(target_folder)/release"
 }
 
-virtiofsd_version=1.14.0
-
-# Builds the stock virtiofsd, which Debian 12 lacks, and points the cache's link `virtiofsd` at it.
-build_virtiofsd() (
-    local name=tools/virtiofsd-$virtiofsd_version
-    lock "$cache/$name"
-    if [ ! -x "$cache/$name/bin/virtiofsd" ]; then
-        need cargo gcc seccomp.h cap-ng.h
-        say "building virtiofsd in $cache/$name"
-        # Our flags for static linking are not for it, and they apply anywhere in the checkout.
-        cd /
-        unset RUSTFLAGS CARGO_TARGET_DIR
-        # It spends its time in system calls, so more optimization would only lengthen the build.
-        CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_OPT_LEVEL=1 CARGO_PROFILE_RELEASE_STRIP=true \
-            cargo install --quiet --locked --force --root "$cache/$name" "virtiofsd@$virtiofsd_version" >&2 ||
-            fail "virtiofsd did not build" "check that cargo can reach its registry, and run scripts/setup"
-    fi
-    [ "$cache/virtiofsd" -ef "$cache/$name/bin/virtiofsd" ] || ln -sfn "$name/bin/virtiofsd" "$cache/virtiofsd"
-)
-
 # Builds all that `jumpjack run` needs, and sets $programs to the programs' folder.
 get_ready_to_run() {
     programs=$(build_programs)
     export JUMPJACK=$programs/jumpjack
     "$checkout/kernels/build" microvm >/dev/null
     "$checkout/rootfs/build" >/dev/null
-    build_virtiofsd
+    build_helpers
     # Where apt has Debian's kernel for the emulated host, the launcher fetches that by itself.
     if ! apt_version linux-image-6.12-amd64 >/dev/null && ! apt_version linux-image-amd64 >/dev/null; then
         "$checkout/kernels/build" host >/dev/null

@@ -17,6 +17,9 @@ libexec/jumpjack/virtiofsd is virtiofsd $virtiofsd_version, unmodified (Apache-2
 THIRD-PARTY-virtiofsd has its notices and those of the crates in it. It also holds Rust's standard
 library, and uses the system's C library, libgcc, libseccomp and libcap-ng.
 
+libexec/jumpjack/passt, if it is there, is a separate work (GPL-2.0-or-later AND BSD-3-Clause). It was
+built from Debian's source package in passt-source, which also has its notices.
+
 The images in share/jumpjack are separate works under the GNU GPL, version 2.
 Whoever passes them on must also offer their source.
 

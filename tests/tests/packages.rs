@@ -137,13 +137,20 @@ impl User {
         }
     }
 
-    /// The doctor has run that copy to learn its version.
-    fn assert_has_virtiofsd(&self, prefix: &Path) {
+    /// The doctor has run those copies to learn their versions.
+    fn assert_has_helpers(&self, prefix: &Path) {
         let mut doctor = self.command(prefix.join("bin/jumpjack"));
         let report = output_of(doctor.arg("doctor"));
-        let own = prefix.join("libexec/jumpjack/virtiofsd");
-        let line = format!("ok    virtiofsd     {:?}", own.canonicalize().unwrap());
-        assert!(report.contains(&line), "{report}");
+        for name in ["virtiofsd", "passt"] {
+            let own = prefix.join("libexec/jumpjack").join(name);
+            let line = format!("ok    {name:<13} {:?}", own.canonicalize().unwrap());
+            assert!(report.contains(&line), "{report}");
+        }
+        let source = jumpjack_tests::names_in(prefix.join("share/doc/jumpjack/passt-source"));
+        assert!(
+            source.iter().any(|it| it.contains(".orig.tar")),
+            "{source:?}"
+        );
     }
 }
 
@@ -214,7 +221,7 @@ fn each_way_of_installing_boots_randomized_guests() {
         "jumpjack\n"
     );
     let depends = output_of(user.command("dpkg-deb").args(["--field", deb, "Depends"]));
-    for package in ["passt", "libc6", "libseccomp2", "libcap-ng0"] {
+    for package in ["libc6", "libseccomp2", "libcap-ng0"] {
         let mut words = depends.split([' ', ',', '\n']);
         assert!(words.any(|word| word == package), "{depends}");
     }
@@ -224,7 +231,7 @@ fn each_way_of_installing_boots_randomized_guests() {
     ];
     for (prefix, zsh_folder) in unpacked {
         user.assert_documented(&prefix, zsh_folder);
-        user.assert_has_virtiofsd(&prefix);
+        user.assert_has_helpers(&prefix);
         user.assert_randomizes(&prefix, &[]);
         for (name, program) in [
             ("firecracker", "jumpjack-vmm"),

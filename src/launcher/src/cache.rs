@@ -14,7 +14,7 @@ pub enum Command {
     List,
     /// Remove images, their layers and prepared kernels that are not in use, and all that is past its bound
     Prune {
-        /// Also remove downloads and builds, except the default kernel and root
+        /// Also remove downloads and builds, except the default kernel and root, virtiofsd and passt
         #[arg(long, conflicts_with = "to_bounds")]
         all: bool,
         /// Remove only what is past its bound or has long been unused

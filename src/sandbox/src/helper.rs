@@ -60,9 +60,7 @@ impl Helper {
         let mut bytes = Vec::new();
         let _ = (&self.log).take(MAX_LOG).read_to_end(&mut bytes);
         let text = String::from_utf8_lossy(&bytes);
-        // On a host without a system log, passt says this of each line.
-        let is_news = |line: &&str| !line.is_empty() && !line.ends_with("bytes to syslog");
-        let mut lines: Vec<_> = text.lines().filter(is_news).collect();
+        let mut lines: Vec<_> = text.lines().filter(|it| !it.is_empty()).collect();
         lines.dedup();
         let last = &lines[lines.len().saturating_sub(QUOTED_LINES)..];
         let error = Error::new(

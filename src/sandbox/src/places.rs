@@ -3,7 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use jumpjack_error::{Error, ErrorKind, Result};
+use jumpjack_error::{Context, Error, ErrorKind, Result};
 use jumpjack_image::cache;
 use rustix::fs::Access;
 
@@ -81,23 +81,32 @@ pub fn sibling(name: &str) -> Result<PathBuf> {
 pub const GET_VIRTIOFSD: &str = "install virtiofsd 1.13 or later: jumpjack's packages and scripts/install bring it, \
     and so do `apt-get install virtiofsd` on Debian 13 and `cargo install --locked virtiofsd`";
 
-/// The server of shared folders. Ours comes before the system's, which may be too old.
+/// How to get a passt that will do.
+pub const GET_PASST: &str = "install passt from May 2025 or later: jumpjack's packages and scripts/install bring it, \
+    and so does `apt-get install passt` on Debian 13";
+
+/// The server of shared folders.
 pub fn virtiofsd() -> Result<PathBuf> {
-    let installed = under_prefix("libexec/jumpjack/virtiofsd");
-    let built = cache::folder().ok().map(|it| it.join("virtiofsd"));
-    let system = ["/usr/libexec/virtiofsd", "/usr/lib/virtiofsd"].map(PathBuf::from);
-    let mut paths = installed.into_iter().chain(built).chain(system);
-    (paths.find(|path| is_program(path)))
-        .or_else(|| on_path("virtiofsd"))
-        .and_then(|path| path.canonicalize().ok())
-        .ok_or_else(|| not_installed("virtiofsd").help(GET_VIRTIOFSD))
+    helper("virtiofsd").help(GET_VIRTIOFSD)
 }
 
 /// The server of a network that needs no privileges.
 pub fn passt() -> Result<PathBuf> {
-    on_path("passt").ok_or_else(|| {
-        not_installed("passt").help("install it; on Debian and Ubuntu: apt-get install passt")
-    })
+    helper("passt").help(GET_PASST)
+}
+
+/// Ours comes before the system's, which may be too old.
+fn helper(name: &str) -> Result<PathBuf> {
+    let ours = under_prefix("libexec/jumpjack")
+        .into_iter()
+        .chain(cache::folder().ok());
+    let folders = ours.chain(["/usr/libexec", "/usr/lib"].map(PathBuf::from));
+    (folders
+        .map(|it| it.join(name))
+        .find(|path| is_program(path)))
+    .or_else(|| on_path(name))
+    .and_then(|path| path.canonicalize().ok())
+    .ok_or_else(|| not_installed(name))
 }
 
 pub(crate) fn qemu() -> Result<PathBuf> {

@@ -67,7 +67,7 @@ pub fn install(file: &Path, destination: &Path) {
     output_of(Command::new("install").arg("-D").arg(file).arg(destination));
 }
 
-fn install_script(script: &str, destination: &Path) {
+pub fn install_script(script: &str, destination: &Path) {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, format!("#!/bin/sh\n{script}\n")).unwrap();
     install(file.path(), destination);

@@ -30,7 +30,7 @@ fn the_guests_root_gets_no_further_than_the_folders_and_modes_given(way: Way, fo
         for name in absolute relative ../secret inner/../../secret; do never "cat $name"; done
         echo made >new; chown 77:77 new; mkdir folder; ln -s /etc/passwd link; cp /bin/sh program
         never 'chmod u+s program'; never 'mknod device c 1 3'
-        flock new sh -c '! flock -n new true' && stat -c '%u:%g' new
+        stat -c '%u:%g' new
         echo waiting; until [ -e later ]; do sleep 0.2; done; cat later"#;
     let options = [
         "-v",

@@ -16,11 +16,21 @@ fn an_image_is_pulled_once_and_then_runs_without_its_registry() {
         "mkdir bin; cp {shell:?} bin/sh; image v1 bin note; push v1"
     ));
     let name = registry.name("v1");
-    for _ in 0..2 {
+    let start = |pull| {
         let mut run = cache.run();
-        run.args(["--rootfs", &name]);
-        let outcome = run.script("read -r line </note; echo $line").outcome();
-        assert_eq!(outcome.expect_code(0).stdout, "in note\n");
-        registry.stop();
-    }
+        run.args(["--rootfs", &name, "--pull", pull]);
+        run.script("read -r line </note; echo $line").launch()
+    };
+    start("never")
+        .finish()
+        .expect_code(125)
+        .expect_stderr(&["--pull"]);
+    // The image is settled before the boot, so there is no need to wait for that.
+    start("missing").await_hypervisor();
+    registry.stop();
+    start("always")
+        .finish()
+        .expect_code(125)
+        .expect_stderr(&[&registry.host]);
+    assert_eq!(start("missing").finish().expect_code(0).stdout, "in note\n");
 }

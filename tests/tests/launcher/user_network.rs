@@ -1,14 +1,14 @@
 //! `--network user`, in a namespace that has no route out and only the servers of the test.
 
-use std::io::{Read, Write};
+use std::io::Read;
 use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::{fs, thread};
 
-use jumpjack_tests::{PATIENCE, with_network};
+use jumpjack_tests::{PATIENCE, programs, with_network};
 
-use crate::launch::{CommandExt, binary_data, run};
+use crate::doctor::{install, install_script};
+use crate::launch::{CommandExt, binary_data, jumpjack_at, run};
 use crate::network::expect_refusal;
 use crate::outside::{self, LINK_LOCAL, OWN, REMOTE, ip, serve_dns, serve_tcp};
 use crate::unprivileged::{Way, both_ways};
@@ -78,8 +78,8 @@ fn the_guest_reaches_other_machines_and_of_the_host_only_what_is_allowed(way: Wa
     });
 }
 
-both_ways!(long: what_the_command_sends_just_before_its_end_arrives);
-fn what_the_command_sends_just_before_its_end_arrives(way: Way, folder: &Path) {
+both_ways!(long: a_published_udp_port_answers_and_data_sent_just_before_the_end_arrives);
+fn a_published_udp_port_answers_and_data_sent_just_before_the_end_arrives(way: Way, folder: &Path) {
     with_network(|| {
         let listener = outside::make(|| TcpListener::bind((REMOTE, 80)).unwrap());
         let received = thread::spawn(move || {
@@ -87,25 +87,19 @@ fn what_the_command_sends_just_before_its_end_arrives(way: Way, folder: &Path) {
             stream.shutdown(Shutdown::Write).unwrap();
             stream.read_to_end(&mut bytes).unwrap()
         });
-        // TFTP is the one server for UDP that BusyBox has.
-        let script = format!(
-            "echo by UDP >/note; udpsvd -E 0 69 tftpd / & until netstat -lun | grep -q ':69 '; do sleep 0.1; done
-            echo listening; read -r _; exec nc {REMOTE} 80 -e head -c 4000000 /dev/zero"
-        );
-        let mut command = way.run_in(folder);
-        let mut launch = command
-            .args(["--network=user", "-p", "6969:69/udp"])
-            .script(&script)
-            .launch();
+        fs::copy(env!("CARGO_BIN_EXE_probe"), folder.join("probe")).unwrap();
+        let script =
+            format!("/a/probe udp-echo 69; exec nc {REMOTE} 80 -e head -c 4000000 /dev/zero");
+        let options = ["--network=user", "-p", "6969:69/udp", "-v", ".:/a:ro"];
+        let mut launch = way.run_in(folder).args(options).script(&script).launch();
         launch.await_output("listening");
-        let (client, mut block) = (UdpSocket::bind("127.0.0.1:0").unwrap(), [0; 64]);
+        let (client, mut answer) = (UdpSocket::bind("127.0.0.1:0").unwrap(), vec![0; 1 << 16]);
         client.set_read_timeout(Some(PATIENCE)).unwrap();
         client
-            .send_to(b"\0\x01note\0octet\0", "127.0.0.1:6969")
+            .send_to(&binary_data(60_000), "127.0.0.1:6969")
             .unwrap();
-        let length = client.recv(&mut block).unwrap();
-        assert_eq!(&block[4..length], b"by UDP\n");
-        launch.stdin().write_all(b"\n").unwrap();
+        let length = client.recv(&mut answer).unwrap();
+        assert!(answer[..length] == binary_data(60_000));
         launch.finish().expect_code(0);
         assert_eq!(received.join().unwrap(), 4_000_000);
     });
@@ -148,22 +142,29 @@ fn a_port_or_a_server_that_cannot_be_had_is_refused_before_the_boot() {
 }
 
 #[test]
-fn a_passt_that_fails_is_quoted() {
-    let (folder, mut command) = (tempfile::tempdir().unwrap(), run());
-    let passt = folder.path().join("passt");
-    fs::write(
-        &passt,
-        "#!/bin/sh\necho 'no namespace for you' >&2; exit 1\n",
-    )
-    .unwrap();
-    fs::set_permissions(passt, fs::Permissions::from_mode(0o755)).unwrap();
+fn a_passt_that_is_old_is_refused_and_one_that_fails_is_quoted() {
+    drop(run());
+    let prefix = tempfile::tempdir().unwrap();
+    let at = |name| prefix.path().join(name);
+    install(&programs().launcher, &at("bin/jumpjack"));
+    install_script("", &at("bin/jumpjack-vmm"));
     with_network(|| {
-        let outcome = command
-            .env("PATH", folder.path())
-            .args(["--network=user", "true"])
-            .outcome();
-        outcome
-            .expect_code(125)
-            .expect_stderr(&["passt failed", "no namespace for you", "doctor"]);
+        for (version, parts) in [
+            (
+                "0.0~git20230309.7c7625d-1",
+                ["too old", "20230309", "May 2025"],
+            ),
+            (
+                "2025_06_11.0293c6f",
+                ["passt failed", "no namespace for you", "doctor"],
+            ),
+        ] {
+            let script =
+                format!("echo passt {version}; echo no namespace for you >&2; [ $1 = --version ]");
+            install_script(&script, &at("libexec/jumpjack/passt"));
+            let mut command = jumpjack_at(&at("bin/jumpjack"), "run");
+            let outcome = command.args(["--network=user", "true"]).outcome();
+            outcome.expect_code(125).expect_stderr(&parts);
+        }
     });
 }

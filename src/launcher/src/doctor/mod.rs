@@ -55,7 +55,7 @@ fn examine() -> Report {
         & checks.add("guest kernel", places::GUEST_KERNEL.find().map(Fact::file))
         & checks.add("guest root", places::GUEST_ROOT.find().map(Fact::file));
     checks.add_for(&[SHARING], "virtiofsd", probes::virtiofsd());
-    checks.add_for(&[USER_NETWORK], "passt", places::passt().map(Fact::file));
+    checks.add_for(&[USER_NETWORK], "passt", probes::passt());
     checks.add_for(
         &[SHARING, USER_NETWORK],
         "namespaces",

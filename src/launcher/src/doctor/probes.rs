@@ -6,6 +6,7 @@ use std::process::Command;
 use jumpjack_error::{Context, Error, ErrorKind, Result};
 use jumpjack_sandbox::child::output_of;
 use jumpjack_sandbox::emulated::{Emulator, host_kernel};
+use jumpjack_sandbox::network::user::find_passt;
 use jumpjack_sandbox::{kvm, places};
 
 use super::report::Fact;
@@ -85,6 +86,10 @@ fn version_in(banner: &str) -> Option<(&str, (u32, u32))> {
         .next()?;
     let mut numbers = version.split('.').map(|it| it.parse().ok());
     Some((version, (numbers.next()??, numbers.next()??)))
+}
+
+pub fn passt() -> Result<Fact> {
+    find_passt().map(|(path, version)| Fact::file(path).with_version(&version))
 }
 
 /// It mounts in the new namespace too, since AppArmor allows one but takes its capabilities away.

@@ -12,7 +12,7 @@ pub use boot::Boot;
 use command::CommandOptions;
 use jumpjack_base::{MemorySize, TempFolder};
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_image::Image;
+use jumpjack_image::{Image, Pull};
 use jumpjack_rando::Seed;
 use jumpjack_sandbox::drives::{self, Drive, DriveOption};
 use jumpjack_sandbox::emulated::{HandOff, Task};
@@ -37,6 +37,9 @@ pub struct Options {
     /// A folder, a tar, a container image, docker://REGISTRY/NAME:TAG or an ext4 file; it is never changed [default: the BusyBox root]
     #[arg(long, value_name = "FOLDER|IMAGE")]
     rootfs: Option<PathBuf>,
+    /// When to ask the registry for a docker:// image
+    #[arg(long, value_name = "WHEN", default_value = "missing")]
+    pull: PullOption,
     /// Share a folder of this host with the guest; may be repeated
     #[arg(short, long, value_name = "HOST:GUEST[:ro]")]
     volume: Vec<FolderOption>,
@@ -78,6 +81,16 @@ pub struct Options {
     trace: bool,
     #[command(flatten)]
     report: Report,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum PullOption {
+    /// If the cache lacks it
+    Missing,
+    /// Each time, for what its tag names now
+    Always,
+    /// Fail if the cache lacks it
+    Never,
 }
 
 impl Options {
@@ -156,7 +169,13 @@ impl Options {
 
     fn root(&self) -> Result<Image> {
         let named = (self.rootfs.clone()).map_or_else(|| places::GUEST_ROOT.find(), Ok)?;
-        let image = Image::of(&named).context(|| format!("cannot use {named:?} as the root"))?;
+        let pull = match self.pull {
+            PullOption::Missing => Pull::Missing,
+            PullOption::Always => Pull::Always,
+            PullOption::Never => Pull::Never,
+        };
+        let image =
+            Image::pulled(&named, pull).context(|| format!("cannot use {named:?} as the root"))?;
         image.warning.iter().for_each(warn);
         Ok(image)
     }

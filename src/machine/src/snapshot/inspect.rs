@@ -6,6 +6,8 @@ use std::path::Path;
 
 use jumpjack_base::InputFile;
 use jumpjack_error::{Context, Error, Result};
+use serde::Serialize;
+use serde_json::Value;
 
 use super::chain::Scrutiny;
 use super::load::{cannot_use, open_memory_file};
@@ -13,9 +15,43 @@ use super::marks::{MAGIC, Marks, Stamp};
 use super::{MemorySource, Snapshot, snapshot_version};
 use crate::arch::vm;
 
-type Facts = Vec<(&'static str, String)>;
+/// A field that this sort of file does not have is `None` or empty. docs/snapshots.md lists them.
+#[derive(Default, Serialize)]
+pub struct Facts {
+    file: &'static str,
+    format: u32,
+    snapshot: String,
+    kind: Kind,
+    diff_number: Option<u64>,
+    origin: Option<String>,
+    follows: Vec<String>,
+    age_seconds: Option<u64>,
+    vcpus: Option<usize>,
+    memory_mib: u64,
+    disk_kib: Option<u64>,
+    journal_kib: Option<u64>,
+    randomization: Option<String>,
+    drives: Vec<Device>,
+    pmem: Vec<Device>,
+}
 
-/// Subjects and what there is to say of them, for a state file or a memory file.
+#[derive(Default, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Kind {
+    #[default]
+    Whole,
+    Diff,
+    DiffWithoutBase,
+    Unverified,
+}
+
+#[derive(Serialize)]
+struct Device {
+    id: Value,
+    path: Value,
+}
+
+/// For a state file or a memory file.
 pub fn describe_snapshot_file(path: &Path) -> Result<Facts> {
     let file = File::from(InputFile::open(path)?);
     let is_ours =
@@ -48,64 +84,101 @@ pub fn check_snapshot(state: &Path, memory: &Path) -> Result<()> {
 }
 
 fn describe_state(snapshot: &Snapshot, format: u32) -> Facts {
-    let kind = match &snapshot.state.chain {
-        Some(chain) if chain.length > 0 => format!("diff {} since {}", chain.length, chain.origin),
-        _ => "whole".into(),
+    let state = &snapshot.state;
+    let chain = state.chain.as_ref().filter(|chain| chain.length > 0);
+    let devices = |list: &str, id: &str| {
+        let device = |body: &Value| Device {
+            id: body[id].clone(),
+            path: body["path_on_host"].clone(),
+        };
+        state.setup[list]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(device)
+            .collect()
     };
-    let memory = &snapshot.state.setup["machine-config"]["mem_size_mib"];
-    let mut facts = vec![
-        ("file", format!("state, format {format}")),
-        ("snapshot", format!("{}, {kind}", snapshot.state.stamp)),
-        (
-            "age",
-            format!("{} s", vm::age(&snapshot.state.vm).as_secs()),
-        ),
-        ("vCPUs", snapshot.state.vcpus.len().to_string()),
-        ("memory", format!("{memory} MiB")),
-        ("randomization", snapshot.randomization().mode.to_string()),
-    ];
-    let drives = snapshot.state.setup["drives"]
-        .as_array()
-        .into_iter()
-        .flatten();
-    facts.extend(drives.map(|it| {
-        (
-            "drive",
-            format!("{} at {}", it["drive_id"], it["path_on_host"]),
-        )
-    }));
-    let pmem = snapshot.state.setup["pmem"]
-        .as_array()
-        .into_iter()
-        .flatten();
-    facts.extend(pmem.map(|it| ("pmem", format!("{} at {}", it["id"], it["path_on_host"]))));
-    if let Some(journal) = &snapshot.journal {
-        let kib = journal.length >> 10;
-        let fact = format!("{kib} KiB of pages, which may not have reached the memory file");
-        facts.push(("journal", fact));
+    Facts {
+        file: "state",
+        format,
+        snapshot: state.stamp.to_string(),
+        kind: chain.map_or(Kind::Whole, |_| Kind::Diff),
+        diff_number: chain.map(|it| it.length.into()),
+        origin: chain.map(|it| it.origin.to_string()),
+        age_seconds: Some(vm::age(&state.vm).as_secs()),
+        vcpus: Some(state.vcpus.len()),
+        memory_mib: state.setup["machine-config"]["mem_size_mib"]
+            .as_u64()
+            .unwrap_or_default(),
+        journal_kib: snapshot.journal.as_ref().map(|it| it.length >> 10),
+        randomization: Some(snapshot.randomization().mode.to_string()),
+        drives: devices("drives", "drive_id"),
+        pmem: devices("pmem", "id"),
+        ..Facts::default()
     }
-    facts
 }
 
 fn describe_memory(file: &File, marks: &Marks) -> Result<Facts> {
     let (status, stamp) = (file.metadata()?, marks.stamp());
     let kind = if marks.lacks_base() {
-        "a diff that needs a base"
+        Kind::Diff
     } else if marks.is_lone_diff() {
-        "a diff that needs no base"
+        Kind::DiffWithoutBase
     } else if marks.last_sound() == stamp {
-        "whole"
+        Kind::Whole
     } else {
-        "merged in part or by another program; give its state file too, to check it"
+        Kind::Unverified
     };
-    let format = if marks.is_format_1() { 1 } else { 2 };
-    let (mib, kib) = (status.len() >> 20, status.blocks() / 2);
-    let mut facts = vec![
-        ("file", format!("memory, format {format}")),
-        ("snapshot", format!("{stamp}, {kind}")),
-        ("memory", format!("{mib} MiB, with {kib} KiB on the disk")),
-    ];
     let parents = marks.label.parents().filter(|_| marks.is_lone_diff());
-    facts.extend(parents.map(|parent| ("follows", parent.to_string())));
-    Ok(facts)
+    Ok(Facts {
+        file: "memory",
+        format: if marks.is_format_1() { 1 } else { 2 },
+        snapshot: stamp.to_string(),
+        kind,
+        follows: parents.map(|parent| parent.to_string()).collect(),
+        memory_mib: status.len() >> 20,
+        disk_kib: Some(status.blocks() / 2),
+        ..Facts::default()
+    })
+}
+
+impl Facts {
+    /// Subjects, and what there is to say of them to a person.
+    pub fn lines(&self) -> Vec<(&'static str, String)> {
+        let kind = match (&self.kind, self.diff_number.zip(self.origin.as_ref())) {
+            (_, Some((number, origin))) => &format!("diff {number} since {origin}"),
+            (Kind::Whole, _) => "whole",
+            (Kind::Diff, _) => "a diff that needs a base",
+            (Kind::DiffWithoutBase, _) => "a diff that needs no base",
+            (Kind::Unverified, _) => {
+                "merged in part or by another program; give its state file too, to check it"
+            }
+        };
+        let on_disk = self
+            .disk_kib
+            .map(|kib| format!(", with {kib} KiB on the disk"));
+        let mut lines = vec![
+            ("file", format!("{}, format {}", self.file, self.format)),
+            ("snapshot", format!("{}, {kind}", self.snapshot)),
+        ];
+        lines.extend(self.age_seconds.map(|it| ("age", format!("{it} s"))));
+        lines.extend(self.vcpus.map(|it| ("vCPUs", it.to_string())));
+        lines.push((
+            "memory",
+            format!("{} MiB{}", self.memory_mib, on_disk.unwrap_or_default()),
+        ));
+        lines.extend(self.randomization.clone().map(|it| ("randomization", it)));
+        for (subject, devices) in [("drive", &self.drives), ("pmem", &self.pmem)] {
+            lines.extend(
+                devices
+                    .iter()
+                    .map(|it| (subject, format!("{} at {}", it.id, it.path))),
+            );
+        }
+        let journal =
+            |kib| format!("{kib} KiB of pages, which may not have reached the memory file");
+        lines.extend(self.journal_kib.map(|it| ("journal", journal(it))));
+        lines.extend(self.follows.iter().map(|it| ("follows", it.clone())));
+        lines
+    }
 }

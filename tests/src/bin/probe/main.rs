@@ -2,6 +2,7 @@
 //!
 //!     probe bad-pointer       prints the errors of system calls given an unmapped buffer
 //!     probe echo PORT COUNT   serves so many vsock connections, sending back what it gets
+//!     probe udp-echo PORT     says that it listens, and sends one datagram back
 //!     probe call PORT         copies standard input to the host's PORT, and the answer to standard output
 //!     probe shell             runs the commands that the host sends over vsock
 //!     probe http ADDRESS      sends standard input to port 80, and prints the answer's status and body
@@ -15,7 +16,7 @@ mod call_chain;
 mod transfer;
 
 use std::io::{self, BufRead, BufReader, Write};
-use std::net::{Shutdown, TcpStream};
+use std::net::{Shutdown, TcpStream, UdpSocket};
 use std::os::unix::fs::FileExt;
 use std::process::Command;
 use std::thread;
@@ -30,6 +31,7 @@ fn main() -> io::Result<()> {
     match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["bad-pointer"] => bad_pointer(),
         ["echo", port, count] => echo(number(port)?, number(count)?),
+        ["udp-echo", port] => udp_echo(port),
         ["call", port] => call(number(port)?),
         ["shell"] => shell(),
         ["http", address] => http(address),
@@ -39,6 +41,13 @@ fn main() -> io::Result<()> {
         ["receive", way] => transfer::receive(way),
         _ => Err(io::Error::other("unknown command")),
     }
+}
+
+fn udp_echo(port: &str) -> io::Result<()> {
+    let (socket, mut bytes) = (UdpSocket::bind(format!("0.0.0.0:{port}"))?, [0; 1 << 16]);
+    println!("listening");
+    let (length, client) = socket.recv_from(&mut bytes)?;
+    socket.send_to(&bytes[..length], client).map(drop)
 }
 
 /// Each call faults in another of the kernel's functions, so each needs its own exception entry.

@@ -1,4 +1,4 @@
-//! Which frames pass between the guest and passt.
+//! Which of the guest's frames pass to passt.
 //!
 //! passt connects to whatever address it is asked for, the host's own among them. The guest is root on
 //! its side, so the rules must hold here, for frames of any shape.
@@ -16,7 +16,7 @@ use super::route::Route;
 use super::{GATEWAY, GUEST, NAME_SERVER, Published, frames};
 
 const DNS_PORT: u16 = 53;
-/// At least this many of the latest UDP flows are remembered, and at most twice as many.
+/// At least this many of the latest clients of published UDP ports are remembered, and at most twice as many.
 const FLOWS: usize = 16_384;
 
 #[derive(Debug, PartialEq)]
@@ -58,9 +58,8 @@ impl Firewall {
             }),
             IpProtocol::Udp => UdpPacket::new_checked(packet.payload()).ok().map(|udp| {
                 let flow = (udp.src_port(), SocketAddrV4::new(to, udp.dst_port()));
-                let is_answer = self.is_published(flow.0, true) && self.knows(flow);
-                (is_answer || self.may_reach(to, Some(udp.dst_port()), route))
-                    && self.remember(flow)
+                let is_answer = lock(&self.flows).iter().any(|it| it.contains(&flow));
+                is_answer || self.may_reach(to, Some(udp.dst_port()), route)
             }),
             IpProtocol::Icmp => Some(self.may_reach(to, None, route)),
             _ => Some(false),
@@ -72,20 +71,21 @@ impl Firewall {
         }
     }
 
-    /// Judges a frame of passt's. For each UDP port that the guest sends from, passt binds the host's
-    /// port of that number, and so may get datagrams that were meant for someone else.
-    pub fn admits(&self, frame: &[u8]) -> bool {
-        let Some(packet) = whole_packet(frame).filter(|it| it.next_header() == IpProtocol::Udp)
-        else {
-            return true;
-        };
-        UdpPacket::new_checked(packet.payload()).is_ok_and(|udp| {
-            let flow = (
+    /// Notes who sends to a published UDP port, and so may get an answer.
+    pub fn note_inbound(&self, frame: &[u8]) {
+        if let Some(packet) = whole_packet(frame).filter(|it| it.next_header() == IpProtocol::Udp)
+            && let Ok(udp) = UdpPacket::new_checked(packet.payload())
+            && self.is_published(udp.dst_port(), true)
+        {
+            let [newer, older] = &mut *lock(&self.flows);
+            newer.insert((
                 udp.dst_port(),
                 SocketAddrV4::new(packet.src_addr(), udp.src_port()),
-            );
-            (self.is_published(flow.0, true) || self.knows(flow)) && self.remember(flow)
-        })
+            ));
+            if newer.len() == FLOWS {
+                *older = std::mem::take(newer);
+            }
+        }
     }
 
     /// Whether the guest may be the first to send there.
@@ -110,19 +110,6 @@ impl Firewall {
 
     fn is_published(&self, port: u16, is_udp: bool) -> bool {
         (self.published.iter()).any(|it| (it.guest_port, it.is_udp) == (port, is_udp))
-    }
-
-    fn knows(&self, flow: Flow) -> bool {
-        lock(&self.flows).iter().any(|it| it.contains(&flow))
-    }
-
-    /// Returns true, to end a condition with.
-    fn remember(&self, flow: Flow) -> bool {
-        let [newer, older] = &mut *lock(&self.flows);
-        if newer.insert(flow) && newer.len() == FLOWS {
-            *older = std::mem::take(newer);
-        }
-        true
     }
 }
 

@@ -3,6 +3,8 @@
 
 mod firewall;
 mod frames;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod passt;
 mod published;
 mod relay;
@@ -21,6 +23,7 @@ use firewall::Firewall;
 use ipnet::Ipv4Net;
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_init::protocol::Network;
+pub use passt::find as find_passt;
 pub use published::Published;
 use relay::Relay;
 use resolver::Resolver;
@@ -40,9 +43,8 @@ const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 3);
 const PREFIX: u8 = 24;
 const GATEWAY_MAC: EthernetAddress = EthernetAddress(super::mac_for(GATEWAY));
 const HOST_NAMES: [&str; 2] = ["host.jumpjack.internal", "host.docker.internal"];
-/// Linux splits a write of more than 32 KiB to a stream socket. An old passt can lose its place in the
-/// stream then, and would take a packet's content for frames that the firewall has never seen.
-const MTU: u16 = 32_000;
+/// The largest that passt takes.
+const MTU: u16 = 65_520;
 /// Linux gives as much of it as the host allows.
 const SOCKET_BUFFER: usize = 8 << 20;
 /// In the monitor's folder.
@@ -145,7 +147,10 @@ impl UserNetwork {
     fn greet(&self) -> io::Result<()> {
         let mut stream = &self.relay.passt;
         stream.set_read_timeout(Some(START_TIMEOUT))?;
-        passt::send(stream, &frames::arp_request())?;
+        passt::send(
+            stream,
+            &mut [vec![0; passt::LENGTH], frames::arp_request()].concat(),
+        )?;
         passt::receive(&mut stream, &mut vec![0; 1 << 17])?;
         stream.set_read_timeout(None)
     }

@@ -1,11 +1,12 @@
 //! Starting passt, and its stream of frames, each of which follows its length.
 
-use std::io::{self, IoSlice, Read, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::process::Command;
 
-use jumpjack_error::Result;
+use jumpjack_error::{Context, Error, ErrorKind, Result};
 use socket2::SockRef;
 
 use super::firewall::Firewall;
@@ -13,13 +14,51 @@ use super::{GATEWAY, GATEWAY_MAC, GUEST, NAME_SERVER, PREFIX, SOCKET_BUFFER};
 use crate::helper::Helper;
 use crate::{child, places};
 
+/// The bytes before each frame.
+pub const LENGTH: usize = 4;
+/// The oldest that has been found sound. That of Debian 12 never ends a connection that the guest has
+/// closed for sending. It can also lose its place in the stream, and would then take a packet's content
+/// for frames that the firewall has never seen.
+const OLDEST: u32 = 2025_05_03;
+
+/// The path and the version of a passt that is new enough.
+pub fn find() -> Result<(PathBuf, String)> {
+    let path = places::passt()?;
+    let way_out = format!(
+        "{}; an older one of jumpjack's own must be removed",
+        places::GET_PASST
+    );
+    let banner = child::output_of(Command::new(&path).arg("--version")).help(&way_out)?;
+    // The releases of spring 2025, Debian 13's among them, exit without flushing what they print.
+    if banner.is_empty() {
+        return Ok((path, "of spring 2025".into()));
+    }
+    let version = banner
+        .lines()
+        .next()
+        .unwrap_or_default()
+        .trim_start_matches("passt ");
+    if date_in(version) < Some(OLDEST) {
+        let error = Error::new(format!("{path:?} is too old: its version is {version:?}"));
+        return Err(error.with_kind(ErrorKind::Unsupported).help(way_out));
+    }
+    Ok((path, version.into()))
+}
+
+/// Each distribution spells a version its own way, but all have the date in it.
+fn date_in(version: &str) -> Option<u32> {
+    let version = version.replace('_', "");
+    let mut numbers = version.split(|it: char| !it.is_ascii_digit());
+    numbers.find(|it| it.len() == 8)?.parse().ok()
+}
+
 /// It ends when the stream is closed.
 pub fn start(rules: &Firewall) -> Result<(Helper, UnixStream)> {
     let (ours, theirs) = UnixStream::pair()?;
     for end in [&ours, &theirs] {
         SockRef::from(end).set_send_buffer_size(SOCKET_BUFFER)?;
     }
-    let mut command = Command::new(places::passt()?);
+    let mut command = Command::new(find()?.0);
     let descriptor = child::inherit(&mut command, theirs.as_fd());
     command
         .args(["--fd", &descriptor.to_string()])
@@ -49,26 +88,35 @@ pub fn start(rules: &Firewall) -> Result<(Helper, UnixStream)> {
     Ok((Helper::start("passt".into(), command)?, ours))
 }
 
-/// With one write, so that passt never sees a part of a frame.
-pub fn send(mut stream: &UnixStream, frame: &[u8]) -> io::Result<()> {
-    let length = u32::try_from(frame.len())
-        .map_err(io::Error::other)?
-        .to_be_bytes();
-    loop {
-        return match stream.write_vectored(&[IoSlice::new(&length), IoSlice::new(frame)]) {
-            Ok(count) if count == length.len() + frame.len() => Ok(()),
-            Ok(_) => Err(io::ErrorKind::WriteZero.into()),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-            Err(error) => Err(error),
-        };
-    }
+/// Sends the frame that follows the first [`LENGTH`] bytes of `message`.
+pub fn send(mut stream: &UnixStream, message: &mut [u8]) -> io::Result<()> {
+    let length = u32::try_from(message.len() - LENGTH).map_err(io::Error::other)?;
+    message[..LENGTH].copy_from_slice(&length.to_be_bytes());
+    stream.write_all(message)
 }
 
 /// Reads the next frame into the start of `buffer`.
 pub fn receive<'a>(stream: &mut impl Read, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {
-    let mut length = [0; 4];
+    let mut length = [0; LENGTH];
     stream.read_exact(&mut length)?;
     let frame = (buffer.get_mut(..u32::from_be_bytes(length) as usize))
         .ok_or_else(|| io::Error::other("a frame is too long"))?;
     stream.read_exact(frame).map(|()| &*frame)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_date_is_found_in_each_spelling_of_a_version() {
+        for version in [
+            "2025_06_11.0293c6f",
+            "0.0~git20250611.02936789-2",
+            "0^20250611.g0293c6f-1.fc42",
+        ] {
+            assert_eq!(date_in(version), Some(2025_06_11));
+        }
+        assert_eq!(date_in("unknown version"), None);
+    }
 }

@@ -37,7 +37,7 @@ impl FromStr for Published {
     }
 }
 
-/// Some versions of passt go on without a port that they cannot have, so each is tried here.
+/// Tries each, so that the error can name the port and the way out.
 pub fn check_all(all: &[Published]) -> Result<()> {
     for (index, Published { host, is_udp, .. }) in all.iter().enumerate() {
         if (all[..index].iter()).any(|it| (it.host.port(), it.is_udp) == (host.port(), *is_udp)) {

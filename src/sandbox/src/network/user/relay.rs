@@ -44,20 +44,20 @@ impl Relay {
 
     fn carry_out(&self, mut guest: &Socket, mut routes: Routes) -> io::Result<()> {
         // One byte more shows a frame that is too long.
-        let mut buffer = vec![0; ETHERNET_HEADER + usize::from(MTU) + 1];
+        let mut buffer = vec![0; passt::LENGTH + ETHERNET_HEADER + usize::from(MTU) + 1];
         loop {
-            let length = match guest.read(&mut buffer) {
+            let end = match guest.read(&mut buffer[passt::LENGTH..]) {
                 Ok(0) => return Ok(()),
-                Ok(length) if length == buffer.len() => continue,
+                Ok(length) if passt::LENGTH + length == buffer.len() => continue,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                result => result?,
+                result => passt::LENGTH + result?,
             };
             match self
                 .firewall
-                .outbound(&buffer[..length], |to| routes.to(to))
+                .outbound(&buffer[passt::LENGTH..end], |to| routes.to(to))
             {
                 // If passt has failed, the other thread says so, and the guest must not be held up.
-                Verdict::Pass => _ = passt::send(&self.passt, &buffer[..length]),
+                Verdict::Pass => _ = passt::send(&self.passt, &mut buffer[..end]),
                 Verdict::Refuse(answer) => _ = guest.send_with_flags(&answer, libc::MSG_DONTWAIT),
                 Verdict::Drop => {}
             }
@@ -69,10 +69,9 @@ impl Relay {
         let mut buffer = vec![0; LARGEST_FRAME];
         loop {
             let frame = passt::receive(&mut stream, &mut buffer)?;
-            if self.firewall.admits(frame) {
-                // If the guest has gone, the other thread notices.
-                let _ = guest.send(frame);
-            }
+            self.firewall.note_inbound(frame);
+            // If the guest has gone, the other thread notices.
+            let _ = guest.send(frame);
         }
     }
 }

@@ -34,8 +34,7 @@ impl Resolver {
             .get_last_search_or_domain()
             .map(String::as_str)
             .collect();
-        // With EDNS a long answer needs no TCP, which an old passt does not forward.
-        let mut settings = format!("options edns0 ndots:{}\n", config.ndots);
+        let mut settings = format!("options ndots:{}\n", config.ndots);
         if !domains.is_empty() {
             settings += &format!("search {}\n", domains.join(" "));
         }
@@ -74,9 +73,6 @@ mod tests {
     fn short_names_mean_what_they_do_on_the_host() {
         let resolver =
             Resolver::like_the_hosts(b"search a.test b.test\noptions ndots:5\n", |_| true);
-        assert_eq!(
-            resolver.settings,
-            "options edns0 ndots:5\nsearch a.test b.test\n"
-        );
+        assert_eq!(resolver.settings, "options ndots:5\nsearch a.test b.test\n");
     }
 }

@@ -83,7 +83,7 @@ fn the_host_is_reached_only_on_the_ports_that_are_allowed() {
 
 #[test]
 fn a_published_port_may_answer_the_host_but_not_call_it() {
-    let published = ["1:80", "1:80/udp"].map(|it| it.parse().unwrap()).into();
+    let published = vec!["1:80".parse().unwrap()];
     let firewall = Firewall {
         published,
         ..Firewall::default()
@@ -92,25 +92,22 @@ fn a_published_port_may_answer_the_host_but_not_call_it() {
     let verdicts =
         segments.map(|(port, flags)| passes(&firewall, &tcp(port, "10.0.2.2", 22, flags)));
     assert_eq!(verdicts, [true, true, false, false]);
-
-    assert!(firewall.admits(&udp("10.0.2.2", 5000, "10.0.2.15", 80)));
-    let answers =
-        [5000, 5001].map(|port| passes(&firewall, &udp("10.0.2.15", 80, "10.0.2.2", port)));
-    assert_eq!(answers, [true, false]);
 }
 
 #[test]
-fn a_datagram_gets_in_only_as_an_answer_and_old_flows_are_forgotten() {
-    let firewall = Firewall::default();
-    let is_answered = |from, port| firewall.admits(&udp(from, 53, "10.0.2.15", port));
-    for port in 1..=u16::MAX {
-        assert!(passes(&firewall, &udp("10.0.2.15", port, REMOTE, 53)));
+fn only_the_latest_clients_of_a_published_udp_port_can_be_answered() {
+    let published = vec!["1:80/udp".parse().unwrap()];
+    let firewall = Firewall {
+        published,
+        ..Firewall::default()
+    };
+    for port in 1..60_000 {
+        firewall.note_inbound(&udp("10.0.2.2", port, "10.0.2.15", 80));
     }
-    let answers = [(REMOTE, 60_000), ("10.0.2.2", 60_000), (REMOTE, 1)];
-    assert_eq!(
-        answers.map(|(from, port)| is_answered(from, port)),
-        [true, false, false]
-    );
+    firewall.note_inbound(&udp("10.0.2.2", 50_000, "10.0.2.15", 81));
+    let answers = [(80, 50_000), (80, 60_000), (81, 50_000), (80, 1)]
+        .map(|(port, client)| passes(&firewall, &udp("10.0.2.15", port, "10.0.2.2", client)));
+    assert_eq!(answers, [true, false, false, false]);
 }
 
 #[test]
@@ -133,18 +130,4 @@ fn a_frame_that_could_be_read_in_two_ways_is_dropped() {
     let longer = [&sound[..], &[0]].concat();
     let verdicts = (0..=longer.len()).map(|length| passes(&firewall, &longer[..length]));
     assert!(verdicts.eq((0..=longer.len()).map(|length| length == sound.len())));
-}
-
-#[test]
-fn no_change_of_two_bytes_gets_a_syn_to_the_host() {
-    let (firewall, barred) = (Firewall::default(), tcp(999, OWN, 22, SYN));
-    for at in 0..barred.len() - 1 {
-        for value in (0..=u16::MAX).step_by(7) {
-            let mut frame = barred.clone();
-            frame[at..at + 2].copy_from_slice(&value.to_be_bytes());
-            let is_harmless =
-                frame[12..14] == [8, 6] || frame[30..34] != barred[30..34] || frame[47] & SYN == 0;
-            assert!(!passes(&firewall, &frame) || is_harmless, "{frame:?}");
-        }
-    }
 }

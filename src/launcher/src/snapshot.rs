@@ -1,7 +1,5 @@
 //! `jumpjack snapshot`: the files that a monitor's snapshots consist of.
 
-mod fields;
-
 use std::io::{self, Write};
 use std::path::PathBuf;
 
@@ -39,9 +37,9 @@ impl Command {
         let facts = describe_snapshot_file(&file)?;
         if is_json {
             memory.map_or(Ok(()), |memory| check_snapshot(&file, &memory))?;
-            return crate::json::print(&fields::of(&facts));
+            return crate::json::print(&facts);
         }
-        for (subject, fact) in facts {
+        for (subject, fact) in facts.lines() {
             writeln!(io::stdout(), "{subject:<14} {}", printable(&fact))?;
         }
         if let Some(memory) = memory {

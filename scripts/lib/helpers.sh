@@ -1,0 +1,54 @@
+# shellcheck shell=bash disable=SC2154 # $cache and $apt_advice come from common.sh
+# Builds the stock programs that serve a guest's folders and network, which Debian 12 lacks or has too old.
+
+virtiofsd_version=1.14.0
+
+# Builds the stock virtiofsd, and points the cache's link `virtiofsd` at it.
+build_virtiofsd() (
+    local name=tools/virtiofsd-$virtiofsd_version
+    lock "$cache/$name"
+    if [ ! -x "$cache/$name/bin/virtiofsd" ]; then
+        need cargo gcc seccomp.h cap-ng.h
+        say "building virtiofsd in $cache/$name"
+        # Our flags for static linking are not for it, and they apply anywhere in the checkout.
+        cd /
+        unset RUSTFLAGS CARGO_TARGET_DIR
+        # It spends its time in system calls, so more optimization would only lengthen the build.
+        CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_OPT_LEVEL=1 CARGO_PROFILE_RELEASE_STRIP=true \
+            cargo install --quiet --locked --force --root "$cache/$name" "virtiofsd@$virtiofsd_version" >&2 ||
+            fail "virtiofsd did not build" "check that cargo can reach its registry, and run scripts/setup"
+    fi
+    [ "$cache/virtiofsd" -ef "$cache/$name/bin/virtiofsd" ] || ln -sfn "$name/bin/virtiofsd" "$cache/virtiofsd"
+)
+
+# Builds Debian 13's passt, and points the cache's link `passt` at it. Its source package stays beside it.
+build_passt() (
+    local version name
+    use_suite trixie || fail "passt is built from Debian's source, and this system is not Debian" \
+        "install your distribution's passt, of May 2025 or later"
+    if ! version=$(apt_version passt); then
+        fail "apt has no package passt" "$apt_advice"
+    fi
+    name=tools/passt-${version//[^A-Za-z0-9.+]/-}
+    lock "$cache/$name"
+    if [ ! -x "$cache/$name/passt" ]; then
+        need make gcc dpkg-source
+        say "building passt in $cache/$name"
+        rm -rf "${cache:?}/$name"
+        mkdir -p "$cache/$name/source"
+        cd "$cache/$name" || exit
+        {
+            (cd source && apt-get source -qq --download-only passt) &&
+                dpkg-source --no-copy -x source/*.dsc tree &&
+                make -C tree passt VERSION="$version" CFLAGS=-fstack-protector-strong LDFLAGS='-s -Wl,-z,relro,-z,now' &&
+                mv tree/passt . && rm -r tree
+        } &>log || fail "passt did not build" "see $cache/$name/log"
+    fi
+    [ "$cache/passt" -ef "$cache/$name/passt" ] || ln -sfn "$name/passt" "$cache/passt"
+)
+
+# Builds both. Without Debian's source of passt, the system's own will have to do.
+build_helpers() {
+    build_passt || say "warning: going on without a passt of our own, which \`jumpjack run --network user\` may need"
+    build_virtiofsd
+}
