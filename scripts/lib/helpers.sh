@@ -21,11 +21,11 @@ build_virtiofsd() (
     [ "$cache/virtiofsd" -ef "$cache/$name/bin/virtiofsd" ] || ln -sfn "$name/bin/virtiofsd" "$cache/virtiofsd"
 )
 
-# Builds Debian 13's passt, and points the cache's link `passt` at it. Its source package stays beside it.
+# Builds the passt of Debian 13's backports, and points the cache's link `passt` at it. Its source package stays beside it.
 build_passt() (
     local version name
-    use_suite trixie || fail "passt is built from Debian's source, and this system is not Debian" \
-        "install your distribution's passt, of May 2025 or later"
+    use_suite trixie-backports || fail "passt is built from Debian's source, and this system is not Debian" \
+        "install your distribution's passt, of 2026-07-28 or later"
     if ! version=$(apt_version passt); then
         fail "apt has no package passt" "$apt_advice"
     fi

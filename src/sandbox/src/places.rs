@@ -82,8 +82,8 @@ pub const GET_VIRTIOFSD: &str = "install virtiofsd 1.13 or later: jumpjack's pac
     and so do `apt-get install virtiofsd` on Debian 13 and `cargo install --locked virtiofsd`";
 
 /// How to get a passt that will do.
-pub const GET_PASST: &str = "install passt from May 2025 or later: jumpjack's packages and scripts/install bring it, \
-    and so does `apt-get install passt` on Debian 13";
+pub const GET_PASST: &str = "install passt from 2026-07-28 or later: jumpjack's packages and scripts/install bring it, \
+    and so does `apt-get install passt/trixie-backports` on Debian 13";
 
 /// The server of shared folders.
 pub fn virtiofsd() -> Result<PathBuf> {

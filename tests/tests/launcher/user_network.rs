@@ -20,7 +20,8 @@ fn the_guest_reaches_other_machines_and_of_the_host_only_what_is_allowed(way: Wa
         "nameserver 127.0.0.53\nsearch corp.test\n",
     )
     .unwrap();
-    // The guest's root can route any address to its card, even the loopback's.
+    // BusyBox's nc closes each connection for sending, which an old passt gets wrong. The guest's root can
+    // route any address to its card, even the loopback's.
     let script = format!(
         r#"ask() {{ echo "$1:$2 $(echo | nc $1 $2 2>&1 | sed 's/.*: //')"; }}
         ask files.corp.test 80; ask files 80; ask {LINK_LOCAL} 80
@@ -151,11 +152,11 @@ fn a_passt_that_is_old_is_refused_and_one_that_fails_is_quoted() {
     with_network(|| {
         for (version, parts) in [
             (
-                "0.0~git20230309.7c7625d-1",
-                ["too old", "20230309", "May 2025"],
+                "0.0~git20250503.587980c-2",
+                ["libexec/jumpjack/passt", "so old", "2026-07-28"],
             ),
             (
-                "2025_06_11.0293c6f",
+                "2026_07_28.f8df3f1",
                 ["passt failed", "no namespace for you", "doctor"],
             ),
         ] {

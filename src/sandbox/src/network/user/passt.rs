@@ -16,10 +16,9 @@ use crate::{child, places};
 
 /// The bytes before each frame.
 pub const LENGTH: usize = 4;
-/// The oldest that has been found sound. That of Debian 12 never ends a connection that the guest has
-/// closed for sending. It can also lose its place in the stream, and would then take a packet's content
-/// for frames that the firewall has never seen.
-const OLDEST: u32 = 2025_05_03;
+/// The oldest that has been found sound. Once the guest has closed a connection for sending, that of
+/// Debian 12 never ends it, and that of Debian 13 may end it early and without an error.
+const OLDEST: u32 = 2026_07_28;
 
 /// The path and the version of a passt that is new enough.
 pub fn find() -> Result<(PathBuf, String)> {
@@ -29,17 +28,13 @@ pub fn find() -> Result<(PathBuf, String)> {
         places::GET_PASST
     );
     let banner = child::output_of(Command::new(&path).arg("--version")).help(&way_out)?;
-    // The releases of spring 2025, Debian 13's among them, exit without flushing what they print.
-    if banner.is_empty() {
-        return Ok((path, "of spring 2025".into()));
-    }
     let version = banner
         .lines()
         .next()
         .unwrap_or_default()
         .trim_start_matches("passt ");
     if date_in(version) < Some(OLDEST) {
-        let error = Error::new(format!("{path:?} is too old: its version is {version:?}"));
+        let error = Error::new(format!("{path:?} is so old that it can cut a download short"));
         return Err(error.with_kind(ErrorKind::Unsupported).help(way_out));
     }
     Ok((path, version.into()))
