@@ -139,10 +139,16 @@ fn count(stage: &Stage, host: Host, boots: usize) -> bool {
 /// Counts until the last of its descendants has ended.
 fn millions_of(stage: &Stage, command: &mut Command) -> f64 {
     let _ = std::fs::remove_file(stage.path("vsock"));
+    command.env("TMPDIR", stage.folder());
     let before = childrens_milliseconds();
     let mut running = Running::spawn(stage, "", command);
     // Polling for its end would take turns from it.
     crate::watch::await_exit(&running.child);
+    let has_ended = running.child.try_wait().is_ok_and(|it| it.is_some());
+    assert!(
+        has_ended,
+        "{command:?} hangs; see \"If it freezes\" in docs/emulated-host.md"
+    );
     let outcome = running.outcome();
     assert_eq!(outcome.status, Some(0), "{command:?}: {outcome}");
     while wait(WaitOptions::empty()).is_ok() {}

@@ -1,8 +1,11 @@
 //! The initramfs: init, its boot options and the modules that it needs, as a cpio archive.
 
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
 
 use cpio::NewcBuilder;
+use jumpjack_error::{Context, Result};
 use jumpjack_init::protocol::{BOOT_OPTIONS_FILE, BootOptions, MODULES_FOLDER};
 use libc::{S_IFCHR, S_IFDIR, S_IFREG};
 
@@ -16,8 +19,8 @@ const SELF_TEST: &[u8] = include_bytes!(concat!(env!("GUEST_PROGRAMS"), "/jumpja
 
 type Entry<'a> = (NewcBuilder, &'a [u8]);
 
-/// Init loads `modules` in the order given.
-pub fn build(options: BootOptions, modules: &[Module]) -> Vec<u8> {
+/// Writes it into `folder`, and returns its path. Init loads `modules` in the order given.
+pub fn write(folder: &Path, options: BootOptions, modules: &[Module]) -> Result<PathBuf> {
     let options = postcard::to_stdvec(&options).expect("it is in memory");
     let mut entries = vec![
         entry(BOOT_OPTIONS_FILE, S_IFREG | 0o600, &options),
@@ -27,12 +30,20 @@ pub fn build(options: BootOptions, modules: &[Module]) -> Vec<u8> {
         let name = format!("{MODULES_FOLDER}/{index:03}-{}.ko", module.name);
         entries.push(entry(&name, S_IFREG | 0o600, &module.image));
     }
-    archive(INIT, entries).expect("it is in memory")
+    save(folder, INIT, entries)
 }
 
 /// For the guests of `jumpjack doctor --self-test`, which have a program of their own in place of init.
-pub fn for_self_test() -> Vec<u8> {
-    archive(SELF_TEST, Vec::new()).expect("it is in memory")
+pub fn write_for_self_test(folder: &Path) -> Result<PathBuf> {
+    save(folder, SELF_TEST, Vec::new())
+}
+
+/// Init goes straight from this program's pages to the file, with no copy in between.
+fn save(folder: &Path, init: &[u8], others: Vec<Entry<'_>>) -> Result<PathBuf> {
+    let path = folder.join(FILE);
+    (File::create(&path).and_then(|file| archive(BufWriter::new(file), init, others)))
+        .context(|| format!("cannot write {path:?}"))?;
+    Ok(path)
 }
 
 fn entry<'a>(name: &str, mode: u32, content: &'a [u8]) -> Entry<'a> {
@@ -44,7 +55,7 @@ fn device(name: &str, mode: u32, major: u32, minor: u32) -> Entry<'static> {
     (header.rdev_major(major).rdev_minor(minor), &[])
 }
 
-fn archive(init: &[u8], others: Vec<Entry<'_>>) -> io::Result<Vec<u8>> {
+fn archive(mut output: impl Write, init: &[u8], others: Vec<Entry<'_>>) -> io::Result<()> {
     let first = [
         entry("dev", S_IFDIR | 0o755, &[]),
         // Linux opens this as init's standard streams, before anything is mounted.
@@ -53,11 +64,10 @@ fn archive(init: &[u8], others: Vec<Entry<'_>>) -> io::Result<Vec<u8>> {
         device("dev/null", 0o666, 1, 3),
         entry("init", S_IFREG | 0o755, init),
     ];
-    let mut bytes = Vec::new();
     for (header, content) in first.into_iter().chain(others) {
-        let mut file = header.write(bytes, content.len().try_into().map_err(io::Error::other)?);
+        let mut file = header.write(output, content.len().try_into().map_err(io::Error::other)?);
         file.write_all(content)?;
-        bytes = file.finish()?;
+        output = file.finish()?;
     }
-    cpio::newc::trailer(bytes)
+    cpio::newc::trailer(output)?.flush()
 }

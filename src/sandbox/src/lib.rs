@@ -39,4 +39,4 @@ pub use jumpjack_init::protocol;
 pub use root_watch::RootWatch;
 pub use scratch::{Scratch, ScratchSize};
 pub use session::{Forward, PortPair, Session, TimeLimit};
-pub use vm::{Exit, Vm, runtime};
+pub use vm::{Exit, Vm, runtime, use_one_arena};

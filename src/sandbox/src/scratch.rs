@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use jumpjack_base::{MemorySize, TempFolder};
-use jumpjack_error::{Context, Result};
+use jumpjack_error::{Context, Error, Result};
 use jumpjack_image::cache;
 use jumpjack_image::scratch::{SIZES_MIB, format};
+use rustix::process::{Resource, getrlimit};
 
 const DEFAULT_MIB: u32 = 16 << 10;
 /// tmpfs and ramfs are memory, and 9p cannot open a file that has no name.
@@ -35,13 +36,20 @@ pub struct Scratch(File);
 impl Scratch {
     /// By default it is no larger than the room on the host, so that the guest is told when that is full.
     pub fn new(size: Option<ScratchSize>) -> Result<Self> {
+        let (asked, least) = (size.map(|it| it.0), *SIZES_MIB.start());
+        // Growing a file past this limit would end the process.
+        let largest = getrlimit(Resource::Fsize).current.map_or(u32::MAX, to_mib);
+        if largest < asked.unwrap_or(least) {
+            let cause = format!(
+                "the scratch disk cannot be made: this process's files may have only {largest} MiB"
+            );
+            return Err(Error::new(cause).help("raise `ulimit -f`, or give a smaller --scratch"));
+        }
         let make = || {
             let file = on_a_disk()
                 .map_or_else(|| tempfile::tempfile_in(TempFolder::default_parent()), Ok)?;
-            let mib = size.map_or_else(
-                || room_beside(&file).clamp(*SIZES_MIB.start(), DEFAULT_MIB),
-                |it| it.0,
-            );
+            let mib =
+                asked.unwrap_or_else(|| room_beside(&file).min(largest).clamp(least, DEFAULT_MIB));
             format(&file, mib).map(|()| Self(file))
         };
         (make().context(|| "cannot make the scratch disk"))
@@ -69,7 +77,11 @@ fn on_a_disk() -> Option<File> {
 
 /// In MiB.
 fn room_beside(file: &File) -> u32 {
-    let bytes =
-        rustix::fs::fstatvfs(file).map_or(u64::MAX, |it| it.f_bavail.saturating_mul(it.f_frsize));
+    rustix::fs::fstatvfs(file).map_or(u32::MAX, |it| {
+        to_mib(it.f_bavail.saturating_mul(it.f_frsize))
+    })
+}
+
+fn to_mib(bytes: u64) -> u32 {
     (bytes >> 20).try_into().unwrap_or(u32::MAX)
 }

@@ -27,6 +27,8 @@ use crate::socket::with_short_path;
 
 const CONFIG_FILE: &str = "config.json";
 const API_SOCKET: &str = "api";
+/// Under `pci=off` this initcall only prints an error, and each byte of that costs exits and a wakeup here.
+const WITHOUT_PCI: &str = "initcall_blacklist=pci_arch_init ";
 /// Far beyond any healthy request, even an emulated one on a busy host.
 const API_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -34,6 +36,13 @@ const API_TIMEOUT: Duration = Duration::from_secs(120);
 pub fn runtime() -> Result<Runtime> {
     (runtime::Builder::new_current_thread().enable_all().build())
         .context(|| "cannot set up the event loop")
+}
+
+/// Spares a short-lived program the cost of an arena for each of its threads, which hardly allocate.
+#[expect(unsafe_code, reason = "rustix has nothing of the allocator's")]
+pub fn use_one_arena() {
+    // SAFETY: this only changes a setting of the allocator.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
 }
 
 /// A running virtual machine. Its process is killed when this is dropped, or when the thread that
@@ -71,6 +80,12 @@ impl Vm {
         config.check_paths()?;
         if let Some((word, line)) = kvm::workaround().zip(config.boot_args()) {
             line.insert_str(0, &format!("{word} "));
+        }
+        if config.console == Console::Kept && !config.has_pci {
+            config
+                .boot_args()
+                .into_iter()
+                .for_each(|line| line.insert_str(0, WITHOUT_PCI));
         }
         let file = cell.folder.join(CONFIG_FILE);
         let text = serde_json::to_vec(&config.description).map_err(Error::new)?;

@@ -16,6 +16,9 @@ int main(void) {
         _exit(lockf(file, F_TLOCK, 0) == 0 || flock(open("mapped", O_RDWR), LOCK_EX | LOCK_NB) == 0);
     assert(wait(&status) > 0 && status == 0);
 
+    /* The host must not get a program that has these bits. */
+    assert(write(open("planted", O_WRONLY | O_CREAT, 06755), "#!", 2) == 2);
+
     char *digits = mmap(NULL, 2, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     assert(digits != MAP_FAILED);
     digits[0] = '0' + answer() / 10;

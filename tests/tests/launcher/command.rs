@@ -1,13 +1,15 @@
 //! What runs, with which variables, and for how long.
 
 use std::fs;
+use std::io::Read;
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 use jumpjack_tests::{busybox_folder, output_of, with_kvm};
 use rustix::process::{Signal, kill_process};
 
-use crate::launch::{CommandExt, run};
+use crate::launch::{CommandExt, Launch, run};
 use crate::network::expect_refusal;
 use crate::unprivileged::{Way, both_ways};
 
@@ -71,6 +73,24 @@ fn a_guest_that_does_not_obey_is_ended_all_the_same() {
         launch.await_output("up");
         kill_process(launch.await_hypervisor(), Signal::STOP).unwrap();
         launch.finish().expect_code(124);
+    });
+}
+
+#[test]
+#[ignore = "scripts/test --long runs it"]
+fn a_slow_reader_gets_all_the_output_of_a_command_that_ended_in_time() {
+    Way::Kvm.test(|folder| {
+        let mut command = Way::Kvm.run_in(folder);
+        let mut launch = Launch::unwatched(
+            command
+                .args(["--timeout", "5"])
+                .script("head -c 200000 /dev/zero"),
+        );
+        let (mut output, mut bytes) = (launch.child.stdout.take().unwrap(), vec![0]);
+        output.read_exact(&mut bytes).unwrap();
+        std::thread::sleep(Duration::from_secs(20));
+        assert_eq!(output.read_to_end(&mut bytes).unwrap(), 199_999);
+        launch.finish().expect_code(0);
     });
 }
 

@@ -39,7 +39,8 @@ pub fn make<T: Send>(set_up: impl FnOnce() -> T + Send) -> T {
     thread::scope(|scope| drop(scope.spawn(move || with_network(outside))));
     ip(&format!("address add {OWN}/24 dev outward"));
     ip("link set outward up");
-    ip(&format!("route add {LINK_LOCAL} dev outward"));
+    // As on a real host, every address then has a route. It ends outside, which forwards nothing.
+    ip(&format!("route add default via {REMOTE}"));
     result.recv().unwrap()
 }
 

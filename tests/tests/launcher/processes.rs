@@ -139,7 +139,7 @@ fn each_process_has_its_own_user_folder_variables_streams_signals_and_status() {
     let set_up = |stage: &Stage| {
         stage.link("kernel", kernel("microvm"));
         stage.link("root", busybox());
-        stage.write("initramfs", initramfs::build(BootOptions::default(), &[]));
+        initramfs::write(stage.folder(), BootOptions::default(), &[]).unwrap();
     };
     with_kvm(set_up, |stage| {
         let mut config =

@@ -54,6 +54,7 @@ fn a_c_project_is_built_and_tested_by_an_ordinary_user_and_its_results_stay_on_t
             assert_eq!(fs::read_to_string(source.join("mapped")).unwrap(), "42");
             assert_eq!(output_of(Command::new(source.join("check")).current_dir(folder)), "42\n");
             assert_eq!(git(&source, "show HEAD:answer.h"), HEADER);
+            assert_eq!(source.join("planted").metadata().unwrap().mode() & 0o6000, 0);
             assert_eq!(git(&source, "fsck --strict"), "");
             let owners = ["check", "answer.h", ".git/index"].map(|it| source.join(it).metadata().unwrap().uid());
             assert_eq!(owners, [rustix::process::geteuid().as_raw(); 3]);

@@ -4,10 +4,10 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use jumpjack_tests::eventually;
+use jumpjack_tests::{eventually, programs};
 use rustix::process::Signal;
 
-use crate::launch::CommandExt;
+use crate::launch::{CommandExt, jumpjack_at};
 use crate::unprivileged::{Way, both_ways};
 
 both_ways!(long: the_root_takes_more_than_the_memory_up_to_its_size_and_nothing_outlives_a_kill);
@@ -45,15 +45,15 @@ fn a_host_that_runs_out_of_room_fails_the_run() {
     Way::Kvm.test(|folder| {
         let script = r#"mount -t tmpfs -o size=16M none /var/tmp; mount -t tmpfs none "$PWD"
             TMPDIR=/var/tmp XDG_CACHE_HOME=$PWD exec "$@""#;
-        let cache = jumpjack_sandbox::places::GUEST_KERNEL.find().unwrap();
-        let mut command = crate::launch::jumpjack_at("unshare".as_ref(), "--map-root-user");
+        let kernel = jumpjack_sandbox::places::GUEST_KERNEL.find().unwrap();
+        let mut command = jumpjack_at("unshare".as_ref(), "--map-root-user");
         command
             .args(["--mount", "sh", "-ec", script, "sh"])
             .current_dir(folder);
         command
-            .arg(&jumpjack_tests::programs().launcher)
+            .arg(&programs().launcher)
             .args(["run", "--scratch", "1G", "--kernel"])
-            .arg(cache);
+            .arg(kernel);
         command
             .arg("--rootfs")
             .arg(jumpjack_sandbox::places::GUEST_ROOT.find().unwrap());
@@ -63,5 +63,21 @@ fn a_host_that_runs_out_of_room_fails_the_run() {
         outcome
             .expect_code(125)
             .expect_stderr(&["writes to the scratch disk were lost"]);
+    });
+}
+
+#[test]
+#[ignore = "scripts/test --long runs it"]
+fn a_limit_on_file_sizes_shrinks_the_default_and_refuses_more() {
+    Way::Kvm.test(|_| {
+        let limited = |options: &[&str]| {
+            let mut command = jumpjack_at("prlimit".as_ref(), "--fsize=67108864");
+            command.arg(&programs().launcher).arg("run").args(options);
+            command.script("blockdev --getsize64 /dev/vdb").outcome()
+        };
+        assert_eq!(limited(&[]).expect_code(0).stdout, "67108864\n");
+        limited(&["--scratch=1G"])
+            .expect_code(125)
+            .expect_stderr(&["64 MiB", "ulimit -f"]);
     });
 }

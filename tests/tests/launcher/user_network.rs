@@ -24,7 +24,7 @@ fn the_guest_reaches_other_machines_and_of_the_host_only_what_is_allowed(way: Wa
     // route any address to its card, even the loopback's.
     let script = format!(
         r#"ask() {{ echo "$1:$2 $(echo | nc $1 $2 2>&1 | sed 's/.*: //')"; }}
-        ask files.corp.test 80; ask files 80; ask {LINK_LOCAL} 80
+        ask files.corp.test 80; ask files 80; ask {LINK_LOCAL} 80; ask 10.0.2.3 853
         ask {OWN} 7000; ask 10.0.2.2 7000; ask {OWN} 7001; ask host.jumpjack.internal 7001
         echo ready; read -r _; ask 203.0.113.9 7000
         echo 1 >/proc/sys/net/ipv4/conf/eth0/route_localnet; ip link set lo down; ip address flush dev lo
@@ -44,7 +44,7 @@ fn the_guest_reaches_other_machines_and_of_the_host_only_what_is_allowed(way: Wa
             serve_dns(REMOTE, 5353, "files.corp.test");
         });
         serve_dns("127.0.0.53", 53, "files.corp.test");
-        for port in [7000, 7001] {
+        for port in [853, 7000, 7001] {
             serve_tcp("0.0.0.0", port, "host");
         }
         for port in [5353, 7001] {
@@ -70,7 +70,7 @@ fn the_guest_reaches_other_machines_and_of_the_host_only_what_is_allowed(way: Wa
         assert_eq!(fetch((OWN, 8081)).unwrap(), b"last\n");
         let refused = "No route to host";
         let expected = format!(
-            "files.corp.test:80 remote\nfiles:80 remote\n{LINK_LOCAL}:80 {refused}\n\
+            "files.corp.test:80 remote\nfiles:80 remote\n{LINK_LOCAL}:80 {refused}\n10.0.2.3:853 {refused}\n\
              {OWN}:7000 {refused}\n10.0.2.2:7000 {refused}\n{OWN}:7001 host\nhost.jumpjack.internal:7001 host\n\
              ready\n203.0.113.9:7000 {refused}\n127.0.0.1:7000 {refused}\n\
              {REMOTE}:5353 by UDP\n10.0.2.2:7001 by UDP\nlistening\n"
@@ -124,10 +124,14 @@ fn a_port_or_a_server_that_cannot_be_had_is_refused_before_the_boot() {
                 &["127.0.0.1:5353", "in use"],
             ),
             (
-                "--network user -p 192.0.2.1:81:80",
-                &["192.0.2.1:81", "an address of this host"],
+                "--network user -p 192.0.2.1:8081:80",
+                &["192.0.2.1:8081", "an address of this host"],
             ),
-            ("--network user -p 81:80 -p 81:82", &["published twice"]),
+            ("--network user -p 8081:80 -p 8081:82", &["published twice"]),
+            (
+                "--network user -p 80:80",
+                &["ip_unprivileged_port_start=80"],
+            ),
             ("--network user -p 80", &["HOST:GUEST"]),
             (
                 "--network user --dns 127.0.0.1",

@@ -35,6 +35,9 @@ fn main() -> ExitCode {
         let result = as_command().inspect_err(|error| eprintln!("{}", error.report()));
         return ExitCode::from(u8::from(result.is_err()));
     }
+    // Its threads hardly allocate, and an arena for each would cost more than starting them does.
+    // SAFETY: this only changes a setting of the allocator, and there is no other thread yet.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     if let Err(error) = run() {
         eprintln!("jumpjack-init: {error}");
     }

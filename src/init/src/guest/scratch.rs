@@ -16,7 +16,18 @@ pub fn mount_over(device: &str, lower: &Path, target: &Path) -> Result<()> {
     await_device(|| fs::metadata(device)).context(|| "the scratch disk did not appear")?;
     let (flags, options) = (MountFlags::empty(), "noinit_itable,noblock_validity");
     mounts::mount("ext4", device, LAYERS.as_ref(), flags, options)?;
-    mounts::stack(lower, target, LAYERS.as_ref(), ",volatile")
+    // That option came with Linux 5.10.
+    let release = rustix::system::uname()
+        .release()
+        .to_string_lossy()
+        .into_owned();
+    let series: Vec<u32> = release.split('.').take(2).flat_map(str::parse).collect();
+    let options = if series[..] < [5, 10][..] {
+        ""
+    } else {
+        ",volatile"
+    };
+    mounts::stack(lower, target, LAYERS.as_ref(), options)
 }
 
 /// The disk is sparse, so the host may run out of room while the guest still sees some. No program is

@@ -96,6 +96,7 @@ enum PullOption {
 impl Options {
     /// What is quick to check comes before the root, which may have to be pulled.
     pub fn run(self) -> Result<u8> {
+        jumpjack_sandbox::use_one_arena();
         let monitor = places::monitor()?;
         let variables = self.command.environment.variables()?;
         let mut folders = SharedFolders::check(&self.volume, &self.drive)?;
@@ -140,7 +141,7 @@ impl Options {
             is_traced: boot.trace.is_some(),
         };
         let folder = TempFolder::new()?;
-        folder.write(initramfs::FILE, &initramfs::build(options, &kernel.modules))?;
+        initramfs::write(folder.path(), options, &kernel.modules)?;
         let status = match kvm::check() {
             Ok(()) => {
                 match &mut network {

@@ -90,7 +90,7 @@ impl EmulatedHost {
             uses_serial_port: true,
             is_traced: false,
         };
-        folder.write(initramfs::FILE, &initramfs::build(options, &kernel.modules))?;
+        initramfs::write(folder.path(), options, &kernel.modules)?;
         let temporary = folder.path().parent().expect("a new folder has a parent");
         let mut environment: Vec<_> = env::vars_os().collect();
         if self.is_shared(temporary) {

@@ -40,7 +40,7 @@ pub fn run() -> Result<u8> {
     let (kernel, monitor) = (places::GUEST_KERNEL.find()?, places::monitor()?);
     let folder = TempFolder::new()?;
     symlink(&kernel, folder.path().join(KERNEL))?;
-    folder.write(initramfs::FILE, &initramfs::for_self_test())?;
+    initramfs::write_for_self_test(folder.path())?;
     match kvm::check() {
         Ok(()) => run_guests(monitor.into(), folder.path()),
         Err(reason) if kvm::is_emulated() => Err(reason),

@@ -1,6 +1,8 @@
 //! Standing in for a running command: its streams and signals, up to the last of its output.
 
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use jumpjack_error::{Error, ErrorKind};
@@ -12,7 +14,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::heartbeat::Heartbeat;
 use super::signals::Signals;
-use super::stdio::{self, Notice};
+use super::stdio::{self, Notice, Progress};
 use super::time_limit::Countdown;
 use crate::connection::{Connection, Event, GuestProcess};
 use crate::terminal::{self, READER_TIMEOUT, say};
@@ -23,6 +25,8 @@ const PING_TIMEOUT: Duration = Duration::from_secs(10);
 pub const OUTPUT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A command may catch a signal to stop, as a local one may. At this many, the guest is ended.
 const MAX_STOP_SIGNALS: u32 = 3;
+/// Far more than a command that has ended can have left in its pipes.
+const MAX_LAST_OUTPUT: usize = 16 << 20;
 pub const MORE_MEMORY: &str = "give it more with --memory";
 
 /// Why a session ended without the command's status.
@@ -45,6 +49,7 @@ pub struct Relay<'a> {
     status: Option<Status>,
     /// Outputs that are still being written.
     open_outputs: u32,
+    progress: Arc<Progress>,
     stop_signals: u32,
     has_run_out_of_memory: bool,
     /// When to give up, and the signal that this is then put down to.
@@ -60,8 +65,19 @@ impl<'a> Relay<'a> {
         heartbeat: Option<Heartbeat>,
     ) -> Self {
         let (sender, notices) = mpsc::unbounded_channel();
-        stdio::relay_output(process.stdout, io::stdout(), sender.clone());
-        stdio::relay_output(process.stderr, io::stderr(), sender.clone());
+        let progress = Arc::<Progress>::default();
+        stdio::relay_output(
+            process.stdout,
+            io::stdout(),
+            sender.clone(),
+            progress.clone(),
+        );
+        stdio::relay_output(
+            process.stderr,
+            io::stderr(),
+            sender.clone(),
+            progress.clone(),
+        );
         stdio::relay_input(process.stdin, sender, is_raw);
         Self {
             connection,
@@ -70,6 +86,7 @@ impl<'a> Relay<'a> {
             heartbeat,
             status: None,
             open_outputs: 2,
+            progress,
             stop_signals: 0,
             has_run_out_of_memory: false,
             deadline: None,
@@ -93,10 +110,7 @@ impl<'a> Relay<'a> {
                 () = until(self.deadline.map(|it| it.0)) => {
                     return self.status.ok_or_else(|| self.give_up());
                 }
-                () = until(countdown.due) => {
-                    let signal = countdown.step().ok_or(Interruption::TimedOut)?;
-                    self.connection.send(Request::Signal(self.id, signal));
-                }
+                () = until(countdown.due) => self.on_time_limit(countdown)?,
                 () = until(self.heartbeat.as_ref().map(|it| it.due)) => self.ping()?,
                 _ = resizes.recv() => self.connection.send(Request::Resize(self.id, terminal::size())),
                 Some(notice) = self.notices.recv() => self.on_notice(notice)?,
@@ -107,6 +121,21 @@ impl<'a> Relay<'a> {
                 },
             }
         }
+    }
+
+    /// A command that has ended in time keeps its status and its output, however slow the reader is. But
+    /// a guest can claim that end and go on.
+    fn on_time_limit(&mut self, countdown: &mut Countdown) -> Result<(), Interruption> {
+        if self.status.is_some() && !countdown.has_expired() {
+            let is_plausible = self.progress.written.load(Relaxed) < MAX_LAST_OUTPUT;
+            let is_waiting_for_reader = self.progress.writing.load(Relaxed) > 0;
+            return (is_plausible && countdown.linger(is_waiting_for_reader))
+                .then_some(())
+                .ok_or(Interruption::TimedOut);
+        }
+        let signal = countdown.step().ok_or(Interruption::TimedOut)?;
+        self.connection.send(Request::Signal(self.id, signal));
+        Ok(())
     }
 
     fn ping(&mut self) -> Result<(), Interruption> {
@@ -176,6 +205,7 @@ impl<'a> Relay<'a> {
 
     fn on_end(&mut self, status: Status) {
         self.status = Some(status);
+        self.progress.written.store(0, Relaxed);
         self.deadline = match status {
             Status::Killed(signal) if self.stop_signals > 0 => {
                 Some((Instant::now() + OUTPUT_TIMEOUT, signal))

@@ -2,6 +2,8 @@
 
 use std::io::{self, BufReader, ErrorKind, IsTerminal, Read, Write};
 use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
@@ -24,6 +26,15 @@ pub enum Notice {
 
 type Sender = UnboundedSender<Notice>;
 
+/// How the outputs are getting on.
+#[derive(Default)]
+pub struct Progress {
+    /// Bytes, since it was last set to zero.
+    pub written: AtomicUsize,
+    /// How many are waiting for their readers.
+    pub writing: AtomicU32,
+}
+
 /// The streams that mirror ours.
 pub fn describe() -> Streams {
     let terminal = terminal::is_interactive().then(terminal::size);
@@ -42,11 +53,16 @@ fn identity(file: impl AsFd) -> Option<(u64, u64)> {
         .map(|status| (status.st_dev, status.st_ino))
 }
 
-pub fn relay_output(stream: Incoming, file: impl AsFd + Send + 'static, notices: Sender) {
+pub fn relay_output(
+    stream: Incoming,
+    file: impl AsFd + Send + 'static,
+    notices: Sender,
+    progress: Arc<Progress>,
+) {
     thread::spawn(move || {
         let copied = io::copy(
             &mut BufReader::with_capacity(MAX_DATA, stream),
-            &mut Output(file),
+            &mut Output(file, progress),
         );
         let _ = match copied.as_ref().map_err(io::Error::kind) {
             // The stream is dropped by now, so the command meets a closed pipe of its own.
@@ -88,13 +104,18 @@ impl Read for Input {
 }
 
 /// Standard output or error, unbuffered.
-struct Output<F>(F);
+struct Output<F>(F, Arc<Progress>);
 
 impl<F: AsFd> Write for Output<F> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.1.writing.fetch_add(1, Relaxed);
         let written = blocking(&self.0, PollFlags::OUT, || {
             rustix::io::write(&self.0, bytes)
         });
+        self.1.writing.fetch_sub(1, Relaxed);
+        self.1
+            .written
+            .fetch_add(*written.as_ref().unwrap_or(&0), Relaxed);
         match written {
             // A server outlives its terminal, and a log that is full.
             Err(_) if terminal::is_server() => Ok(bytes.len()),

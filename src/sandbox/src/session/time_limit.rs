@@ -32,21 +32,33 @@ impl std::fmt::Display for TimeLimit {
     }
 }
 
-/// Nothing that the guest says can put its end off.
+/// The steps from a time limit to the end of the guest.
 pub struct Countdown {
     /// When the next step is.
     pub due: Option<Instant>,
     steps: usize,
+    lingered: u32,
 }
 
 impl Countdown {
     pub fn start(limit: Option<TimeLimit>) -> Self {
         let due = limit.and_then(|limit| Instant::now().checked_add(limit.0));
-        Self { due, steps: 0 }
+        Self {
+            due,
+            steps: 0,
+            lingered: 0,
+        }
     }
 
     pub fn has_expired(&self) -> bool {
         self.steps > 0
+    }
+
+    /// Gives the last output another second. Returns false once the guest has used up ten of those.
+    pub fn linger(&mut self, is_waiting_for_reader: bool) -> bool {
+        self.due = Some(Instant::now() + Duration::from_secs(1));
+        self.lingered += u32::from(!is_waiting_for_reader);
+        self.lingered <= 10
     }
 
     /// The signal to send now. `None` if it is time to end the guest.

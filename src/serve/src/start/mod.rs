@@ -66,9 +66,8 @@ pub fn run(settings: Settings) -> Result<u8> {
     let planned = settings.functions.iter().map(plan_one);
     let (functions, _images): (Vec<_>, Vec<_>) = planned.collect::<Result<_>>()?;
 
-    let archive = initramfs::build(BootOptions::default(), &modules);
-    let initramfs =
-        (state.write(initramfs::FILE, &archive)).help("give a --state-dir that has room")?;
+    let initramfs = initramfs::write(state.path(), BootOptions::default(), &modules)
+        .help("give a --state-dir that has room")?;
     // A jail's user reads it.
     fs::set_permissions(&initramfs, Permissions::from_mode(0o444))?;
     let longest = functions.iter().map(|function| function.timeout).max();

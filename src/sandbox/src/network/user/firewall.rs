@@ -101,10 +101,14 @@ impl Firewall {
         if is_special || to == GATEWAY {
             return !is_special && is_open;
         }
+        // passt forwards DNS over TLS too, which would be a second port of the host's.
+        if to == NAME_SERVER {
+            return self.forwards_dns && port == Some(DNS_PORT);
+        }
         match route(to) {
             Route::Remote => true,
             Route::Local => is_open,
-            Route::None => self.forwards_dns && (to, port) == (NAME_SERVER, Some(DNS_PORT)),
+            Route::None => false,
         }
     }
 

@@ -38,7 +38,7 @@ use crate::socket::with_short_path;
 const GUEST: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
 /// It also stands for the host's 127.0.0.1.
 const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
-/// It stands for the host's first name server, if the guest may not reach that.
+/// It stands for the host's first name server, which the guest may be unable to reach by itself.
 const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 3);
 const PREFIX: u8 = 24;
 const GATEWAY_MAC: EthernetAddress = EthernetAddress(super::mac_for(GATEWAY));
@@ -76,13 +76,14 @@ impl UserNetwork {
     /// Starts passt, and does not wait for it.
     pub fn start(rules: Rules) -> Result<Self> {
         published::check_all(&rules.published)?;
-        let mut firewall = Firewall {
+        let firewall = Firewall {
+            forwards_dns: rules.name_servers.is_empty()
+                || rules.name_servers.contains(&NAME_SERVER),
             host_ports: rules.host_ports,
             published: rules.published,
             ..Firewall::default()
         };
         let resolver = resolver_for(&firewall, rules.name_servers)?;
-        firewall.forwards_dns = resolver.name_servers.contains(&NAME_SERVER);
         let (passt, stream) = passt::start(&firewall)?;
         let guest = Network {
             mtu: MTU.into(),

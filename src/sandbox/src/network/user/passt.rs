@@ -34,7 +34,9 @@ pub fn find() -> Result<(PathBuf, String)> {
         .unwrap_or_default()
         .trim_start_matches("passt ");
     if date_in(version) < Some(OLDEST) {
-        let error = Error::new(format!("{path:?} is so old that it can cut a download short"));
+        let error = Error::new(format!(
+            "{path:?} is so old that it can cut a download short"
+        ));
         return Err(error.with_kind(ErrorKind::Unsupported).help(way_out));
     }
     Ok((path, version.into()))
@@ -68,9 +70,8 @@ pub fn start(rules: &Firewall) -> Result<(Helper, UnixStream)> {
         ])
         .args(["--gateway", &GATEWAY.to_string()])
         .args(["--mac-addr", &GATEWAY_MAC.to_string().replace('-', ":")]);
-    if rules.forwards_dns {
-        command.args(["--dns-forward", &NAME_SERVER.to_string()]);
-    }
+    // Without an address of its own for that, it would take DNS on the gateway's.
+    command.args(["--dns-forward", &NAME_SERVER.to_string()]);
     for port in &rules.published {
         let option = if port.is_udp {
             "--udp-ports"

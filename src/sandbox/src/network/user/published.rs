@@ -47,15 +47,31 @@ pub fn check_all(all: &[Published]) -> Result<()> {
             ))
             .help("give it once; the address 0.0.0.0 stands for all of the host's"));
         }
+        if host.port() < first_unprivileged_port() {
+            let error = Error::new(format!(
+                "cannot publish on {host}: passt has no privileges, even for root"
+            ));
+            return Err(error.help(format!(
+                "choose a higher port, or run: sudo sysctl net.ipv4.ip_unprivileged_port_start={}",
+                host.port()
+            )));
+        }
         let bound = match is_udp {
             true => UdpSocket::bind(host).map(drop),
             false => TcpListener::bind(host).map(drop),
         };
-        (bound.context(|| format!("cannot publish on {host}"))).help(
-            "give --publish an address of this host and a free port; those below 1024 need root",
-        )?;
+        (bound.context(|| format!("cannot publish on {host}")))
+            .help("give --publish an address of this host and a free port")?;
     }
     Ok(())
+}
+
+fn first_unprivileged_port() -> u16 {
+    let setting = std::fs::read_to_string("/proc/sys/net/ipv4/ip_unprivileged_port_start");
+    setting
+        .ok()
+        .and_then(|it| it.trim().parse().ok())
+        .unwrap_or(1024)
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ const OWN: &str = "198.51.100.1";
 fn route(to: Ipv4Addr) -> Route {
     match to.to_string().as_str() {
         OWN => Route::Local,
-        "10.0.2.3" | "255.255.255.255" => Route::None,
+        "255.255.255.255" => Route::None,
         // Even where the kernel has a route, some addresses are barred.
         _ => Route::Remote,
     }
@@ -79,6 +79,17 @@ fn the_host_is_reached_only_on_the_ports_that_are_allowed() {
             "{to}"
         );
     }
+}
+
+#[test]
+fn the_hosts_name_server_gets_only_plain_dns() {
+    let firewall = Firewall {
+        forwards_dns: true,
+        host_ports: vec![853],
+        ..Firewall::default()
+    };
+    let verdicts = [53, 853, 80].map(|port| passes(&firewall, &tcp(999, "10.0.2.3", port, SYN)));
+    assert_eq!(verdicts, [true, false, false]);
 }
 
 #[test]
