@@ -18,7 +18,7 @@ use crate::{child, places};
 pub const LENGTH: usize = 4;
 /// The oldest that has been found sound. Once the guest has closed a connection for sending, that of
 /// Debian 12 never ends it, and that of Debian 13 may end it early and without an error.
-const OLDEST: u32 = 2026_07_28;
+const OLDEST: &str = "20260728";
 
 /// The path and the version of a passt that is new enough.
 pub fn find() -> Result<(PathBuf, String)> {
@@ -33,7 +33,7 @@ pub fn find() -> Result<(PathBuf, String)> {
         .next()
         .unwrap_or_default()
         .trim_start_matches("passt ");
-    if date_in(version) < Some(OLDEST) {
+    if date_in(version).as_deref() < Some(OLDEST) {
         let error = Error::new(format!(
             "{path:?} is so old that it can cut a download short"
         ));
@@ -43,10 +43,10 @@ pub fn find() -> Result<(PathBuf, String)> {
 }
 
 /// Each distribution spells a version its own way, but all have the date in it.
-fn date_in(version: &str) -> Option<u32> {
+fn date_in(version: &str) -> Option<String> {
     let version = version.replace('_', "");
     let mut numbers = version.split(|it: char| !it.is_ascii_digit());
-    numbers.find(|it| it.len() == 8)?.parse().ok()
+    numbers.find(|it| it.len() == 8).map(Into::into)
 }
 
 /// It ends when the stream is closed.
@@ -111,7 +111,7 @@ mod tests {
             "0.0~git20250611.02936789-2",
             "0^20250611.g0293c6f-1.fc42",
         ] {
-            assert_eq!(date_in(version), Some(2025_06_11));
+            assert_eq!(date_in(version).unwrap(), "20250611");
         }
         assert_eq!(date_in("unknown version"), None);
     }
