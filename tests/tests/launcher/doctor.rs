@@ -9,7 +9,7 @@ use jumpjack_tests::{kernel, output_of, programs};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::launch::{CommandExt, is_native, jumpjack, jumpjack_at, run};
+use crate::launch::{CommandExt, default_kernel, is_native, jumpjack, jumpjack_at, run};
 
 #[test]
 fn a_complete_host_is_told_how_its_guests_boot() {
@@ -42,7 +42,7 @@ fn the_json_agrees_with_the_text_and_kvm_is_ok_only_where_it_boots_linux() {
     assert_eq!(report["ready"], true);
     assert_eq!(check(&report, "kvm")["ok"], is_native());
     assert_eq!(text.contains("ok    KVM"), is_native(), "{text}");
-    let default = kernel("microvm").canonicalize().unwrap();
+    let default = default_kernel();
     assert_eq!(check(&report, "guest_kernel")["path"], json!(default));
 
     let checks = report["checks"].as_array().unwrap();

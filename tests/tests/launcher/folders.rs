@@ -4,9 +4,10 @@ use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::Path;
 
-use jumpjack_tests::names_in;
+use jumpjack_tests::{debian_kernel, names_in};
 use rustix::process::{Signal, geteuid, kill_process};
 
+use crate::kernels::with_debian;
 use crate::launch::{CommandExt, run};
 use crate::network::expect_refusal;
 use crate::unprivileged::{Way, both_ways};
@@ -121,4 +122,20 @@ fn a_folder_that_cannot_be_shared_is_refused_before_the_boot() {
         expect_refusal(arguments, parts);
     }
     assert!(!Path::new("/no").exists());
+}
+
+#[test]
+#[ignore = "scripts/test --long runs it"]
+fn debians_kernel_gets_its_driver_for_folders() {
+    let (folder, mut command) = (tempfile::tempdir().unwrap(), with_debian(run(), "6.12"));
+    command
+        .arg("--modules")
+        .arg(debian_kernel("6.12").join("modules"));
+    command.current_dir(&folder).args(["-v", ".:/out"]);
+    command
+        .script("uname -r >/out/release")
+        .outcome()
+        .expect_code(0);
+    let release = fs::read_to_string(folder.path().join("release")).unwrap();
+    assert!(release.contains("cloud"), "{release}");
 }

@@ -2,12 +2,12 @@
 
 use std::process::Command;
 
-use jumpjack_tests::{checkout, debian_kernel, kernel, output_of, programs, seed};
+use jumpjack_tests::{checkout, debian_kernel, output_of, programs, seed};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::doctor::install;
-use crate::launch::{CommandExt, jumpjack, jumpjack_at, run};
+use crate::launch::{CommandExt, default_kernel, jumpjack, jumpjack_at, run};
 use crate::roots::{Cache, bare_root};
 
 const TEXT_ADDRESS: &str = "grep -m1 ' _text$' /proc/kallsyms";
@@ -164,7 +164,7 @@ fn json_of(command: &mut Command) -> Value {
 
 #[test]
 fn inspect_and_symbols_default_to_the_kernel_that_run_boots() {
-    let (default, seed, empty) = (kernel("microvm"), seed(7), TempDir::new().unwrap());
+    let (default, seed, empty) = (default_kernel(), seed(7), TempDir::new().unwrap());
     for words in [&["inspect"][..], &["symbols", "--seed", &seed]] {
         let named = output_of(jumpjack("kernel").args(words).arg(&default));
         assert!(!named.is_empty());
@@ -188,7 +188,7 @@ fn inspect_and_symbols_default_to_the_kernel_that_run_boots() {
 
 #[test]
 fn a_kernels_json_has_the_numbers_of_its_report() {
-    let default = kernel("microvm").canonicalize().unwrap();
+    let default = default_kernel();
     let words = ["inspect", "--memory", "1G"];
     let text = output_of(jumpjack("kernel").args(words));
     let found = json_of(jumpjack("kernel").args(words));

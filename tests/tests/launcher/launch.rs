@@ -48,6 +48,18 @@ pub fn run() -> Command {
     jumpjack("run")
 }
 
+/// The copy under the launcher's prefix, if one was installed, else the one in the cache.
+pub fn default_kernel() -> PathBuf {
+    let built = jumpjack_tests::kernel("microvm");
+    let installed = jumpjack_tests::programs()
+        .folder
+        .with_file_name("share/jumpjack/microvm");
+    installed
+        .canonicalize()
+        .or_else(|_| built.canonicalize())
+        .unwrap()
+}
+
 pub fn is_native() -> bool {
     jumpjack("doctor")
         .arg("--native")
