@@ -11,7 +11,7 @@ const SIGNALS: [(u8, Duration); 2] = [(15, Duration::from_secs(3)), (9, Duration
 
 /// A time above zero: a number of seconds, or the likes of `90s`, `5m` and `1h 30m`.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct TimeLimit(Duration);
+pub struct TimeLimit(pub Duration);
 
 impl FromStr for TimeLimit {
     type Err = &'static str;
@@ -19,7 +19,8 @@ impl FromStr for TimeLimit {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let time = match text.trim().parse() {
             Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-            Err(_) => humantime::parse_duration(text).ok(),
+            // To the crate, a capital M is a month.
+            Err(_) => humantime::parse_duration(&text.trim().to_lowercase()).ok(),
         };
         (time.filter(|it| !it.is_zero()).map(Self))
             .ok_or("write a time above zero, such as 30s, 5m or 1h")
@@ -79,6 +80,7 @@ mod tests {
             ("2", 2000),
             ("0.5", 500),
             ("90s", 90_000),
+            ("5M", 300_000),
             ("1h 1m", 3_660_000),
         ] {
             assert_eq!(

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use jumpjack_sandbox::TimeLimit;
 use serde::de::{self, Deserialize, Deserializer, Visitor};
 
 const YEAR: Duration = Duration::from_secs(366 * 24 * 3600);
@@ -64,11 +65,7 @@ impl FromStr for Time {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let time = match text.trim().parse() {
-            Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-            // To the crate, a capital M is a month.
-            Err(_) => humantime::parse_duration(&text.trim().to_lowercase()).ok(),
-        };
+        let time = text.parse().ok().map(|TimeLimit(time)| time);
         let time = time.filter(|time| (Duration::from_millis(1)..=YEAR).contains(time));
         time.map(Self)
             .ok_or("write seconds, or a time such as 500ms, 30s or 5m, from 1 ms to a year")
