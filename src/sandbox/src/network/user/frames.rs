@@ -10,7 +10,7 @@ use smoltcp::wire::{
 use super::{GATEWAY, GATEWAY_MAC, GUEST};
 use crate::network::mac_for;
 
-const ETHERNET_HEADER: usize = 14;
+pub const ETHERNET_HEADER: usize = 14;
 const ICMP_HEADER: usize = 8;
 
 fn guest_mac() -> EthernetAddress {

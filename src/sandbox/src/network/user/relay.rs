@@ -9,11 +9,11 @@ use std::thread;
 use socket2::Socket;
 
 use super::firewall::{Firewall, Verdict};
+use super::frames::ETHERNET_HEADER;
 use super::route::Routes;
 use super::{MTU, SOCKET_BUFFER, passt};
 use crate::terminal::say;
 
-const ETHERNET_HEADER: usize = 14;
 const LARGEST_FRAME: usize = ETHERNET_HEADER + 65_535;
 
 pub struct Relay {
