@@ -272,6 +272,7 @@ mod tests {
             id: "id".into(),
             headers: String::new(),
             timeout: Duration::ZERO,
+            stream: None,
         };
         connection.send_with(Request::Invoke(invocation), event);
     }

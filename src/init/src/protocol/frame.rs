@@ -26,6 +26,8 @@ pub enum StreamId {
     Stderr(u32),
     /// A forwarded TCP connection, which has a stream in each direction.
     Connection(u32),
+    /// A function's response.
+    Response(u32),
 }
 
 /// The messages of one direction.

@@ -6,7 +6,7 @@ use jumpjack_error::Error;
 use serde::{Deserialize, Serialize};
 
 use super::{Message, Setup};
-use crate::function::MAX_RESPONSE;
+use crate::function::{MAX_EXTENSION_ERROR, MAX_RESPONSE};
 
 /// Names a process and its streams. The host chooses it.
 pub type ProcessId = u32;
@@ -28,6 +28,8 @@ pub enum Request {
     Ping,
     /// Give the waiting [runtime](Role::Runtime) the event in the payload.
     Invoke(Invocation),
+    /// Run Lambda's shutdown phase, and answer with [`Report::ShutDown`].
+    ShutDown(ShutdownReason),
 }
 
 /// From init to the host.
@@ -46,18 +48,25 @@ pub enum Report {
     OutOfMemory,
     /// The answer to [`Request::Ping`].
     Pong,
-    /// The runtime asks for an event.
+    /// The runtime asks for an event, and so does every extension.
     Waiting,
     /// The runtime is about to get the event.
     Taken,
     /// The payload is the runtime's response or error. Before the first event, it is why the
-    /// runtime cannot start.
+    /// runtime cannot start. A [streamed](Invocation::stream) response has all come before this,
+    /// and the payload is only its error.
     Answered {
         /// Whether the payload is an error.
         is_error: bool,
         /// The time since [`Report::Taken`], by the guest's clock.
         microseconds: u32,
     },
+    /// The first extension has registered, so the guest wants a [`Request::ShutDown`] before its end.
+    Extended,
+    /// An extension could not start, has reported an error or has exited. The payload is the error.
+    ExtensionFailed,
+    /// The shutdown phase is over.
+    ShutDown,
 }
 
 impl Message for Request {
@@ -79,6 +88,7 @@ impl Message for Report {
     fn max_payload(&self) -> usize {
         match self {
             Self::Answered { .. } => MAX_RESPONSE,
+            Self::ExtensionFailed => MAX_EXTENSION_ERROR,
             _ => 0,
         }
     }
@@ -174,4 +184,17 @@ pub struct Invocation {
     pub headers: String,
     /// The time limit, from which init works out the deadline by the guest's clock.
     pub timeout: std::time::Duration,
+    /// The caller takes the response as it comes, on the [stream of this number](super::StreamId::Response).
+    pub stream: Option<u32>,
+}
+
+/// What extensions are told of why their sandbox ends.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ShutdownReason {
+    /// It is no longer needed.
+    Spindown,
+    /// A call has exceeded its time limit.
+    Timeout,
+    /// The runtime or an extension has failed.
+    Failure,
 }

@@ -38,8 +38,10 @@ pub struct Setup {
     /// Where the root comes from.
     pub root: Root,
     /// Under [`Root::Disk`]: the device whose folders `upper` and `work` take the root's changes.
-    /// Without one, they are kept in memory.
+    /// Without one, they are kept in memory. Under [`Root::HardenedDisk`], its `upper` is `/tmp`.
     pub scratch: Option<String>,
+    /// Under [`Root::HardenedDisk`]: the device with a function's code, for `/var/task`.
+    pub task: Option<String>,
     /// The user's disks.
     pub drives: Vec<Drive>,
     /// The host's folders.
