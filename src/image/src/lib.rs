@@ -1,4 +1,5 @@
-//! Turns a folder, a tar, an OCI image layout, a `docker save` archive or an image in a registry into an ext4 image.
+//! Turns a folder, a tar, an OCI image layout, a `docker save` archive, an image in a registry or a
+//! function's zip into an ext4 image.
 //!
 //! An image is untrusted, so nothing is unpacked: names and links only ever exist in a tree in memory,
 //! and the files' bytes go straight to their blocks. That also keeps owners, modes and devices, which
@@ -21,7 +22,9 @@ mod manifest;
 mod progress;
 mod tar;
 mod tree;
+mod zip;
 
+use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
@@ -45,6 +48,8 @@ pub enum Source<'a> {
     Layout(&'a Path),
     /// A folder that is the root itself.
     Root(&'a Path),
+    /// A Lambda deployment package, whose root becomes the image's.
+    Zip(&'a File),
 }
 
 /// Whether `folder` is an OCI image layout, and so not a root.
@@ -55,6 +60,15 @@ pub fn is_layout(folder: &Path) -> bool {
 /// Whether `named` is `docker://...`, and so no path.
 pub fn is_in_registry(named: &Path) -> bool {
     jumpjack_registry::Name::of(named).is_some()
+}
+
+/// Whether `path` is a file that can be read, and that begins as a zip does.
+pub fn is_zip(path: &Path) -> bool {
+    let mut start = [0; 4];
+    // Opening a FIFO would wait for a writer.
+    path.is_file()
+        && (File::open(path).and_then(|mut file| file.read_exact(&mut start))).is_ok()
+        && zip::is_start(&start)
 }
 
 /// Whether a file that begins with `start`, of 512 bytes if it has them, is worth converting.
@@ -83,6 +97,11 @@ fn convert_showing(
         Source::Root(root) => {
             let mut draft = Draft::create(image, Limits::FOLDER)?;
             folder::read(root, &mut draft, progress)?;
+            return finish(draft, progress).map(|()| Settings::default());
+        }
+        Source::Zip(zip) => {
+            let mut draft = Draft::create(image, Limits::ARCHIVE)?;
+            zip::read(zip, &mut draft)?;
             return finish(draft, progress).map(|()| Settings::default());
         }
         Source::Archive(archive) => archive,

@@ -7,6 +7,7 @@ mod keys;
 mod layers;
 mod pruning;
 mod pulled;
+mod zipped;
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
@@ -51,6 +52,7 @@ enum Kind {
     Layout,
     Archive,
     Ext4,
+    Zip,
 }
 
 impl Image {
@@ -73,6 +75,14 @@ impl Image {
             copy(&from, &File::create_new(disk)?)
         };
         Self::find(named, Pull::Missing, Some(&copy_locked))
+    }
+
+    /// Converts a Lambda deployment package, unless the cache has it. The disk's root is the zip's,
+    /// and any user can read all of it.
+    ///
+    /// An error has the kind `Invalid` only if the zip is at fault, and then names nothing of the host.
+    pub fn of_zip(zip: &Path) -> Result<Self> {
+        zipped::image(zip)
     }
 
     fn find(named: &Path, pull: Pull, copy: Option<Copier>) -> Result<Self> {
@@ -164,16 +174,16 @@ fn kind_of(path: &Path) -> Result<Kind> {
         .is_some_and(|rest| rest.starts_with(EXT_MAGIC.1))
     {
         Ok(Kind::Ext4)
-    } else if start.starts_with(b"PK\x03\x04") {
-        Err(Error::new("it is a zip file").help(
-            "unzip it into var/task of a root folder that has a runtime, and give that folder",
+    } else if crate::zip::is_start(&start) {
+        Err(Error::new("it is a zip file, and no root file system").help(
+            "serve it as a function with a runtime, or unzip it into a root folder and give that",
         ))
     } else {
         Err(Error::new("it is no tar, and holds no ext4 file system"))
     }
 }
 
-/// Copies an ext4 file from the first path to the second.
+/// Makes the disk at the second path from the ext4 file or the zip at the first.
 type Copier<'a> = &'a dyn Fn(&Path, &Path) -> Result<()>;
 
 struct Conversion<'a> {
@@ -237,7 +247,7 @@ impl Conversion<'_> {
             Kind::Root => convert(Source::Root(self.source)),
             Kind::Layout => convert(Source::Layout(self.source)),
             Kind::Archive => convert(Source::Archive(&mut File::open(self.source)?)),
-            Kind::Ext4 => {
+            Kind::Ext4 | Kind::Zip => {
                 progress.begin("copying", None);
                 (self.copy.iter()).try_for_each(|copy| copy(self.source, disk))?;
                 Ok(Settings::default())
