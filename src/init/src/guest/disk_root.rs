@@ -2,11 +2,13 @@
 
 use std::fs::{self, Permissions};
 use std::io;
+use std::net::Ipv4Addr;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
 use jumpjack_error::{Context, Result};
-use jumpjack_init::protocol::{Network, Setup};
+use jumpjack_init::function::SANDBOX_NAMES;
+use jumpjack_init::protocol::{Root, Setup};
 use rustix::mount::{MountFlags, UnmountFlags, mount_remount, unmount};
 
 use crate::mounts::{self, NEW_ROOT};
@@ -46,11 +48,37 @@ pub fn enter<T>(setup: &Setup, prepare: impl FnOnce() -> Result<T>) -> Result<T>
 /// It gets no overlay, which would slow every file down.
 pub fn enter_read_only(setup: &Setup) -> Result<()> {
     switch_to_disk(NO_DEVICES_OR_SETUID, |disk, root| {
-        mirror(disk, root, &MOUNT_POINTS)
+        mirror(disk, root, &MOUNT_POINTS)?;
+        if let Some(device) = &setup.task {
+            mount_task(device, disk, root)?;
+        }
+        match &setup.scratch {
+            Some(device) => scratch::mount_as_tmp(device, &root.join("tmp")),
+            None => mounts::mount_memory(&root.join("tmp"), "1777"),
+        }
     })?;
-    mounts::mount_memory("/tmp".as_ref(), "1777")?;
     supply_etc(setup, false)?;
     seal("/".as_ref())
+}
+
+/// Mounts a function's code on `var/task` of the mirror `root`. Anything but a folder on the way there
+/// is replaced, so that no link of the image's can lead the mount elsewhere.
+fn mount_task(device: &str, disk: &Path, root: &Path) -> Result<()> {
+    let is_folder = |path: &Path| path.symlink_metadata().is_ok_and(|it| it.is_dir());
+    let (var, task) = (root.join("var"), root.join("var/task"));
+    if !is_folder(&var) {
+        // It may be a link, a mounted file, or missing.
+        let _ = unmount(&var, UnmountFlags::NOFOLLOW);
+        let _ = fs::remove_file(&var);
+        fs::create_dir(&var)?;
+    } else if !is_folder(&task) {
+        mirror(&disk.join("var"), &var, &["task"])?;
+        fs::create_dir(&task)?;
+        seal(&var)?;
+    }
+    await_device(|| fs::metadata(device)).context(|| "the code's disk did not appear")?;
+    let flags = MountFlags::RDONLY | NO_DEVICES_OR_SETUID;
+    mounts::mount("ext4", device, &task, flags, "").context(|| "the code's disk is damaged")
 }
 
 fn seal(mount_point: &Path) -> Result<()> {
@@ -75,7 +103,11 @@ fn switch_to_disk(flags: MountFlags, show: impl FnOnce(&Path, &Path) -> Result<(
 }
 
 fn supply_etc(setup: &Setup, is_writable: bool) -> Result<()> {
-    let files = etc::Files::lacking(setup.network.as_ref().unwrap_or(&Network::default()));
+    let mut network = setup.network.clone().unwrap_or_default();
+    if setup.root == Root::HardenedDisk {
+        (network.hosts).extend(SANDBOX_NAMES.map(|name| (Ipv4Addr::LOCALHOST, name.into())));
+    }
+    let files = etc::Files::lacking(&network);
     let (folder, staging) = (Path::new(etc::FOLDER), Path::new(STAGING));
     if is_writable || files.is_empty() || !folder.exists() {
         return files.write();

@@ -37,7 +37,8 @@ pub fn serve(options: BootOptions, link: &Link, reader: &mut impl Read) -> Resul
             Request::Resize(id, size) => supervisor.resize(id, size)?,
             Request::Connect(number, port) => forward(link, StreamId::Connection(number), port),
             Request::Ping => link.send(Report::Pong, &[])?,
-            Request::Invoke(invocation) => supervisor.invoke(invocation, payload),
+            Request::Invoke(invocation) => supervisor.invoke(invocation, payload)?,
+            Request::ShutDown(reason) => supervisor.shut_down_function(reason),
         }
     }
     Ok(())

@@ -1,6 +1,7 @@
-//! The disk that takes the root's changes.
+//! The disk that takes the root's changes, or a function's `/tmp`.
 
-use std::fs;
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
 use jumpjack_error::{Context, Error, Result};
@@ -11,11 +12,23 @@ use crate::system::await_device;
 
 const LAYERS: &str = "/scratch";
 
+fn mount(device: &str, flags: MountFlags) -> Result<()> {
+    await_device(|| fs::metadata(device)).context(|| "the scratch disk did not appear")?;
+    let options = "noinit_itable,noblock_validity";
+    mounts::mount("ext4", device, LAYERS.as_ref(), flags, options)
+}
+
+/// Shows an empty folder of `device` at `target`, for any user to write in.
+pub fn mount_as_tmp(device: &str, target: &Path) -> Result<()> {
+    mount(device, MountFlags::NOSUID | MountFlags::NODEV)?;
+    let folder = Path::new(LAYERS).join("upper");
+    fs::set_permissions(&folder, Permissions::from_mode(0o1777))?;
+    mounts::bind(&folder, target)
+}
+
 /// Shows `lower` at `target`, with changes going to `device`. Nothing there is ever synced.
 pub fn mount_over(device: &str, lower: &Path, target: &Path) -> Result<()> {
-    await_device(|| fs::metadata(device)).context(|| "the scratch disk did not appear")?;
-    let (flags, options) = (MountFlags::empty(), "noinit_itable,noblock_validity");
-    mounts::mount("ext4", device, LAYERS.as_ref(), flags, options)?;
+    mount(device, MountFlags::empty())?;
     // That option came with Linux 5.10.
     let release = rustix::system::uname()
         .release()
@@ -32,14 +45,25 @@ pub fn mount_over(device: &str, lower: &Path, target: &Path) -> Result<()> {
 
 /// The disk is sparse, so the host may run out of room while the guest still sees some. No program is
 /// told of that, since it happens in the background, but ext4 counts it.
-pub fn check(device: &str) -> Result<()> {
-    let name = device.trim_start_matches("/dev/");
-    let count = fs::read(format!("/sys/fs/ext4/{name}/warning_count"));
-    if count.is_ok_and(|it| it != b"0\n") {
-        return Err(
-            Error::new("writes to the scratch disk were lost, so the result may be wrong")
-                .help("make room on the host's disk, or point XDG_CACHE_HOME at a larger one"),
-        );
+pub struct Losses(File);
+
+impl Losses {
+    /// It stays open, so that a check after each of a function's calls is one system call.
+    pub fn of(device: &str) -> Option<Self> {
+        let name = device.trim_start_matches("/dev/");
+        File::open(format!("/sys/fs/ext4/{name}/warning_count"))
+            .ok()
+            .map(Self)
     }
-    Ok(())
+
+    pub fn check(&self) -> Result<()> {
+        let mut first_digit = [b'0'];
+        if self.0.read_at(&mut first_digit, 0).is_ok() && first_digit != [b'0'] {
+            return Err(Error::new(
+                "writes to the scratch disk were lost, so the result may be wrong",
+            )
+            .help("make room on the host's disk, or point XDG_CACHE_HOME at a larger one"));
+        }
+        Ok(())
+    }
 }

@@ -37,6 +37,11 @@ impl Storage {
         })
     }
 
+    /// The scratch disk's device.
+    pub fn scratch(&self) -> Option<&str> {
+        self.scratch.as_deref()
+    }
+
     /// Whether any write outlives the guest.
     pub fn is_kept(&self) -> bool {
         self.has_writable_share || !self.drives.is_empty()
@@ -46,7 +51,8 @@ impl Storage {
     /// needs: writes go to the host at once, and those to a mapping when it is unmapped.
     pub fn flush(&self) -> Result<()> {
         self.drives.iter().try_for_each(Writable::flush)?;
-        self.scratch.as_deref().map_or(Ok(()), scratch::check)
+        let losses = self.scratch().and_then(scratch::Losses::of);
+        losses.iter().try_for_each(scratch::Losses::check)
     }
 }
 

@@ -2,18 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::sync::{Arc, Condvar, Mutex, Once};
+use std::sync::{Arc, Condvar, Mutex, Once, OnceLock};
 use std::{io, thread};
 
 use jumpjack_error::{Error, Result};
+use jumpjack_init::function::Api;
 use jumpjack_init::lock;
 use jumpjack_init::protocol::{
-    Invocation, Link, Process, ProcessId, Report, Role, Root, Setup, Status, StreamId, WindowSize,
+    Incoming, Invocation, Link, Outgoing, Process, ProcessId, Report, Role, Root, Setup,
+    ShutdownReason, Status, StreamId, WindowSize,
 };
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitOptions, WaitStatus};
 
-use crate::function::{self, Runtime};
+use crate::function::Function;
 use crate::storage::Storage;
 use crate::{memory, network, spawn};
 
@@ -27,11 +29,14 @@ pub struct Supervisor {
     table: Mutex<Table>,
     spawned: Condvar,
     threads: Once,
+    /// It outlives the runtime, for the sake of the extensions.
+    function: OnceLock<(ProcessId, Arc<Api>)>,
 }
 
 #[derive(Default)]
 struct Table {
     running: BTreeMap<ProcessId, Child>,
+    extensions: Vec<(Pid, String)>,
     has_main_ended: bool,
 }
 
@@ -39,8 +44,10 @@ struct Child {
     pid: Pid,
     role: Role,
     terminal: Option<File>,
-    runtime: Option<Arc<Runtime>>,
 }
+
+/// A process's standard input and error, on the link to the host.
+pub struct SideStreams(Incoming, Outgoing);
 
 impl Supervisor {
     pub fn new(link: Link, storage: Storage, setup: Setup) -> Arc<Self> {
@@ -52,13 +59,14 @@ impl Supervisor {
             table: Mutex::default(),
             spawned: Condvar::new(),
             threads: Once::new(),
+            function: OnceLock::new(),
         })
     }
 
     /// A process that cannot start is reported, and is no error of init's.
     pub fn spawn(self: &Arc<Self>, id: ProcessId, process: Process) -> Result<()> {
         let role = process.role;
-        if let Err(error) = self.start(id, process) {
+        if let Err(error) = self.start_by_role(id, process) {
             if role == Role::Main {
                 self.finish()?;
             }
@@ -69,30 +77,42 @@ impl Supervisor {
         Ok(())
     }
 
-    /// When a copy fails, both its ends close, and so the failure travels on as it would in a pipeline.
-    fn start(&self, id: ProcessId, mut process: Process) -> Result<()> {
-        let mut stdin = self.link.incoming(StreamId::Stdin(id));
+    fn start_by_role(self: &Arc<Self>, id: ProcessId, process: Process) -> Result<()> {
         let [stdout, stderr] =
             [StreamId::Stdout(id), StreamId::Stderr(id)].map(|it| self.link.outgoing(it));
-        let is_runtime = process.role == Role::Runtime;
-        let listener = (is_runtime.then(|| function::prepare(&mut process))).transpose()?;
+        let streams = SideStreams(self.link.incoming(StreamId::Stdin(id)), stderr);
+        if process.role != Role::Runtime {
+            return self.start(id, &process, streams, |pipe| {
+                thread::spawn(move || stdout.send_all(pipe));
+                Ok(())
+            });
+        }
+        let function = Function::prepare(process, &self.link, stdout, self.storage.scratch())?;
+        (self.function.set((id, function.api.clone())))
+            .map_err(|_| Error::new("the guest has had a runtime already"))?;
+        function.start(self, id, streams)
+    }
+
+    /// `relay` gets the standard output, before the process's end can be reported. When a copy fails,
+    /// both its ends close, and so the failure travels on as it would in a pipeline.
+    pub fn start(
+        &self,
+        id: ProcessId,
+        process: &Process,
+        SideStreams(mut stdin, stderr): SideStreams,
+        relay: impl FnOnce(File) -> io::Result<()>,
+    ) -> Result<()> {
         let mut table = lock(&self.table);
         if table.has_main_ended {
             return Err(Error::new("the guest's main process has ended"));
         }
-        let (pid, ends) = spawn::start(&process)?;
+        let (pid, ends) = spawn::start(process)?;
         let child = Child {
             pid,
             role: process.role,
             terminal: (process.streams.terminal).and_then(|_| ends.stdout.try_clone().ok()),
-            runtime: match listener {
-                Some(listener) => Some(Runtime::serve(listener, &self.link, ends.stdout, stdout)?),
-                None => {
-                    thread::spawn(move || stdout.send_all(ends.stdout));
-                    None
-                }
-            },
         };
+        relay(ends.stdout)?;
         table.running.insert(id, child);
         drop(table);
         self.spawned.notify_one();
@@ -103,6 +123,20 @@ impl Supervisor {
             thread::spawn(move || stderr.send_all(pipe));
         }
         Ok(())
+    }
+
+    /// The host does not know this process, so its end is told to the function's API.
+    pub fn start_extension(
+        &self,
+        name: String,
+        process: &Process,
+        relay: impl FnOnce(File) -> io::Result<()>,
+    ) -> Result<()> {
+        let mut table = lock(&self.table);
+        let (pid, ends) = spawn::start(process)?;
+        table.extensions.push((pid, name));
+        self.spawned.notify_one();
+        Ok(relay(ends.stdout)?)
     }
 
     fn start_threads(self: &Arc<Self>) {
@@ -139,17 +173,35 @@ impl Supervisor {
         terminal.map_or(Ok(()), |terminal| spawn::resize(terminal, size))
     }
 
-    pub fn invoke(&self, invocation: Invocation, event: Vec<u8>) {
-        let table = lock(&self.table);
-        if let Some(runtime) = table.running.values().find_map(|it| it.runtime.as_ref()) {
-            runtime.deliver(invocation, event);
-        }
+    fn api(&self) -> Option<&Api> {
+        self.function.get().map(|it| &*it.1)
+    }
+
+    pub fn invoke(&self, invocation: Invocation, event: Vec<u8>) -> io::Result<()> {
+        (self.api()).map_or(Ok(()), |api| api.deliver(invocation, event))
+    }
+
+    /// On a thread of its own, since the output only flows while the host's frames are read.
+    pub fn shut_down_function(self: &Arc<Self>, reason: ShutdownReason) {
+        let supervisor = self.clone();
+        thread::spawn(move || {
+            let Some((id, api)) = supervisor.function.get() else {
+                return supervisor.link.send(Report::ShutDown, &[]);
+            };
+            // To its whole group, as the runtime is often the child of a shell.
+            api.shut_down(reason, &|signal| {
+                if let Some(child) = lock(&supervisor.table).running.get(id) {
+                    let _ = process::kill_process_group(child.pid, signal);
+                }
+            })
+        });
     }
 
     fn reap_for_ever(&self) -> Result<std::convert::Infallible> {
         loop {
             while self.reap_one()? {}
-            let has_none = |table: &mut Table| table.running.is_empty();
+            let has_none =
+                |table: &mut Table| table.running.is_empty() && table.extensions.is_empty();
             drop(self.spawned.wait_while(lock(&self.table), has_none));
         }
     }
@@ -166,28 +218,42 @@ impl Supervisor {
             return Ok(true);
         };
         let ended = table.running.extract_if(.., |_, it| it.pid == pid).next();
+        let extension = table.extensions.extract_if(.., |it| it.0 == pid).next();
         drop(table);
+        if let (Some((_, name)), Some(api)) = (extension, self.api()) {
+            self.report_extension_end(api, &name, status_of(status))?;
+        }
         if let Some((id, child)) = ended {
             self.report_end(id, child, status_of(status))?;
         }
         Ok(true)
     }
 
+    fn report_extension_end(&self, api: &Api, name: &str, status: Status) -> io::Result<()> {
+        if was_killed(status) && memory::has_run_out() {
+            api.flush_output();
+            self.link.send(Report::OutOfMemory, &[])?;
+        }
+        api.on_extension_exit(name, status)
+    }
+
     fn report_end(&self, id: ProcessId, child: Child, status: Status) -> Result<()> {
         let may_blame_memory = match child.role {
             Role::Ordinary => false,
             Role::Main => true,
-            // A shell that wraps the runtime passes a kill on as a status.
-            Role::Runtime => i32::from(status.code()) == 128 + libc::SIGKILL,
+            Role::Runtime => was_killed(status),
         };
-        child.runtime.iter().for_each(|it| it.flush_output());
+        let api = self.api().filter(|_| child.role == Role::Runtime);
+        api.inspect(|it| it.flush_output());
         if may_blame_memory && memory::has_run_out() {
             self.link.send(Report::OutOfMemory, &[])?;
         }
         if child.role == Role::Main {
             self.finish()?;
         }
-        Ok(self.link.send(Report::Ended(id, status), &[])?)
+        self.link.send(Report::Ended(id, status), &[])?;
+        // Only now, so that the end of a shutdown is reported after this.
+        Ok(api.map_or(Ok(()), |it| it.set_runtime_running(false))?)
     }
 
     /// Kills all that is left, which would hold the main process's output open, and flushes its writes.
@@ -206,6 +272,11 @@ impl Supervisor {
         }
         flushed
     }
+}
+
+/// A shell that wraps a program passes a kill on as a status.
+fn was_killed(status: Status) -> bool {
+    i32::from(status.code()) == 128 + libc::SIGKILL
 }
 
 fn status_of(status: WaitStatus) -> Status {
