@@ -108,9 +108,21 @@ pub fn busybox_folder() -> PathBuf {
     made_by("rootfs/build", &["--folder"])
 }
 
-/// Builds the example function's root as `python` on the stage.
+/// The tar of the root that a Lambda runtime's zips run on.
+pub fn runtime_root(name: &str) -> PathBuf {
+    made_by("runtimes/build", &[name])
+}
+
+/// Makes the folder `python` on the stage: an image with the example function, which needs no `handler`.
 pub fn python_example(stage: &crate::Stage) {
-    output_of(Command::new(checkout().join("examples/python/build")).arg(stage.path("python")));
+    let script = r#"mkdir "$1"; tar -xf "$2" -C "$1"; cp examples/python/app.py "$1/var/task"
+        sed -i '1a export _HANDLER=app.handler' "$1/var/runtime/bootstrap""#;
+    output_of(
+        Command::new("sh")
+            .args(["-ec", script, "sh"])
+            .args([stage.path("python"), runtime_root("python3.13")])
+            .current_dir(checkout()),
+    );
 }
 
 /// Builds the Go program in `folder` of the checkout, statically.
