@@ -49,7 +49,12 @@ func main() {
 		os.Exit(7)
 	}
 	process = hex.EncodeToString(id)
-	lambda.Start(handle)
+	lambda.Start(func(ctx context.Context, e event) (any, error) {
+		if e.Do == "stream" {
+			return stream(e), nil
+		}
+		return handle(ctx, e)
+	})
 }
 
 func handle(ctx context.Context, e event) (result, error) {
@@ -81,6 +86,17 @@ func act(e event) (string, error) {
 		return "", starve()
 	case "scan":
 		return "", scan(e.On, time.Duration(e.Size)*time.Second)
+	case "spin":
+		go func() {
+			for {
+			}
+		}()
+	case "trace":
+		return os.Getenv("_X_AMZN_TRACE_ID"), nil
+	case "store":
+		return store(e.Size)
+	case "touch":
+		return touch(e.Size)
 	case "fill":
 		return strings.Repeat("x", e.Size), nil
 	case "read":

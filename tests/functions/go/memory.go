@@ -29,6 +29,32 @@ func starve() error {
 	}
 }
 
+// Takes memory, keeps it, and says how many bytes that was.
+func touch(mib int) (string, error) {
+	block := make([]byte, mib<<20)
+	for at := 0; at < len(block); at += os.Getpagesize() {
+		block[at] = 1
+	}
+	hoard = append(hoard, block)
+	return strconv.Itoa(len(block)), nil
+}
+
+// Writes /tmp/stored afresh, all the way to its disk, and says how many bytes that was.
+func store(mib int) (string, error) {
+	file, err := os.Create("/tmp/stored")
+	if err != nil {
+		return "", err
+	}
+	defer file.Close()
+	block := strings.Repeat("x", 1<<20)
+	for i := 0; i < mib; i++ {
+		if _, err := file.WriteString(block); err != nil {
+			return "", err
+		}
+	}
+	return strconv.Itoa(mib << 20), file.Sync()
+}
+
 // Reads a file once, and then over and over for a while.
 func scan(path string, while time.Duration) error {
 	err := readThrough(path)

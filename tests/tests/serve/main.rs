@@ -2,6 +2,7 @@
 
 mod calls;
 mod events;
+mod extensions;
 mod failures;
 mod images;
 mod isolation;
