@@ -1,14 +1,16 @@
 //! What callers say to the function server, and what guests and their init say to each other.
 
+mod function;
+
 use std::fmt::Debug;
 use std::io;
 use std::sync::{Arc, Mutex};
 
+pub use function::{runtime, runtime_requests};
 use jumpjack_error::Error;
-use jumpjack_init::http;
 use jumpjack_init::protocol::{
-    Drive, Frame, Invocation, Link, Message, Network, Process, Report, Request, Setup, Status,
-    StreamId, User, WINDOW,
+    Drive, Frame, Invocation, Link, Message, Network, Process, Report, Request, Setup,
+    ShutdownReason, Status, StreamId, User, WINDOW,
 };
 use jumpjack_serve::{SIGNED_REQUEST, is_admitted};
 
@@ -19,21 +21,6 @@ pub fn signature(bytes: &[u8]) -> bool {
 
 pub fn signatures() -> Vec<Vec<u8>> {
     vec![SIGNED_REQUEST.into()]
-}
-
-/// A connection from a function's runtime to init.
-pub fn runtime(mut bytes: &[u8]) -> bool {
-    let requests = std::iter::from_fn(|| http::Request::read(&mut bytes, io::sink()).ok());
-    requests.count() > 0
-}
-
-pub fn runtime_requests() -> Vec<Vec<u8>> {
-    vec![
-        b"GET /next HTTP/1.1\r\n\r\nPOST /response HTTP/1.1\r\nContent-Length: 2\r\n\r\n{}".into(),
-        b"POST /response HTTP/1.1\r\nExpect: 100-continue\r\nTransfer-Encoding: chunked\r\n\r\n\
-          2\r\n{}\r\n0\r\nLambda-Runtime-Function-Error-Type: Late\r\n\r\n"
-            .into(),
-    ]
 }
 
 /// The connection between the host and init, as each of them reads it.
@@ -48,6 +35,7 @@ fn receive_all<M: Message + PartialEq + Debug>(mut bytes: &[u8]) -> bool {
         StreamId::Stdin(1),
         StreamId::Stdout(1),
         StreamId::Connection(0),
+        StreamId::Response(0),
     ];
     let mut streams = ids.map(|id| (link.incoming(id), link.outgoing(id)));
     let mut has_any = false;
@@ -83,6 +71,9 @@ pub fn links() -> Vec<Vec<u8>> {
         ),
         (Report::NotStarted(2, Error::new("why").help("how")), ""),
         (Report::Ended(1, Status::Killed(9)), ""),
+        (Report::Extended, ""),
+        (Report::ExtensionFailed, "{}"),
+        (Report::ShutDown, ""),
     ];
     let setup = Setup {
         drives: vec![Drive {
@@ -94,6 +85,7 @@ pub fn links() -> Vec<Vec<u8>> {
             address: "192.0.2.2/24".parse().ok(),
             ..Network::default()
         }),
+        task: Some("/dev/vdc".into()),
         ..Setup::default()
     };
     let process = Process {
@@ -106,6 +98,7 @@ pub fn links() -> Vec<Vec<u8>> {
         id: "id".into(),
         headers: "A: b\r\n".into(),
         timeout: std::time::Duration::from_secs(3),
+        stream: Some(0),
     };
     let requests = [
         (Request::SetUp(setup), ""),
@@ -113,9 +106,11 @@ pub fn links() -> Vec<Vec<u8>> {
         (Request::Invoke(invocation), "{}"),
         (Request::Connect(0, 80), ""),
         (Request::Signal(1, 15), ""),
+        (Request::ShutDown(ShutdownReason::Timeout), ""),
     ];
     vec![
         session(StreamId::Stdout(1), &reports),
+        session(StreamId::Response(0), &reports),
         session(StreamId::Stdin(1), &requests),
     ]
 }
