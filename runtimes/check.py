@@ -21,8 +21,9 @@ EXAMPLES = HERE.parent / "examples"
 PATIENCE = 300
 # The inner namespace turns the outer one's root, who may mount, into Lambda's user.
 ENTER = """
-mount --bind "$1" "$1"; mount -o remount,bind,ro "$1"; mount --rbind /dev "$1/dev"; mount -t proc proc "$1/proc"
-mount --bind -r "$2/task" "$1/var/task"; mount --bind -r "$2/opt" "$1/opt"; mount -t tmpfs tmpfs "$1/tmp"
+mount --bind "$1" "$1"; mount -o remount,bind,ro "$1"
+mount --rbind /dev "$1/dev"; mount -t proc proc "$1/proc"; mount -t tmpfs tmpfs "$1/tmp"
+mount --bind -r "$2/task" "$1/var/task"; mount --bind -r "$2/opt" "$1/opt"
 root=$1; shift 2
 exec unshare --map-user=993 --map-group=993 --root="$root" --wd=/var/task env -i "$@" /var/runtime/bootstrap
 """

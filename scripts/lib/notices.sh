@@ -6,7 +6,7 @@ copyright() {
     linux=$("$programs/jumpjack" kernel inspect "$cache/microvm" | grep -m1 -oE '[0-9]+\.[0-9]+\.[0-9]+')
     busybox=$("$(dirname "$(realpath "$cache/busybox.ext4")")/root/bin/busybox" | sed -n 1p)
     cat <<END
-Copyright: the jumpjack authors. Licensed under the Apache License, Version 2.0. The licences'
+Copyright $(date -u -d "@$SOURCE_DATE_EPOCH" +%Y) the jumpjack authors. Licensed under the Apache License, Version 2.0. The licences'
 texts are beside this file or, for the Debian package, in /usr/share/common-licenses/Apache-2.0,
 /usr/share/common-licenses/GPL-2 and /usr/share/common-licenses/LGPL-2.1.
 

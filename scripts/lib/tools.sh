@@ -10,8 +10,9 @@ tools_for_guests=(
 )
 tools_for_tests=(
     bzip2:bzip2 gdb:gdb ip:iproute2 lzop:lzop nft:nftables patch:patch perf:linux-perf shellcheck:shellcheck
-    qemu-img:qemu-utils qemu-nbd:qemu-utils qemu-storage-daemon:qemu-system-common umoci:umoci
+    qemu-img:qemu-utils qemu-nbd:qemu-utils qemu-storage-daemon:qemu-system-common umoci:umoci zip:zip
     git:git newuidmap:uidmap podman:podman skopeo:skopeo nsenter:util-linux setpriv:util-linux unshare:util-linux
+    lintian:lintian systemd-analyze:systemd
 )
 
 has_tool() {

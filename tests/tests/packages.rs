@@ -1,4 +1,4 @@
-//! The tarball, the Debian package and `cargo install`, far from the checkout and without root.
+//! The tarball, the Debian package and `cargo install`, far from the checkout and without root; and the runtimes' roots.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown};
@@ -185,6 +185,131 @@ fn every_man_page_has_statuses_and_examples_with_real_flags() {
             assert!(help.contains(&format!("{flag} ")), "{program} {flag}");
         }
     }
+}
+
+#[test]
+fn each_runtime_root_runs_handlers_against_a_mock_api() {
+    output_of(Command::new("python3").arg(checkout().join("runtimes/check.py")));
+}
+
+/// A throw-away system for dpkg: BusyBox, with a systemd that only notes what it is asked.
+struct System<'a> {
+    user: &'a User,
+    root: PathBuf,
+}
+
+impl<'a> System<'a> {
+    fn new(user: &'a User, deb: &str) -> Self {
+        // The host's records of what the package depends on let dpkg check those versions.
+        let script = r#"cp -R "$1" "$2"; cd "$2"
+            mkdir -p run/systemd/system var/lib/dpkg/info var/lib/dpkg/updates
+            for name in $(dpkg-deb --field "$3" Depends | sed 's/([^)]*)//g; s/,//g'); do
+                dpkg-query --status "$name:amd64"; echo; touch "var/lib/dpkg/info/$name:amd64.list"
+            done >var/lib/dpkg/status
+            echo 1 >var/lib/dpkg/info/format
+            for name in systemctl deb-systemd-invoke; do
+                printf '#!/bin/sh\necho "$*" >>/asked\n' >usr/bin/$name; chmod +x usr/bin/$name
+            done"#;
+        let root = user.path("system");
+        let mut make = Command::new("sh");
+        make.args(["-ec", script, "sh"]).arg(busybox_folder());
+        output_of(make.arg(&root).arg(deb));
+        if let Some(id) = User::id() {
+            let owner = format!("{id}:{id}");
+            output_of(Command::new("chown").args(["-hR", &owner]).arg(&root));
+        }
+        Self { user, root }
+    }
+
+    /// The root of a user namespace can change nothing of the host's.
+    fn as_root(&self, program: &str) -> Command {
+        let mut command = self.user.command("unshare");
+        command.env("PATH", "/usr/bin:/bin:/usr/sbin:/sbin");
+        command.args(["--map-root-user", program]);
+        command
+    }
+
+    fn run(&self, script: &str) -> String {
+        let mut chroot = self.as_root("chroot");
+        output_of(chroot.arg(&self.root).args(["sh", "-ec", script]))
+    }
+
+    fn dpkg(&self, arguments: &[&str]) -> String {
+        let mut dpkg = self.as_root("dpkg");
+        dpkg.arg("--root").arg(&self.root);
+        output_of(dpkg.arg("--log=/dev/null").args(arguments))
+    }
+
+    /// What systemd has been asked since the last look.
+    fn asked(&self) -> String {
+        self.run("touch /asked; cat /asked; rm /asked")
+    }
+}
+
+#[test]
+fn the_debian_package_passes_lintian_and_is_installed_upgraded_and_purged() {
+    const UNIT: &str = "jumpjack-serve.service";
+    let user = User::new();
+    let made =
+        output_of(Command::new(checkout().join("scripts/package")).arg(user.path("downloads")));
+    let [tarball, deb] = made.lines().collect::<Vec<_>>()[..] else {
+        panic!("{made}")
+    };
+    let listed = output_of(user.command("tar").args(["-tf", tarball]));
+    assert!(listed.contains(&format!("/lib/systemd/system/{UNIT}\n")));
+    let mut lintian = user.command("lintian");
+    lintian.args(["--fail-on", "error,warning", deb]);
+    assert_eq!(output_of(&mut lintian), "");
+
+    let system = System::new(&user, deb);
+    let files = || system.run("find / ! -type d ! -path '/var/lib/dpkg/*' | sort");
+    let before = files();
+    system.dpkg(&["--install", deb]);
+    let status = system.dpkg(&["--status", "jumpjack"]);
+    assert!(status.contains("Status: install ok installed"), "{status}");
+    assert_eq!(system.asked(), "--system daemon-reload\n");
+    assert!(system.run("jumpjack --version").starts_with("jumpjack "));
+    let mut build = user.command(system.root.join("usr/share/jumpjack/runtimes/build"));
+    assert!(output_of(build.arg("--help")).contains("python3.13"));
+
+    let analyze = |arguments: &[&str]| {
+        let mut analyze = user.command("systemd-analyze");
+        analyze.arg("--root").arg(&system.root).args(arguments);
+        let output = analyze.arg(UNIT).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stderr).unwrap()
+    };
+    system.run("printf '[Unit]\\nDefaultDependencies=no\\n' >/lib/systemd/system/sysinit.target");
+    assert_eq!(analyze(&["verify", "--man=no"]), "");
+    analyze(&["security", "--offline=true", "--threshold=45"]);
+
+    // What an operator and a running service leave behind.
+    system.run(&format!(
+        "rm /lib/systemd/system/sysinit.target
+        wants=/etc/systemd/system/multi-user.target.wants
+        mkdir -p $wants /etc/jumpjack /var/lib/jumpjack /var/cache/jumpjack
+        ln -s /lib/systemd/system/{UNIT} $wants
+        cp /usr/share/jumpjack/serve.toml /etc/jumpjack
+        touch /var/lib/jumpjack/store /var/cache/jumpjack/image"
+    ));
+    let in_use = files();
+    system.dpkg(&["--install", deb]);
+    assert_eq!(
+        system.asked(),
+        format!("--system daemon-reload\ntry-restart {UNIT}\n")
+    );
+    assert_eq!(files(), in_use);
+    assert_eq!(system.dpkg(&["--verify", "jumpjack"]), "");
+
+    system.dpkg(&["--remove", "jumpjack"]);
+    assert_eq!(
+        system.asked(),
+        format!("stop {UNIT}\n--system daemon-reload\n")
+    );
+    system.run("test -e /var/lib/jumpjack/store; test ! -e /usr/bin/jumpjack");
+    system.dpkg(&["--purge", "jumpjack"]);
+    system.run("rm /etc/jumpjack/serve.toml");
+    assert_eq!(files(), before);
 }
 
 /// The tracked files as they are now, in one commit. Cargo cannot fetch from a shallow checkout.
