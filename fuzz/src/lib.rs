@@ -4,6 +4,7 @@
 mod image;
 mod protocols;
 mod seeds;
+mod zip;
 
 use jumpjack_api::fuzzing as api;
 use jumpjack_machine::fuzzing::{self as machine, Kind};
@@ -26,7 +27,7 @@ const fn target(name: &'static str, run: fn(&[u8]) -> bool, seeds: fn() -> Vec<V
 }
 
 /// All of them.
-pub const TARGETS: [Target; 25] = [
+pub const TARGETS: [Target; 26] = [
     target(
         "elf",
         |bytes| rando::elf(bytes) & machine::boot(bytes),
@@ -42,6 +43,7 @@ pub const TARGETS: [Target; 25] = [
     target("prepared", rando::prepared_section, rando::section_seeds),
     target("link-map", rando::link_map, rando::link_map_seeds),
     target("image", image::convert, image::seeds),
+    target("zip", zip::convert, zip::seeds),
     target("config", api::config_file, seeds::config_files),
     target("api", api::connection, seeds::requests),
     target("snapshot", machine::state_file, seeds::state_files),

@@ -248,7 +248,8 @@ impl Conversion<'_> {
             Kind::Layout => convert(Source::Layout(self.source)),
             Kind::Archive => convert(Source::Archive(&mut File::open(self.source)?)),
             Kind::Ext4 | Kind::Zip => {
-                progress.begin("copying", None);
+                let is_zip = self.kind == Kind::Zip;
+                progress.begin(if is_zip { "unzipping" } else { "copying" }, None);
                 (self.copy.iter()).try_for_each(|copy| copy(self.source, disk))?;
                 Ok(Settings::default())
             }

@@ -4,6 +4,7 @@ mod attributes;
 mod containers;
 mod folders;
 mod tars;
+mod zips;
 
 use std::fs;
 use std::io::Write;

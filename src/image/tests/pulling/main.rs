@@ -8,6 +8,7 @@ mod progress;
 mod proxy;
 mod registry;
 mod user;
+mod zips;
 
 use jumpjack_error::ErrorKind;
 use proxy::Proxy;

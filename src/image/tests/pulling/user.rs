@@ -32,6 +32,7 @@ pub fn run_any_errand() {
         "always" => Image::pulled(name, Pull::Always),
         "never" => Image::pulled(name, Pull::Never),
         "immutable" => Image::immutable(name, Ok),
+        "zip" => Image::of_zip(name),
         digest => Err(fetch_impatiently(name, digest).unwrap_err()),
     };
     let result = image.map(|it| (it.disk, it.settings, it.warning));
