@@ -9,7 +9,6 @@ mod manuals;
 mod output;
 mod run;
 mod seed;
-mod serve;
 mod snapshot;
 mod trace;
 
@@ -37,7 +36,7 @@ enum Action {
     /// Run a command, or a shell, in a fresh microVM
     Run(Box<run::Options>),
     /// Serve Lambda functions, each sandbox in a microVM with a layout of its own
-    Serve(Box<serve::Options>),
+    Serve(Box<jumpjack_serve::CommandLine>),
     /// Run a command of this host on an emulated host that has a working KVM
     Emulate(emulate::Options),
     /// Run a monitor, and show where the time of its boot goes
@@ -66,7 +65,7 @@ fn main() -> ExitCode {
         Action::Emulate(options) => (options.run(), LAUNCHER_FAILED),
         Action::Trace(options) => (options.run(), LAUNCHER_FAILED),
         Action::Continue { task, folder } => second_half(task, &folder),
-        Action::Serve(options) => (options.run(), 1),
+        Action::Serve(flags) => (jumpjack_serve::run(*flags), 1),
         Action::Kernel(command) => (command.run().map(|()| 0), 1),
         Action::Snapshot(command) => (command.run().map(|()| 0), 1),
         Action::Cache(command) => (command.run().map(|()| 0), 1),

@@ -95,6 +95,11 @@ impl Connection {
         handle
     }
 
+    /// Opens the stream of a function's response, before the [`Request::Invoke`] that names it.
+    pub fn response(&self, number: u32) -> Incoming {
+        self.link.incoming(StreamId::Response(number))
+    }
+
     /// The bytes that are still queued here, because the guest has not read those before.
     pub fn backlog(&self) -> usize {
         lock(&self.outbox.queue).length

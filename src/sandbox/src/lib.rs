@@ -31,12 +31,12 @@ mod socket;
 pub mod terminal;
 mod vm;
 
-pub use cell::{Cell, Cells, Jailer, has_landlock};
+pub use cell::{Cell, Cells, HeldFile, Jailer, has_landlock};
 pub use config::{Console, VmConfig};
 pub use connection::{Connection, Event, GuestProcess};
 pub use helper::Helper;
 pub use jumpjack_init::protocol;
 pub use root_watch::RootWatch;
-pub use scratch::{Scratch, ScratchSize};
+pub use scratch::{Scratch, ScratchFolder, ScratchSize};
 pub use session::{Forward, PortPair, Session, TimeLimit};
 pub use vm::{Exit, Vm, runtime, use_one_arena};

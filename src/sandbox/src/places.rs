@@ -35,9 +35,7 @@ pub(crate) const HOST_KERNEL: DefaultFile = DefaultFile {
 impl DefaultFile {
     /// Looks in `PREFIX/share/jumpjack`, then in the cache.
     pub fn find(&self) -> Result<PathBuf> {
-        let installed = under_prefix("share/jumpjack");
-        let folders = installed.into_iter().chain(cache::folder().ok());
-        let paths: Vec<_> = folders.map(|it| it.join(self.name)).collect();
+        let paths: Vec<_> = data_folders().map(|it| it.join(self.name)).collect();
         let found = paths.iter().find_map(|path| path.canonicalize().ok());
         found.ok_or_else(|| {
             let tried: Vec<_> = paths.iter().map(|path| format!("{path:?}")).collect();
@@ -45,6 +43,11 @@ impl DefaultFile {
             (Error::new(cause).with_kind(ErrorKind::NotFound)).help(self.help)
         })
     }
+}
+
+/// Where kernels and roots are looked for, in order.
+pub fn data_folders() -> impl Iterator<Item = PathBuf> {
+    (under_prefix("share/jumpjack").into_iter()).chain(cache::folder().ok())
 }
 
 fn own_folder() -> Option<PathBuf> {

@@ -10,6 +10,7 @@ use std::time::Duration;
 use jumpjack_error::report::Ending;
 use jumpjack_error::{Context, Error, ErrorKind, Result};
 use jumpjack_init::protocol::VSOCK_PORT;
+use rustix::process::{Pid, Signal, kill_process};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::process::Child;
 use tokio::runtime::{self, Runtime};
@@ -213,6 +214,25 @@ impl Vm {
     /// As [`Vm::accept`], for a guest that runs init.
     pub async fn connect(&mut self) -> Result<Connection> {
         self.accept().await.map(Connection::new)
+    }
+
+    /// Keeps a jailed monitor from making files. Call it once the monitor is up, and before the guest
+    /// runs anything that is not trusted.
+    pub fn seal_jail(&self) -> Result<()> {
+        self.lease.iter().try_for_each(|it| it.seal(&self.folder))
+    }
+
+    /// Stops or continues every thread of the process. The guest's clock runs on.
+    pub fn set_frozen(&self, is_frozen: bool) {
+        let signal = if is_frozen {
+            Signal::STOP
+        } else {
+            Signal::CONT
+        };
+        // It has an id only until it has been waited for, so that is never another's.
+        if let Some(pid) = self.pid().and_then(|it| Pid::from_raw(it.cast_signed())) {
+            let _ = kill_process(pid, signal);
+        }
     }
 
     /// Kills the process without waiting for it.

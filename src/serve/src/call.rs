@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use serde_json::json;
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use crate::budget::Reservation;
@@ -15,6 +15,8 @@ pub struct Request {
     pub event: Bytes,
     /// For the runtime. Each ends in CRLF.
     pub headers: String,
+    /// Whether the caller reads the end of the log.
+    pub wants_tail: bool,
     /// Its event's share of the server's memory.
     pub _reservation: Reservation,
 }
@@ -25,6 +27,8 @@ pub struct Call {
     /// Of an asynchronous call, counting from 1.
     pub attempt: Option<u32>,
     pub reply: oneshot::Sender<Answer>,
+    /// For a caller that takes the response as it comes. The answer then has only an error.
+    pub stream: Option<mpsc::Sender<Bytes>>,
     /// Set once a sandbox has ended before it took this call.
     pub was_requeued: bool,
 }
@@ -65,7 +69,7 @@ pub struct Answer {
 /// Why a sandbox cannot go on.
 #[derive(Clone)]
 pub enum Fault {
-    /// The runtime's own account of why it cannot start.
+    /// The runtime's own account of why it cannot start, or of an extension's failure.
     Reported(Bytes),
     Overran(Duration),
     /// How, in Lambda's words.
@@ -135,6 +139,7 @@ impl Call {
             arrived: Instant::now(),
             attempt,
             reply,
+            stream: None,
             was_requeued: false,
         }
     }

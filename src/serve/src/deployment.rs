@@ -11,14 +11,18 @@ use crate::call::{Answer, Call, Fault, Outcome};
 use crate::host::Host;
 use crate::log::{Level, millis};
 use crate::metrics::FunctionMetrics;
-use crate::plan::Function;
+use crate::revision::Revision;
+use crate::usage::Usage;
 
 pub struct Deployment {
     pub host: Arc<Host>,
-    pub function: Function,
+    pub name: String,
+    /// Whether a deployer has sent it, and so its faults are none of the operator's.
+    pub is_deployed: bool,
+    /// The one that new calls go to. Only the pool changes it.
+    pub revision: watch::Sender<Arc<Revision>>,
     pub metrics: FunctionMetrics,
-    /// Set when the server will wait no longer.
-    pub is_aborted: watch::Sender<bool>,
+    pub usage: Usage,
     /// Why its latest sandbox did not start. `Failed` is the server's own fault.
     pub start_failure: watch::Sender<Option<Outcome>>,
     /// Its responses that clients have yet to read.
@@ -26,19 +30,27 @@ pub struct Deployment {
 }
 
 impl Deployment {
-    pub fn new(host: &Arc<Host>, function: &Function) -> Self {
+    pub fn new(host: &Arc<Host>, revision: Arc<Revision>, is_deployed: bool) -> Self {
+        let name = revision.function.name.clone();
+        let metrics = host.metrics.of(&name);
         Self {
             host: host.clone(),
-            function: function.clone(),
-            metrics: host.metrics.of(&function.name),
-            is_aborted: watch::Sender::new(false),
+            name,
+            is_deployed,
+            revision: watch::Sender::new(revision),
+            usage: Usage::new(metrics.clone()),
+            metrics,
             start_failure: watch::Sender::new(None),
             unread: Budget::default(),
         }
     }
 
+    pub fn current(&self) -> Arc<Revision> {
+        self.revision.borrow().clone()
+    }
+
     pub fn log(&self, level: Level, event: &str, mut details: Value) {
-        details["function"] = self.function.name.as_str().into();
+        details["function"] = self.name.as_str().into();
         self.host.log.write(level, event, details);
     }
 

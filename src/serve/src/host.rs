@@ -5,37 +5,45 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use jumpjack_base::TempFolder;
 use jumpjack_error::{Error, ErrorKind, Result};
-use jumpjack_sandbox::{Cells, Jailer, has_landlock};
+use jumpjack_sandbox::{Cells, HeldFile, Jailer, ScratchFolder, has_landlock};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use serde_json::json;
+use tokio::sync::watch;
 
 use crate::budget::Budget;
 use crate::log::{Level, Log};
 use crate::metrics::Metrics;
-use crate::plan::{Jailing, Plan};
+use crate::plan::{Config, Jailing, Plan};
 
 pub struct Host {
     pub plan: Plan,
     pub cells: Cells,
+    pub scratch: ScratchFolder,
     pub log: Log,
     pub metrics: Metrics,
     pub budget: Budget,
+    /// Set when the server will wait no longer. Each pool has a receiver until it has ended.
+    pub is_aborted: watch::Sender<bool>,
     last_id: AtomicU64,
+    _boot_files: [HeldFile; 2],
 }
 
 impl Host {
-    pub fn new(plan: Plan, state: TempFolder) -> Result<Self> {
+    pub fn new(plan: Plan, config: &Config, state: TempFolder) -> Result<Self> {
         // Each client and each sandbox takes some descriptors.
         let mut limit = getrlimit(Resource::Nofile);
         limit.current = limit.maximum;
         let _ = setrlimit(Resource::Nofile, limit);
         let metrics = Metrics::new();
         let log = Log::start(metrics.dropped_lines.clone());
-        let cells = make_cells(&plan, state, &log)?;
+        let cells = make_cells(&plan, config, state, &log)?;
         metrics.jailed.set(cells.is_jailed().into());
         Ok(Self {
+            _boot_files: [cells.hold(&plan.kernel)?, cells.hold(&plan.initramfs)?],
             plan,
             cells,
+            scratch: ScratchFolder::new()?,
+            is_aborted: watch::Sender::new(false),
             log,
             metrics,
             budget: Budget::default(),
@@ -50,9 +58,9 @@ impl Host {
 }
 
 /// They are jails if those can be had.
-fn make_cells(plan: &Plan, state: TempFolder, log: &Log) -> Result<Cells> {
+fn make_cells(plan: &Plan, config: &Config, state: TempFolder, log: &Log) -> Result<Cells> {
     let mut cells = Cells::new(state, plan.monitor.clone());
-    let limited = plan.functions.iter().find(|it| !it.cgroup.is_empty());
+    let limited = config.all().find(|it| !it.cgroup.is_empty());
     match (jailer(plan).and_then(|it| cells.use_jailer(it)), limited) {
         (Ok(()), None) => {}
         (Ok(()), Some(_)) => cells.use_cgroups()?,
@@ -67,8 +75,6 @@ fn make_cells(plan: &Plan, state: TempFolder, log: &Log) -> Result<Cells> {
             log.write(Level::Warning, "not_jailed", details);
         }
     }
-    let disks = plan.functions.iter().map(|function| &function.disk);
-    (disks.chain([&plan.kernel, &plan.initramfs])).try_for_each(|file| cells.hold(file))?;
     Ok(cells)
 }
 

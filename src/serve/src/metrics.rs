@@ -1,5 +1,7 @@
 //! What Prometheus is told.
 
+use std::sync::atomic::AtomicU64;
+
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -21,12 +23,24 @@ const OUTCOMES: [&str; 7] = [
     "throttled",
 ];
 
+const GAUGES: [(&str, &str); 4] = [
+    ("queued_calls", "Calls that wait for a sandbox"),
+    ("pending_events", "Events that have yet to succeed"),
+    ("dead_letters", "Events that failed at every attempt"),
+    ("memory_bytes", "Resident memory of the sandboxes"),
+];
 const TIMES: [(&str, &str); 4] = [
     ("call", "From a call's arrival to its answer"),
     ("queue", "From a call's arrival until a sandbox has it"),
     ("runtime", "The runtime's part of a call, by the guest"),
     ("start", "From a sandbox's start until it is ready"),
 ];
+
+const STATES: [&str; 4] = ["starting", "idle", "busy", "leaving"];
+/// Why a sandbox that has not failed ends.
+const RETIREMENTS: [&str; 6] = ["age", "calls", "idle", "trial", "update", "drain"];
+
+type Seconds = Counter<f64, AtomicU64>;
 
 pub struct Metrics {
     registry: Registry,
@@ -35,22 +49,23 @@ pub struct Metrics {
     calls: Labelled<Counter>,
     ended: Labelled<Counter>,
     sandboxes: Labelled<Gauge>,
-    queued: Labelled<Gauge>,
-    pending_events: Labelled<Gauge>,
-    dead_letters: Labelled<Gauge>,
+    gauges: [Labelled<Gauge>; 4],
+    cpu_seconds: Labelled<Seconds>,
     times: [Times; 4],
 }
 
 /// One function's.
+#[derive(Clone)]
 pub struct FunctionMetrics {
-    name: String,
-    calls: Labelled<Counter>,
-    ended: Labelled<Counter>,
-    /// Starting, idle, busy and leaving.
+    calls: Vec<(&'static str, Counter)>,
+    ended: Vec<(&'static str, Counter)>,
+    /// By [`STATES`].
     pub sandboxes: [Gauge; 4],
     pub queued: Gauge,
     pub pending_events: Gauge,
     pub dead_letters: Gauge,
+    pub memory_bytes: Gauge,
+    pub cpu_seconds: Seconds,
     pub call_seconds: Histogram,
     pub queue_seconds: Histogram,
     pub runtime_seconds: Histogram,
@@ -74,9 +89,8 @@ impl Metrics {
             calls: add(all, "calls", "Calls, by how they ended"),
             ended: add(all, "ended_sandboxes", "Sandboxes, by why they ended"),
             sandboxes: add(all, "sandboxes", "Sandboxes, by state"),
-            queued: add(all, "queued_calls", "Calls that wait for a sandbox"),
-            pending_events: add(all, "pending_events", "Events that have yet to succeed"),
-            dead_letters: add(all, "dead_letters", "Events that failed at every attempt"),
+            gauges: GAUGES.map(|(name, help)| add(all, name, help)),
+            cpu_seconds: add(all, "cpu_seconds", "Processor time of the sandboxes"),
             times: TIMES.map(|(name, help)| {
                 let family = Family::new_with_constructor(buckets);
                 all.register(format!("{name}_seconds"), help, family.clone());
@@ -90,23 +104,50 @@ impl Metrics {
         let own = vec![("function", function.to_owned())];
         let [call_seconds, queue_seconds, runtime_seconds, start_seconds] =
             self.times.each_ref().map(|it| it.get_or_create_owned(&own));
+        let [queued, pending_events, dead_letters, memory_bytes] = self
+            .gauges
+            .each_ref()
+            .map(|it| it.get_or_create_owned(&own));
         // A series that appears only with its first event shows no rise.
-        for outcome in OUTCOMES {
-            (self.calls).get_or_create_owned(&labels(function, "outcome", outcome));
-        }
+        let counter = |family: &Labelled<Counter>, label, value| {
+            let labels = labels(function, label, value);
+            (value, family.get_or_create_owned(&labels))
+        };
         let in_state = |it| (self.sandboxes).get_or_create_owned(&labels(function, "state", it));
         FunctionMetrics {
-            name: function.into(),
-            calls: self.calls.clone(),
-            ended: self.ended.clone(),
-            sandboxes: ["starting", "idle", "busy", "leaving"].map(in_state),
-            queued: self.queued.get_or_create_owned(&own),
-            pending_events: self.pending_events.get_or_create_owned(&own),
-            dead_letters: self.dead_letters.get_or_create_owned(&own),
+            calls: OUTCOMES
+                .map(|it| counter(&self.calls, "outcome", it))
+                .into(),
+            ended: (reasons().map(|it| counter(&self.ended, "reason", it))).collect(),
+            sandboxes: STATES.map(in_state),
+            queued,
+            pending_events,
+            dead_letters,
+            memory_bytes,
+            cpu_seconds: self.cpu_seconds.get_or_create_owned(&own),
             call_seconds,
             queue_seconds,
             runtime_seconds,
             start_seconds,
+        }
+    }
+
+    /// What its last sandboxes count after this is not shown.
+    pub fn forget(&self, function: &str) {
+        let own = vec![("function", function.to_owned())];
+        for (times, gauges) in self.times.iter().zip(&self.gauges) {
+            times.remove(&own);
+            gauges.remove(&own);
+        }
+        self.cpu_seconds.remove(&own);
+        for outcome in OUTCOMES {
+            self.calls.remove(&labels(function, "outcome", outcome));
+        }
+        for reason in reasons() {
+            self.ended.remove(&labels(function, "reason", reason));
+        }
+        for state in STATES {
+            self.sandboxes.remove(&labels(function, "state", state));
         }
     }
 
@@ -122,14 +163,22 @@ fn labels(function: &str, name: &'static str, value: &str) -> Vec<(&'static str,
     vec![("function", function.into()), (name, value.into())]
 }
 
+fn reasons() -> impl Iterator<Item = &'static str> {
+    let faults = OUTCOMES.into_iter();
+    (faults.filter(|it| !matches!(*it, "success" | "throttled"))).chain(RETIREMENTS)
+}
+
+fn count(counters: &[(&str, Counter)], value: &str) {
+    let counter = counters.iter().find(|it| it.0 == value);
+    counter.expect("each value has a series").1.inc();
+}
+
 impl FunctionMetrics {
     pub fn count_call(&self, outcome: &str) {
-        let labels = labels(&self.name, "outcome", outcome);
-        self.calls.get_or_create(&labels).inc();
+        count(&self.calls, outcome);
     }
 
     pub fn count_end(&self, reason: &str) {
-        let labels = labels(&self.name, "reason", reason);
-        self.ended.get_or_create(&labels).inc();
+        count(&self.ended, reason);
     }
 }

@@ -3,13 +3,20 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
+use jumpjack_error::{Error, Result};
+use jumpjack_image::Image;
+use jumpjack_sandbox::ScratchSize;
 use jumpjack_sandbox::kernel::Randomization;
 use jumpjack_sandbox::network::Uplink;
 use serde::{Deserialize, Serialize};
 
-/// The whole server. Paths are absolute.
+/// Lambda's limit.
+pub const MAX_NAME: usize = 64;
+
+/// What is fixed for as long as the server runs. Paths are absolute.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Plan {
     /// Where clients reach it, for the log.
@@ -30,14 +37,54 @@ pub struct Plan {
     pub initramfs: PathBuf,
     /// That of an [`EventFolder`](crate::events::EventFolder). Without one, asynchronous calls are refused.
     pub events: Option<PathBuf>,
+    /// That of a [`FunctionStore`](crate::catalog::FunctionStore). Without one, nothing can be deployed.
+    pub store: Option<PathBuf>,
     /// What functions are told that they run in.
     pub region: String,
+}
+
+/// What SIGHUP replaces.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Config {
     /// If there are none, every client is served.
     pub credentials: Credentials,
     /// How long accepted calls get once the server is to stop.
-    pub drain_timeout: Duration,
+    pub drain_timeout: Option<Duration>,
     /// Their names differ.
     pub functions: Vec<Function>,
+    /// What deployed zips may run on.
+    pub runtimes: BTreeMap<String, Runtime>,
+    /// The variables that give a function each role's credentials.
+    pub roles: BTreeMap<String, Variables>,
+    /// The operator's part of a deployed function's settings.
+    pub template: Function,
+    /// In its place, for the functions of these names.
+    pub templates: Vec<Function>,
+}
+
+pub type Variables = BTreeMap<String, String>;
+
+/// A root for zips.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Runtime {
+    /// An ext4 image.
+    pub disk: PathBuf,
+    /// It gets the handler as its argument. If it is empty, one of Lambda's bootstraps runs.
+    pub entry_point: Vec<String>,
+    /// The image's own.
+    pub environment: Variables,
+    /// Keeps `disk` in the cache.
+    #[serde(skip)]
+    pub image: Option<Arc<Image>>,
+}
+
+/// What is on `/var/task`.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Code {
+    /// An ext4 image.
+    Disk(PathBuf),
+    /// It is converted when a sandbox first needs it.
+    Zip(PathBuf),
 }
 
 /// Whether the monitors run in jails.
@@ -61,6 +108,8 @@ pub struct Credentials {
     pub keys: BTreeMap<String, String>,
     /// For `Authorization: Bearer`.
     pub tokens: Vec<String>,
+    /// The access key ids and tokens that may manage functions. By default all may.
+    pub deployers: Option<Vec<String>>,
 }
 
 impl Credentials {
@@ -75,14 +124,25 @@ impl Credentials {
 pub struct Function {
     /// As Lambda allows it.
     pub name: String,
-    /// An ext4 image.
+    /// Its image as that was named, from any folder.
+    pub source: String,
+    /// Its root, an ext4 image.
     pub disk: PathBuf,
+    /// Only a zip has any.
+    pub code: Option<Code>,
+    /// What that zip runs on.
+    pub runtime: Option<String>,
+    /// Keep its disks in the cache.
+    #[serde(skip)]
+    pub images: Vec<Arc<Image>>,
     /// If it is empty, one of Lambda's bootstraps.
     pub command: Vec<String>,
     /// If it is empty, Lambda's.
     pub working_folder: String,
     /// Over Lambda's defaults, and under the variables that it reserves.
-    pub environment: BTreeMap<String, String>,
+    pub environment: Variables,
+    /// The room in `/tmp`.
+    pub scratch: ScratchSize,
     /// A sandbox's RAM.
     pub memory_mib: u32,
     /// A sandbox's vCPUs.
@@ -118,6 +178,59 @@ pub struct Rules {
     pub max_calls: Option<u32>,
     /// For the sandboxes beyond `warm`.
     pub idle_timeout: Duration,
+}
+
+impl Function {
+    /// Gives it the root `runtime`, whose variables go under its own.
+    pub fn run_on(&mut self, name: &str, runtime: &Runtime) {
+        (self.runtime, self.disk) = (Some(name.into()), runtime.disk.clone());
+        self.images.extend(runtime.image.clone());
+        self.working_folder = "/var/task".into();
+        if self.command.is_empty() && !runtime.entry_point.is_empty() {
+            let handler = self.environment.get("_HANDLER");
+            self.command = runtime.entry_point.iter().chain(handler).cloned().collect();
+        }
+        let own = std::mem::replace(&mut self.environment, runtime.environment.clone());
+        (self.environment).insert("AWS_EXECUTION_ENV".into(), format!("AWS_Lambda_{name}"));
+        self.environment.extend(own);
+    }
+
+    /// Whether its sandboxes would be the same.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        serde_json::to_value(self).ok() == serde_json::to_value(other).ok()
+    }
+}
+
+/// Whether Lambda allows it as a function's name.
+pub fn is_name(name: &str) -> bool {
+    let is_allowed = |it: char| it.is_ascii_alphanumeric() || it == '-' || it == '_';
+    (1..=MAX_NAME).contains(&name.len()) && name.chars().all(is_allowed)
+}
+
+impl Config {
+    /// Its own functions, and the templates of the deployed ones.
+    pub fn all(&self) -> impl Iterator<Item = &Function> {
+        (self.functions.iter().chain(&self.templates)).chain([&self.template])
+    }
+
+    /// A name is the config's or a deployer's, and never both.
+    pub fn check_names(&self, is_deployed: impl Fn(&str) -> bool) -> Result<()> {
+        let taken = self.functions.iter().find(|it| is_deployed(&it.name));
+        taken.map_or(Ok(()), |Function { name, .. }| {
+            Err(Error::new(format!(
+                "the function {name:?} is in the config, and is also deployed"
+            ))
+            .help("give it another name, or delete the deployed one first"))
+        })
+    }
+
+    pub fn has_networks(&self) -> bool {
+        self.all().any(|it| !it.uplinks.is_empty())
+    }
+
+    pub fn has_cgroups(&self) -> bool {
+        self.all().any(|it| !it.cgroup.is_empty())
+    }
 }
 
 impl Rules {

@@ -1,6 +1,5 @@
 //! A server's life: the trial boots, serving, and the drain.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,22 +7,37 @@ use jumpjack_base::TempFolder;
 use jumpjack_error::{Context, Error, Result};
 use serde_json::json;
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
-use crate::events::{Events, Store};
-use crate::front::{Front, Health, Listeners};
+use crate::catalog::{Catalog, Phase};
+use crate::front::{Front, Listeners};
 use crate::host::Host;
 use crate::log::Level;
-use crate::plan::Plan;
-use crate::pool::{Pool, Trial};
+use crate::plan::{Config, Plan};
+use crate::pool::Trial;
 
 /// For the last answers to reach their clients, and the last lines the log.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
+/// For queued calls, and sandboxes that have yet to boot.
+const DRAIN_MARGIN: Duration = Duration::from_secs(60);
 
-pub fn serve(plan: Plan, listeners: Listeners, state: TempFolder) -> Result<()> {
-    let host = Arc::new(Host::new(plan, state)?);
+/// How the server hears from its operator, and answers.
+pub struct Control {
+    /// One for each SIGHUP.
+    pub configs: mpsc::Receiver<Result<Config>>,
+    pub notify: Box<dyn Fn(Phase)>,
+}
+
+pub fn serve(
+    (plan, config): (Plan, Config),
+    listeners: Listeners,
+    state: TempFolder,
+    control: Control,
+) -> Result<()> {
+    let host = Arc::new(Host::new(plan, &config, state)?);
     let runtime = tokio::runtime::Runtime::new().context(|| "cannot start the server's threads")?;
-    let result = runtime.block_on(run(&host, listeners));
+    let result = runtime.block_on(run(&host, config, listeners, control));
     drop(runtime);
     host.log.flush(SHUTDOWN_GRACE);
     result
@@ -39,55 +53,54 @@ impl Stop {
     }
 }
 
-async fn run(host: &Arc<Host>, listeners: Listeners) -> Result<()> {
+async fn run(
+    host: &Arc<Host>,
+    config: Config,
+    listeners: Listeners,
+    control: Control,
+) -> Result<()> {
     let mut stop = Stop([
         signal(SignalKind::terminate())?,
         signal(SignalKind::interrupt())?,
     ]);
-    let (mut running, mut trials) = (JoinSet::new(), JoinSet::new());
-    let store = host.plan.events.clone().map(Store::open).transpose()?;
-    let store = store.unwrap_or_default();
-    let (mut functions, mut backlogs) = (HashMap::new(), Vec::new());
-    for function in &host.plan.functions {
-        let pool = Pool::start(host, function, &mut running, &mut trials);
-        let (events, backlog) = Events::load(pool, &store).await?;
-        functions.insert(function.name.clone(), events);
-        backlogs.push(backlog);
-    }
-    let front = Arc::new(Front::new(host.clone(), functions));
-    let (close, listening) = front.clone().listen(listeners)?;
-    host.log.write(
-        Level::Info,
-        "listening",
-        json!({"address": host.plan.address, "jailed": host.cells.is_jailed()}),
-    );
+    let (catalog, verdicts) = Catalog::open(host.clone(), config).await?;
+    let (close, listening) = Arc::new(Front::new(catalog.clone())).listen(listeners)?;
+    let details = json!({"address": host.plan.address, "jailed": host.cells.is_jailed(), "store": host.plan.store.as_deref().map(std::path::Path::to_string_lossy)});
+    host.log.write(Level::Info, "listening", details);
 
     let serve = async {
-        await_trials(trials).await?;
-        front.set_health(Health::Ready);
+        await_trials(
+            verdicts,
+            catalog
+                .entries()
+                .iter()
+                .any(|it| it.deployment().is_deployed),
+        )
+        .await?;
+        catalog.set_ready();
+        (control.notify)(Phase::Ready);
         host.log.write(Level::Info, "ready", json!({}));
-        // Not before, so that a server which cannot start uses up no attempts.
-        backlogs.into_iter().for_each(|it| drop(tokio::spawn(it)));
+        catalog.follow(control.configs).await;
         std::future::pending().await
     };
     let mut result = tokio::select! { failure = serve => failure, () = stop.asked() => Ok(()) };
-    front.set_health(Health::Draining);
+    catalog.drain();
+    (control.notify)(Phase::Draining);
     if result.is_ok() {
         host.log.write(Level::Info, "draining", json!({}));
-        front.functions().for_each(|it| it.pool.drain());
         let cut_short = |why| Err(Error::new(format!("calls were cut short by {why}")));
         result = tokio::select! {
-            () = async { while running.join_next().await.is_some() {} } => Ok(()),
-            () = tokio::time::sleep(host.plan.drain_timeout) => cut_short("the end of the drain").help("raise drain_timeout"),
+            () = host.is_aborted.closed() => Ok(()),
+            () = tokio::time::sleep(drain_timeout(&catalog)) => cut_short("the end of the drain").help("raise drain_timeout"),
             () = stop.asked() => cut_short("a second signal"),
         };
     }
-    front.functions().for_each(|it| it.pool.abort());
-    running.join_all().await;
-    let mut kept = 0;
-    for events in front.functions() {
-        let _ = tokio::time::timeout(SHUTDOWN_GRACE, events.settled()).await;
-        kept += events.pool.deployment.metrics.pending_events.get();
+    host.is_aborted.send_replace(true);
+    host.is_aborted.closed().await;
+    let (mut kept, store) = (0, &catalog.events);
+    for entry in catalog.entries() {
+        let _ = tokio::time::timeout(SHUTDOWN_GRACE, entry.events.settled()).await;
+        kept += entry.deployment().metrics.pending_events.get();
     }
     if store.exists() {
         let saved = tokio::time::timeout(SHUTDOWN_GRACE, store.keep(|_| Ok(()))).await;
@@ -104,12 +117,21 @@ async fn run(host: &Arc<Host>, listeners: Listeners) -> Result<()> {
     result
 }
 
+fn drain_timeout(catalog: &Catalog) -> Duration {
+    let entries = catalog.entries().into_iter();
+    let longest = entries
+        .map(|it| it.deployment().current().function.timeout)
+        .max();
+    (catalog.config().drain_timeout).unwrap_or(longest.unwrap_or_default() + DRAIN_MARGIN)
+}
+
 /// A function whose own code fails to start is served with that error, as on Lambda, so that it
 /// cannot keep the others from running. If that is true of them all, there is nothing to serve.
-async fn await_trials(mut trials: JoinSet<Trial>) -> Result<()> {
-    let (mut has_any, mut failure) = (false, None);
+async fn await_trials(verdicts: Vec<oneshot::Receiver<Trial>>, has_others: bool) -> Result<()> {
+    let mut trials: JoinSet<_> = verdicts.into_iter().collect();
+    let (mut has_any, mut failure) = (has_others, None);
     while let Some(trial) = trials.join_next().await {
-        match trial.map_err(Error::new)? {
+        match trial.map_err(Error::new)?.unwrap_or(Trial::Works) {
             Trial::Works => has_any = true,
             Trial::CodeFails(error) => failure = Some(error),
             Trial::CannotRun(error) => return Err(error),

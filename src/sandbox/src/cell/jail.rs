@@ -1,9 +1,11 @@
 //! What a jail needs beyond the jailer: a user of its own, its files, and an empty network.
 
 use std::ffi::CString;
+use std::fs::{self, Permissions};
 use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -12,6 +14,8 @@ use std::process::Command;
 use jumpjack_error::{Error, ErrorKind, Result};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount_bind, mount_change, mount_remount};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
+
+use crate::config::SCRATCH_ID;
 
 /// Far more than there are jails at once.
 const USERS: u64 = 1 << 24;
@@ -42,16 +46,27 @@ impl JailUser {
     }
 }
 
-/// Bind-mounts each file, read-only, at its place. Only this process has those mounts, so none is ever left over.
+/// Takes the jail's folders from its user, who can then make no file. The monitor must still be trusted.
+pub fn seal(root: &Path) -> io::Result<()> {
+    ["", "run", "dev", "dev/net"].iter().try_for_each(|name| {
+        let folder = root.join(name);
+        fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
+        chown(folder, Some(0), Some(0))
+    })
+}
+
+/// Bind-mounts each file at its place, read-only but for a scratch disk. Only this process has those mounts, so none is ever left over.
 pub fn isolate(
     command: &mut Command,
     files: &[(PathBuf, PathBuf)],
     keeps_network: bool,
 ) -> io::Result<()> {
     let text = |path: &Path| CString::new(path.as_os_str().as_bytes());
-    let binds = files
-        .iter()
-        .map(|(file, place)| Ok((text(file)?, text(place)?)));
+    let binds = files.iter().map(|(file, place)| {
+        let mut flags = MountFlags::BIND | MountFlags::NOSUID;
+        flags.set(MountFlags::RDONLY, !place.ends_with(SCRATCH_ID));
+        Ok((text(file)?, text(place)?, flags))
+    });
     let binds = binds.collect::<io::Result<Vec<_>>>()?;
     // A network of its own also keeps the host's abstract sockets from it.
     let network = if keeps_network {
@@ -66,13 +81,9 @@ pub fn isolate(
             c"/",
             MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC,
         )?;
-        for (file, place) in &binds {
+        for (file, place, flags) in &binds {
             mount_bind(file, place)?;
-            mount_remount(
-                place,
-                MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID,
-                c"",
-            )?;
+            mount_remount(place, *flags, c"")?;
         }
         Ok(())
     };

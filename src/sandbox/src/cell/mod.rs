@@ -7,17 +7,18 @@ mod jail;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{chown, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+pub use files::HeldFile;
 use files::HeldFiles;
 use jail::JailUser;
 use jumpjack_base::TempFolder;
 use jumpjack_error::report::Record;
 use jumpjack_error::{Context, Error, ErrorKind, Result};
 
-use crate::config::VmConfig;
+use crate::config::{SCRATCH_ID, VmConfig};
 use crate::network::tap;
 
 /// It is the first flag of the monitor and of the jailer, so that even their first error is a record.
@@ -36,6 +37,13 @@ pub(crate) struct Lease {
     top: PathBuf,
     cgroups: Vec<PathBuf>,
     user: Option<JailUser>,
+}
+
+impl Lease {
+    /// Keeps a jailed monitor from making files in its `folder`.
+    pub(crate) fn seal(&self, folder: &Path) -> Result<()> {
+        (self.user.iter().try_for_each(|_| jail::seal(folder))).context(|| "cannot seal the jail")
+    }
 }
 
 impl Drop for Lease {
@@ -168,7 +176,7 @@ impl Cells {
     }
 
     /// Keeps a file open that guests boot from, to put it back if it is lost. Call it after `use_jailer`.
-    pub fn hold(&mut self, file: &Path) -> Result<()> {
+    pub fn hold(&self, file: &Path) -> Result<HeldFile> {
         self.files.hold(file, self.is_jailed())
     }
 
@@ -190,7 +198,8 @@ impl Cells {
             return self.plain_cell(id, &files);
         };
         let description = &config.description;
-        if (description.drives.iter()).any(|drive| drive.is_read_only != Some(true)) {
+        let mut drives = description.drives.iter();
+        if drives.any(|it| it.is_read_only != Some(true) && it.drive_id != SCRATCH_ID) {
             let error = Error::new("a jailed monitor cannot write to a drive");
             return Err(error
                 .with_kind(ErrorKind::Unsupported)
@@ -211,8 +220,15 @@ impl Cells {
             .arg(self.parent_cgroup())
             .args((limits.iter()).map(|(file, value)| format!("--cgroup={file}={value}")));
         }
-        // The monitor writes to no file, so one that is taken over cannot fill the disk.
-        (cell.command.args(["--resource-limit", "fsize=0", "--"])).args(JSON_LOG);
+        let mut largest = 0;
+        if let Some((_, scratch)) = files.iter().find(|it| it.0.ends_with(SCRATCH_ID)) {
+            (chown(scratch, cell.jail_user(), cell.jail_user()))
+                .context(|| "cannot give the scratch disk to a jail")?;
+            largest = scratch.metadata()?.len();
+        }
+        // So a monitor that is taken over cannot fill the disk.
+        let limit = format!("fsize={largest}");
+        (cell.command.args(["--resource-limit", &limit, "--"])).args(JSON_LOG);
         Ok(cell)
     }
 

@@ -62,7 +62,17 @@ pub struct Uplink {
 impl Uplink {
     /// Checks the TAP. It stays busy until the file is dropped.
     pub fn open(name: &str, addressing: &Addressing) -> Result<(Self, File)> {
-        let tap = Tap::open(name).context(|| format!("cannot use {name:?} as the TAP"))?;
+        let (tap, file) = Tap::open(name).context(|| format!("cannot use {name:?} as the TAP"))?;
+        Ok((Self::on(tap, addressing)?, file))
+    }
+
+    /// For a TAP that has been checked, and that a monitor may have open.
+    pub fn in_use(name: &str, addressing: &Addressing) -> Result<Self> {
+        let tap = Tap::look_up(name).context(|| format!("cannot use {name:?} as the TAP"))?;
+        Self::on(tap, addressing)
+    }
+
+    fn on(tap: Tap, addressing: &Addressing) -> Result<Self> {
         let address = addressing.address(&tap)?;
         let guest = Network {
             mtu: tap.mtu,
@@ -71,13 +81,10 @@ impl Uplink {
             name_servers: addressing.name_servers.clone(),
             ..Network::default()
         };
-        Ok((
-            Self {
-                tap: tap.name,
-                guest,
-            },
-            tap.file,
-        ))
+        Ok(Self {
+            tap: tap.name,
+            guest,
+        })
     }
 
     pub(crate) fn guest_mac(&self) -> Option<String> {

@@ -12,10 +12,9 @@ use jumpjack_netif::{Interface, TUN_DEVICE, attach_tap, check};
 /// What the help suggests for the host's end.
 const EXAMPLE_ADDRESS: &str = "172.16.0.1/24";
 
-/// A TAP that is up, and that we are attached to.
+/// A TAP that is up.
 pub struct Tap {
     pub name: String,
-    pub file: File,
     pub mtu: i32,
     /// The host's own address on it.
     pub address: Option<Ipv4Net>,
@@ -31,19 +30,34 @@ pub fn parse_name(text: &str) -> Result<String, &'static str> {
 }
 
 impl Tap {
-    pub fn open(name: &str) -> Result<Self> {
-        let commands = Commands::on(name);
+    /// With a file that is attached to it.
+    pub fn open(name: &str) -> Result<(Self, File)> {
         // First, since attaching to a name that does not exist would make a TAP that leads nowhere.
-        let interface = Interface::find(name).map_err(|error| match error.raw_os_error() {
+        let interface = Self::find(name)?;
+        let file = (File::options().read(true).write(true).open(TUN_DEVICE))
+            .context(|| format!("cannot open {TUN_DEVICE}"))
+            .help("run: sudo modprobe tun && sudo chmod 666 /dev/net/tun; give a container --device /dev/net/tun")?;
+        attach_tap(&file, name).map_err(|error| Commands::on(name).explain(error))?;
+        Ok((Self::of(name, &interface)?, file))
+    }
+
+    /// Without attaching to it, which fails while it is in use.
+    pub fn look_up(name: &str) -> Result<Self> {
+        Self::of(name, &Self::find(name)?)
+    }
+
+    fn find(name: &str) -> Result<Interface> {
+        let commands = Commands::on(name);
+        Interface::find(name).map_err(|error| match error.raw_os_error() {
             Some(libc::ENODEV) => Error::new("there is no such interface")
                 .with_kind(ErrorKind::NotFound)
                 .help(format!("make it with: {}", commands.create())),
             _ => error.into(),
-        })?;
-        let file = (File::options().read(true).write(true).open(TUN_DEVICE))
-            .context(|| format!("cannot open {TUN_DEVICE}"))
-            .help("run: sudo modprobe tun && sudo chmod 666 /dev/net/tun; give a container --device /dev/net/tun")?;
-        attach_tap(&file, name).map_err(|error| commands.explain(error))?;
+        })
+    }
+
+    fn of(name: &str, interface: &Interface) -> Result<Self> {
+        let commands = Commands::on(name);
         if i32::from(interface.flags()?) & libc::IFF_UP == 0 {
             return Err(
                 Error::new("it is down").help(format!("bring it up with: {}", commands.bring_up()))
@@ -51,10 +65,9 @@ impl Tap {
         }
         Ok(Self {
             name: name.to_owned(),
-            file,
             // SAFETY: the union began as zeros, and any bits make a number.
             mtu: unsafe { interface.query(libc::SIOCGIFMTU)?.ifr_ifru.ifru_mtu },
-            address: address_of(&interface)?,
+            address: address_of(interface)?,
         })
     }
 }

@@ -12,7 +12,9 @@ pub struct Signals(Vec<(u8, Signal)>);
 impl Signals {
     pub fn catch() -> Result<Self> {
         let numbers = [SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM].into_iter();
-        let numbers = numbers.chain((!is_under_nohup()).then_some(SIGHUP));
+        // A server has its own use for SIGHUP.
+        let passes_hangups = !is_under_nohup() && !crate::terminal::is_server();
+        let numbers = numbers.chain(passes_hangups.then_some(SIGHUP));
         let caught = numbers.map(|number| Ok((number.to_le_bytes()[0], signal(number.into())?)));
         (caught.collect::<Result<_>>().map(Self)).context(|| "cannot catch signals")
     }

@@ -14,7 +14,7 @@ type Row = (String, i64, u32, String, Vec<u8>);
 impl Events {
     /// The oldest first. `after` is the `next` of the page before.
     pub async fn dead_letters(&self, after: (i64, String)) -> Result<Value> {
-        let function = self.pool.deployment.function.name.clone();
+        let function = self.pool.deployment.name.clone();
         let read = self.store.with(move |database| {
             let mut query = database.prepare_cached(
                 "SELECT request, accepted, attempts, error, event FROM events
@@ -46,7 +46,7 @@ impl Events {
 
     /// Says whether there was one.
     pub async fn delete_dead_letter(&self, request: String) -> Result<bool> {
-        let function = self.pool.deployment.function.name.clone();
+        let function = self.pool.deployment.name.clone();
         let deleted = self.store.with(move |database| {
             let delete = "DELETE FROM events WHERE request = ? AND function = ? AND due IS NULL
                           RETURNING length(event)";

@@ -3,13 +3,11 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use jumpjack_error::{Context, Error, Result};
 use rusqlite::Connection;
-use sha2::{Digest, Sha256};
 
+use super::Identity;
 use super::database::{self, FILE, failed};
-use crate::plan::Plan;
 
 /// A function is the same if it has the same name and address. At another address, it also needs
 /// the same image and settings: it may be another tenant's, or a test of the real one.
@@ -26,14 +24,14 @@ pub struct EventFolder {
 }
 
 impl EventFolder {
-    /// Makes one in `parent`, for the server of `plan`. `images` are those of its functions, as they were named.
-    pub fn claim(parent: &Path, plan: &Plan, images: &[PathBuf]) -> Result<Self> {
-        (Self::try_claim(parent, plan, images))
+    /// Makes one in `parent`, for a server of `functions`.
+    pub fn claim(parent: &Path, functions: &[Identity]) -> Result<Self> {
+        (Self::try_claim(parent, functions))
             .context(|| format!("cannot keep events in {parent:?}"))
             .help("point XDG_STATE_HOME at a local folder that you can write to, and that has room")
     }
 
-    fn try_claim(parent: &Path, plan: &Plan, images: &[PathBuf]) -> Result<Self> {
+    fn try_claim(parent: &Path, functions: &[Identity]) -> Result<Self> {
         database::make_private_folder(parent)?;
         let parent = parent.canonicalize()?;
         // Servers take turns, so that none mistakes another's new folder for one that is left over.
@@ -44,23 +42,7 @@ impl EventFolder {
         let _lock = database::make(&path)?;
         let ours = database::open(&path)?;
         ours.execute_batch("BEGIN").map_err(failed)?;
-        for (function, image) in plan.functions.iter().zip(images) {
-            let settings = (
-                &function.command,
-                &function.environment,
-                &plan.credentials.keys,
-                &plan.credentials.tokens,
-            );
-            let settings = Sha256::digest(serde_json::to_vec(&settings).map_err(Error::new)?);
-            let (address, image) = (plan.address.to_string(), image.to_string_lossy());
-            let row = (
-                &function.name,
-                address,
-                image,
-                BASE64_STANDARD.encode(settings),
-            );
-            (ours.execute("INSERT INTO functions VALUES (?, ?, ?, ?)", row)).map_err(failed)?;
-        }
+        (functions.iter().try_for_each(|it| it.insert(&ours))).map_err(failed)?;
         ours.execute_batch("COMMIT").map_err(failed)?;
         let warning = |folder: PathBuf| {
             let result = take_over(&ours, &folder);

@@ -3,16 +3,20 @@
 mod database;
 mod dead_letters;
 mod folder;
+mod identity;
 mod store;
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
+pub use database::make_private_folder;
 use database::micros;
 pub use folder::EventFolder;
+pub use identity::Identity;
 use jumpjack_base::lock;
 use jumpjack_error::{Error, Result};
+use rusqlite::OptionalExtension;
 use serde_json::json;
 pub use store::Store;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
@@ -48,18 +52,14 @@ impl Events {
         pool: Pool,
         store: &Store,
     ) -> Result<(Arc<Self>, impl Future<Output = ()> + use<>)> {
-        let function = pool.deployment.function.name.clone();
-        let read = store.with(move |database| {
+        let function = pool.deployment.name.clone();
+        let read = store.if_any(move |database| {
             let all = "SELECT due, request, length(event) FROM events WHERE function = ?";
             let mut query = database.prepare(all)?;
             let rows = query.query_map([function], |row| row.try_into())?;
             rows.collect::<rusqlite::Result<Vec<(Option<i64>, String, u32)>>>()
         });
-        let rows = if store.exists() {
-            read.await?
-        } else {
-            Vec::new()
-        };
+        let rows = read.await?;
         let (mut usage, mut schedule) = ((0, 0_u32), BTreeSet::new());
         for (due, request, length) in rows {
             usage = (usage.0 + 1, usage.1.saturating_add(length));
@@ -89,7 +89,7 @@ impl Events {
             }
             let row = (
                 id.clone(),
-                self.pool.deployment.function.name.clone(),
+                self.pool.deployment.name.clone(),
                 micros(SystemTime::now()),
                 request.headers.clone(),
                 request.event.clone(),
@@ -124,7 +124,7 @@ impl Events {
         mut inbox: mpsc::UnboundedReceiver<Due>,
     ) {
         let places = Arc::new(Semaphore::new(
-            self.pool.deployment.function.rules.concurrency,
+            self.pool.deployment.current().function.rules.concurrency,
         ));
         loop {
             let wait = |(due, _): &Due| due.duration_since(SystemTime::now()).unwrap_or_default();
@@ -137,14 +137,17 @@ impl Events {
             let place = places.clone().acquire_owned().await.ok();
             let (_, id) = schedule.pop_first().expect("one is due");
             let delay = match self.read(id.clone()).await {
-                Ok((request, attempts)) => match self.submit(request, attempts + 1, place).await {
-                    Admission::Queued => continue,
-                    Admission::Throttled => Duration::ZERO,
-                    Admission::Draining => return,
-                },
+                Ok(None) => continue,
+                Ok(Some((request, attempts))) => {
+                    match self.submit(request, attempts + 1, place).await {
+                        Admission::Queued => continue,
+                        Admission::Throttled => Duration::ZERO,
+                        Admission::Draining => return,
+                    }
+                }
                 Err(error) => {
                     self.complain(&id, &error);
-                    self.pool.deployment.function.retry_delay
+                    self.pool.deployment.current().function.retry_delay
                 }
             };
             schedule.insert((SystemTime::now() + delay, id));
@@ -152,21 +155,24 @@ impl Events {
         }
     }
 
-    /// With the number of its attempts so far.
-    async fn read(&self, id: String) -> Result<(Request, u32)> {
+    /// With the number of its attempts so far. Nothing, if it has been deleted.
+    async fn read(&self, id: String) -> Result<Option<(Request, u32)>> {
         let key = id.clone();
         let read = self.store.with(move |database| {
             let one = "SELECT headers, event, attempts FROM events WHERE request = ?";
-            database.query_one(one, [key], |row| <(_, Vec<u8>, _)>::try_from(row))
+            (database.query_one(one, [key], |row| <(_, Vec<u8>, _)>::try_from(row))).optional()
         });
-        let (headers, event, attempts) = read.await?;
+        let Some((headers, event, attempts)) = read.await? else {
+            return Ok(None);
+        };
         let request = Request {
             id,
             headers,
+            wants_tail: false,
             _reservation: self.pool.deployment.host.budget.take(event.len()),
             event: event.into(),
         };
-        Ok((request, attempts))
+        Ok(Some((request, attempts)))
     }
 
     async fn submit(
@@ -195,15 +201,17 @@ impl Events {
         let (deployment, now) = (&self.pool.deployment, SystemTime::now());
         let error = match answer.map(|it| (it.outcome, it.payload)) {
             Some((Outcome::Success, _)) => return self.forget(id, length).await,
-            _ if *deployment.is_aborted.borrow() => return,
+            _ if *deployment.host.is_aborted.borrow() => return,
             // The function is not at fault, so this attempt does not count.
             None | Some((Outcome::Failed, _)) => {
-                return drop((self.postponed).send((now + deployment.function.retry_delay, id)));
+                return drop(
+                    (self.postponed).send((now + deployment.current().function.retry_delay, id)),
+                );
             }
             Some((_, payload)) => Fault::Reported(payload).cause(),
         };
-        let due = (attempt <= deployment.function.retries)
-            .then(|| now + deployment.function.retry_delay * attempt);
+        let due = (attempt <= deployment.current().function.retries)
+            .then(|| now + deployment.current().function.retry_delay * attempt);
         let row = (due.map(micros), attempt, error, id.clone());
         let update = "UPDATE events SET due = ?, attempts = ?, error = ? WHERE request = ?";
         let stored = self.store.with(move |it| it.execute(update, row)).await;
@@ -219,7 +227,7 @@ impl Events {
                 self.complain(&id, &error);
                 let _ = self
                     .postponed
-                    .send((now + deployment.function.retry_delay, id));
+                    .send((now + deployment.current().function.retry_delay, id));
             }
         }
     }

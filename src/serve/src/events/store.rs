@@ -76,6 +76,17 @@ impl Store {
         self.run(work).await.map(|(value, _)| value)
     }
 
+    /// As [`Store::with`], but without a store it gives the default.
+    pub(super) async fn if_any<T: Default + Send + 'static>(
+        &self,
+        work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        match self.exists() {
+            true => self.with(work).await,
+            false => Ok(T::default()),
+        }
+    }
+
     async fn run<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,

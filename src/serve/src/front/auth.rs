@@ -21,16 +21,25 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'.')
     .remove(b'~');
 
-/// What is left to check once the body has come.
-pub enum Proof {
-    Complete,
-    Signature {
-        key: Vec<u8>,
-        /// The text that is signed, up to the request's digest, and the request, up to the body's.
-        start: String,
-        request: String,
-        claimed: String,
-    },
+/// Who the caller claims to be.
+pub struct Proof {
+    /// Whether that may manage functions.
+    pub is_deployer: bool,
+    /// What is left to check once the body has come.
+    signature: Option<Signature>,
+}
+
+struct Signature {
+    key: Vec<u8>,
+    /// The text that is signed, up to the request's digest, and the request, up to the body's.
+    start: String,
+    request: String,
+    claimed: String,
+}
+
+/// `credential` is an access key id or a token.
+fn is_deployer(credentials: &Credentials, credential: &str) -> bool {
+    (credentials.deployers.as_ref()).is_none_or(|all| all.iter().any(|it| is_same(it, credential)))
 }
 
 fn invalid(message: &str) -> Refusal {
@@ -69,7 +78,10 @@ pub fn check_head(
                 "AccessDeniedException",
                 "Browsers are served only where authentication is configured",
             )),
-            None => Ok(Proof::Complete),
+            None => Ok(Proof {
+                is_deployer: false,
+                signature: None,
+            }),
         };
     }
     match header(head, "authorization").and_then(|it| it.split_once(' ')) {
@@ -79,7 +91,11 @@ pub fn check_head(
                 .tokens
                 .iter()
                 .any(|known| is_same(known, token.trim()));
-            is_known.then_some(Proof::Complete).ok_or_else(unknown)
+            let proof = Proof {
+                is_deployer: is_deployer(credentials, token.trim()),
+                signature: None,
+            };
+            is_known.then_some(proof).ok_or_else(unknown)
         }
         _ => Err(Refusal::forbidden(
             "MissingAuthenticationTokenException",
@@ -130,13 +146,18 @@ fn signature(
         ));
     }
     let derive = |key: Vec<u8>, part| mac(&key, part).finalize().into_bytes().to_vec();
-    Ok(Proof::Signature {
+    let signature = Some(Signature {
         key: scope
             .split('/')
             .fold(format!("AWS4{secret}").into_bytes(), derive),
         start: format!("{ALGORITHM}\n{time}\n{scope}\n"),
         request: canonical(head, signed),
         claimed: field("Signature=")?.into(),
+    });
+    let is_deployer = is_deployer(credentials, id);
+    Ok(Proof {
+        is_deployer,
+        signature,
     })
 }
 
@@ -188,12 +209,12 @@ fn canonical_header(head: &Parts, name: &str) -> String {
 
 impl Proof {
     pub fn check_body(self, body: &[u8]) -> Result<(), Refusal> {
-        let Self::Signature {
+        let Some(Signature {
             key,
             start,
             request,
             claimed,
-        } = self
+        }) = self.signature
         else {
             return Ok(());
         };

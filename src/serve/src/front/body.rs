@@ -1,4 +1,4 @@
-//! Reading an event, within its own limit and the server's room.
+//! Reading a request's body, within its own limit and the server's room.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ const MAX_DISCARDED: usize = 128 << 20;
 
 pub async fn read(
     body: &mut Incoming,
-    limit: usize,
+    (limit, operation): (usize, &str),
     budget: &Budget,
 ) -> Result<(Bytes, Reservation), Refusal> {
     let (mut bytes, mut held) = (Vec::new(), budget.take(0));
@@ -28,7 +28,7 @@ pub async fn read(
             let data = frame.into_data().unwrap_or_default();
             if bytes.len() + data.len() > limit {
                 let message = format!(
-                    "Request must be smaller than {limit} bytes for the InvokeFunction operation"
+                    "Request must be smaller than {limit} bytes for the {operation} operation"
                 );
                 return Err(Refusal::new(
                     StatusCode::PAYLOAD_TOO_LARGE,

@@ -13,7 +13,7 @@ impl Front {
         name: &str,
         head: &Parts,
     ) -> Result<Response, Refusal> {
-        let (events, _) = self.find(name, head)?;
+        let events = self.find(name, head)?.0.events.clone();
         let parse = |text: &str| {
             let (accepted, request) = text.split_once('.')?;
             Some((accepted.parse().ok()?, request.into()))
@@ -37,7 +37,7 @@ impl Front {
         (name, request): (&str, &str),
         head: &Parts,
     ) -> Result<Response, Refusal> {
-        let (events, request) = (self.find(name, head)?.0.clone(), request.to_owned());
+        let (events, request) = (self.find(name, head)?.0.events.clone(), request.to_owned());
         // A task of its own keeps the count right if the client hangs up.
         let deleted = tokio::spawn(async move { events.delete_dead_letter(request).await });
         match (deleted.await.expect("it does not panic")).map_err(Refusal::of_server)? {
@@ -54,7 +54,8 @@ impl Front {
             let host = named.host().trim_matches(['[', ']']);
             host == "localhost" || host.parse::<std::net::IpAddr>().is_ok()
         });
-        if !self.host.plan.credentials.is_empty() || (is_local && peer.is_some_and(Peer::is_owner))
+        if !self.catalog.config().credentials.is_empty()
+            || (is_local && peer.is_some_and(Peer::is_owner))
         {
             return Ok(());
         }

@@ -1,23 +1,26 @@
-//! `POST /2015-03-31/functions/NAME/invocations`.
+//! `Invoke` and `InvokeWithResponseStream`.
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
+use http_body_util::Either;
 use hyper::StatusCode;
 use hyper::body::Incoming;
 use hyper::http::request::Parts;
 use percent_encoding::percent_decode_str;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 
 use super::auth::Proof;
+use super::event_stream::{self, EventStream};
 use super::refusal::Refusal;
 use super::{Front, Response, body, header, parameter, respond};
 use crate::call::{Answer, Call, Outcome, Request};
-use crate::events::{Events, MAX_EVENTS, MAX_MIB};
+use crate::catalog::Entry;
+use crate::events::{MAX_EVENTS, MAX_MIB};
 use crate::pool::Admission;
 
 // Lambda's limits.
@@ -71,26 +74,29 @@ impl Front {
     pub(super) async fn invoke(
         &self,
         named: &str,
+        is_streamed: bool,
         head: &Parts,
         body: &mut Incoming,
         proof: Proof,
         id: &str,
     ) -> Result<Response, Refusal> {
         check_headers(head)?;
-        let kind = choice(
-            head,
-            "X-Amz-Invocation-Type",
-            &["RequestResponse", "Event", "DryRun"],
-        )?;
+        let kinds: &[_] = match is_streamed {
+            true => &["RequestResponse", "DryRun"],
+            false => &["RequestResponse", "Event", "DryRun"],
+        };
+        let kind = choice(head, "X-Amz-Invocation-Type", kinds)?;
         let wants_tail = choice(head, "X-Amz-Log-Type", &["None", "Tail"])? == "Tail";
         let limit = if kind == "Event" {
             MAX_ASYNCHRONOUS_EVENT
         } else {
             MAX_EVENT
         };
-        let (event, _reservation) = body::read(body, limit, &self.host.budget).await?;
+        let (event, _reservation) =
+            body::read(body, (limit, "InvokeFunction"), &self.catalog.host.budget).await?;
         proof.check_body(&event)?;
-        let (events, arn) = self.find(named, head)?;
+        let (entry, arn) = self.find(named, head)?;
+        let events = &entry.events;
         let (event, context) = (checked_json(event)?, client_context(head)?);
         if kind == "DryRun" {
             return Ok(respond(StatusCode::NO_CONTENT, [], ""));
@@ -107,26 +113,33 @@ impl Front {
             id: id.into(),
             event,
             headers,
+            wants_tail,
             _reservation,
         };
+        let (stream, pieces) = is_streamed
+            .then(|| mpsc::channel(event_stream::DEPTH))
+            .unzip();
         let (admission, answer) = if kind == "Event" {
             let accepted = events.clone().accept(request).await;
             (accepted.map_err(Refusal::of_server)?, None)
         } else {
             let (reply, answer) = oneshot::channel();
-            let call = Call::new(request, None, reply);
+            let call = Call {
+                stream,
+                ..Call::new(request, None, reply)
+            };
             (Some(events.pool.submit(call).await), Some(answer))
         };
-        let unavailable = || Refusal::unavailable("The server is shutting down");
         let throttled = |message: &str| {
             events.pool.deployment.metrics.count_call("throttled");
             Err(Refusal::throttled(message))
         };
         match (admission, answer) {
             (Some(Admission::Queued), None) => Ok(respond(StatusCode::ACCEPTED, [], "")),
-            (Some(Admission::Queued), Some(answer)) => {
-                answered(answer.await.map_err(|_| unavailable())?, wants_tail)
-            }
+            (Some(Admission::Queued), Some(answer)) => match pieces {
+                Some(pieces) => streamed(pieces, answer, wants_tail).await,
+                None => Ok(answered(ran(answer).await?, wants_tail)),
+            },
             (Some(Admission::Throttled), _) => throttled("Rate Exceeded."),
             (Some(Admission::Draining), _) => Err(unavailable()),
             (None, _) => throttled(&format!(
@@ -135,29 +148,26 @@ impl Front {
         }
     }
 
-    /// From a name, a partial ARN or a whole one. There is no version but the latest.
-    pub(super) fn find(
-        &self,
-        named: &str,
-        head: &Parts,
-    ) -> Result<(&Arc<Events>, String), Refusal> {
+    /// With its ARN. There is no version but the latest.
+    pub(super) fn find(&self, named: &str, head: &Parts) -> Result<(Arc<Entry>, String), Refusal> {
         let named = percent_decode_str(named).decode_utf8_lossy();
-        let named = named
-            .split_once(":function:")
-            .map_or(&*named, |(_account, rest)| rest);
-        let (name, suffix) = named
-            .split_once(':')
-            .map_or((named, None), |(name, it)| (name, Some(it)));
+        let (name, suffix) = split_name(&named);
         let asked = parameter(head, "Qualifier");
         let qualifiers = [suffix, asked.as_deref()].into_iter().flatten();
         let qualifier = qualifiers.max_by_key(|&it| it != LATEST);
         let qualified = qualifier.map_or(name.into(), |it| format!("{name}:{it}"));
-        let arn = self.host.plan.arn(&qualified);
-        match self.functions.get(name) {
-            Some(events) if qualifier.is_none_or(|it| it == LATEST) => Ok((events, arn)),
+        let arn = self.catalog.host.plan.arn(&qualified);
+        match self.catalog.get(name) {
+            Some(entry) if qualifier.is_none_or(|it| it == LATEST) => Ok((entry, arn)),
             _ => Err(Refusal::not_found(format!("Function not found: {arn}"))),
         }
     }
+}
+
+/// The name and the qualifier, from a name, a partial ARN or a whole one.
+pub(super) fn split_name(named: &str) -> (&str, Option<&str>) {
+    let named = (named.split_once(":function:")).map_or(named, |(_account, rest)| rest);
+    (named.split_once(':')).map_or((named, None), |(name, it)| (name, Some(it)))
 }
 
 fn checked_json(event: Bytes) -> Result<Bytes, Refusal> {
@@ -190,32 +200,70 @@ fn client_context(head: &Parts) -> Result<Option<String>, Refusal> {
     }
 }
 
-/// The caller's, which is visible ASCII, or else a new one in X-Ray's form.
+/// In X-Ray's form. The caller's, which is visible ASCII, gets the parts that it lacks.
 fn trace_id(head: &Parts, request: &str) -> Result<String, Refusal> {
     const NAME: &str = "x-amzn-trace-id";
-    if head.headers.contains_key(NAME) {
-        let given = header(head, NAME).filter(|it| it.len() <= MAX_TRACE_ID);
-        return given.map(str::to_owned).ok_or_else(|| {
-            Refusal::bad_parameter(format!(
-                "{NAME} takes at most {MAX_TRACE_ID} bytes of ASCII"
-            ))
-        });
-    }
+    let given = match head.headers.contains_key(NAME) {
+        true => header(head, NAME).filter(|it| it.len() <= MAX_TRACE_ID),
+        false => Some(""),
+    };
+    let given = given.ok_or_else(|| {
+        Refusal::bad_parameter(format!(
+            "{NAME} takes at most {MAX_TRACE_ID} bytes of ASCII"
+        ))
+    })?;
     let since_1970 = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let (seconds, unique) = (since_1970.as_secs(), &request.replace('-', "")[8..]);
-    Ok(format!("Root=1-{seconds:08x}-{unique};Sampled=0"))
+    let (seconds, unique) = (since_1970.as_secs(), request.replace('-', ""));
+    let root = format!("1-{seconds:08x}-{}", &unique[8..]);
+    let mut trace = given.trim_end_matches([';', ' ']).to_owned();
+    for (key, value) in [
+        ("Root=", &*root),
+        ("Parent=", &unique[..16]),
+        ("Sampled=", "0"),
+    ] {
+        if !given.split(';').any(|it| it.trim_start().starts_with(key)) {
+            trace.extend([if trace.is_empty() { "" } else { ";" }, key, value]);
+        }
+    }
+    Ok(trace)
 }
 
-fn answered(answer: Answer, wants_tail: bool) -> Result<Response, Refusal> {
+fn unavailable() -> Refusal {
+    Refusal::unavailable("The server is shutting down")
+}
+
+/// Refuses a call that the server could not run.
+async fn ran(answer: oneshot::Receiver<Answer>) -> Result<Answer, Refusal> {
+    let answer = answer.await.map_err(|_| unavailable())?;
+    if answer.outcome == Outcome::Failed {
+        let message = "The server could not run the function; its log says why";
+        return Err(Refusal::internal(message));
+    }
+    Ok(answer)
+}
+
+fn answered(answer: Answer, wants_tail: bool) -> Response {
     let mut headers = vec![("x-amz-executed-version", LATEST.into())];
-    match answer.outcome {
-        Outcome::Success => {}
-        Outcome::Failed => {
-            let message = "The server could not run the function; its log says why";
-            return Err(Refusal::internal(message));
-        }
-        _ => headers.push(("x-amz-function-error", "Unhandled".into())),
+    if answer.outcome != Outcome::Success {
+        headers.push(("x-amz-function-error", "Unhandled".into()));
     }
     headers.extend(wants_tail.then(|| ("x-amz-log-result", BASE64_STANDARD.encode(answer.tail))));
-    Ok(respond(StatusCode::OK, headers, answer.payload))
+    respond(StatusCode::OK, headers, answer.payload)
+}
+
+/// The status waits for the first piece, so that a call which cannot be run is still refused.
+async fn streamed(
+    mut pieces: mpsc::Receiver<Bytes>,
+    answer: oneshot::Receiver<Answer>,
+    wants_tail: bool,
+) -> Result<Response, Refusal> {
+    let body = match pieces.recv().await {
+        Some(first) => EventStream::new(first, pieces, answer, wants_tail),
+        None => EventStream::of(ran(answer).await?, wants_tail),
+    };
+    let headers = [
+        ("x-amz-executed-version", LATEST.into()),
+        ("content-type", event_stream::CONTENT_TYPE.into()),
+    ];
+    Ok(respond(StatusCode::OK, headers, "").map(|_| Either::Right(body)))
 }

@@ -3,19 +3,24 @@
 mod auth;
 mod body;
 mod dead_letters;
+mod description;
+mod event_stream;
+mod functions;
 mod invoke;
+mod operations;
+mod parameters;
 mod peer;
 mod refusal;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod samples;
 
-use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use http_body_util::Full;
+use event_stream::EventStream;
+use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use hyper::header::HeaderValue;
 use hyper::http::request::Parts;
@@ -30,12 +35,11 @@ use refusal::Refusal;
 use rustix::net::sockopt::set_tcp_user_timeout;
 use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::task::JoinHandle;
 
 use crate::call::Outcome;
-use crate::events::Events;
-use crate::host::Host;
+use crate::catalog::{Catalog, Phase};
 
 /// More wait in the listener's backlog.
 const MAX_CONNECTIONS: usize = 2048;
@@ -45,14 +49,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
 const UNREAD_TIMEOUT_MS: u32 = 120_000;
 
-type Response = hyper::Response<Full<Bytes>>;
-
-#[derive(Clone, Copy)]
-pub enum Health {
-    Starting,
-    Ready,
-    Draining,
-}
+type Response = hyper::Response<Either<Full<Bytes>, EventStream>>;
 
 /// Where clients connect.
 pub struct Listeners {
@@ -63,9 +60,7 @@ pub struct Listeners {
 }
 
 pub struct Front {
-    host: Arc<Host>,
-    functions: HashMap<String, Arc<Events>>,
-    health: watch::Sender<Health>,
+    catalog: Arc<Catalog>,
 }
 
 /// The headers' values are our own.
@@ -74,7 +69,7 @@ fn respond(
     headers: impl IntoIterator<Item = (&'static str, String)>,
     body: impl Into<Bytes>,
 ) -> Response {
-    let mut response = Response::new(Full::new(body.into()));
+    let mut response = Response::new(Either::Left(Full::new(body.into())));
     *response.status_mut() = status;
     for (name, value) in [("content-type", "application/json".into())]
         .into_iter()
@@ -99,26 +94,20 @@ fn parameter(head: &Parts, name: &str) -> Option<String> {
 }
 
 impl Front {
-    pub fn new(host: Arc<Host>, functions: HashMap<String, Arc<Events>>) -> Self {
-        Self {
-            host,
-            functions,
-            health: watch::Sender::new(Health::Starting),
-        }
+    pub fn new(catalog: Arc<Catalog>) -> Self {
+        Self { catalog }
     }
 
-    pub fn functions(&self) -> impl Iterator<Item = &Arc<Events>> {
-        self.functions.values()
-    }
-
-    /// One function whose own code fails does not make the server unfit for the others.
+    /// One function whose own code fails does not make the server unfit for the others, and nothing
+    /// that a deployer sends does.
     fn can_start_sandboxes(&self) -> bool {
-        let failures = || (self.functions()).map(|it| *it.pool.deployment.start_failure.borrow());
-        failures().any(|it| it.is_none()) && failures().all(|it| it != Some(Outcome::Failed))
-    }
-
-    pub fn set_health(&self, health: Health) {
-        self.health.send_replace(health);
+        let entries = self.catalog.entries();
+        let all = entries.iter().map(|it| it.deployment());
+        let failures: Vec<_> = all
+            .map(|it| it.start_failure.borrow().filter(|_| !it.is_deployed))
+            .collect();
+        (failures.is_empty() || failures.contains(&None))
+            && !failures.contains(&Some(Outcome::Failed))
     }
 
     /// Serves until the first result is dropped. The second ends once every answer has been sent.
@@ -191,28 +180,39 @@ impl Front {
             .split('/')
             .skip(1)
             .collect();
-        let proof = || auth::check_head(&self.host.plan.credentials, head, SystemTime::now());
+        let config = self.catalog.config();
+        let proof = || auth::check_head(&config.credentials, head, SystemTime::now());
         match (head.method.as_str(), &path[..]) {
             ("POST", ["2015-03-31", "functions", name, "invocations"]) => {
-                self.invoke(name, head, body, proof()?, id).await
+                self.invoke(name, false, head, body, proof()?, id).await
             }
+            (
+                "POST",
+                [
+                    "2021-11-15",
+                    "functions",
+                    name,
+                    "response-streaming-invocations",
+                ],
+            ) => self.invoke(name, true, head, body, proof()?, id).await,
             ("GET" | "HEAD", ["health"]) => {
-                let (status, word) = match *self.health.borrow() {
-                    Health::Starting => (StatusCode::SERVICE_UNAVAILABLE, "starting"),
-                    Health::Ready if !self.can_start_sandboxes() => {
+                let (status, word) = match self.catalog.phase() {
+                    Phase::Starting => (StatusCode::SERVICE_UNAVAILABLE, "starting"),
+                    Phase::Ready if !self.can_start_sandboxes() => {
                         (StatusCode::SERVICE_UNAVAILABLE, "failing")
                     }
-                    Health::Ready => (StatusCode::OK, "ready"),
-                    Health::Draining => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
+                    Phase::Ready => (StatusCode::OK, "ready"),
+                    Phase::Draining => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
                 };
                 Ok(respond(status, [], json!({"status": word}).to_string()))
             }
             ("GET" | "HEAD", ["metrics"]) => {
                 proof()?.check_body(b"")?;
+                (self.catalog.entries().iter()).for_each(|it| it.deployment().usage.publish());
                 Ok(respond(
                     StatusCode::OK,
                     [("content-type", crate::metrics::CONTENT_TYPE.into())],
-                    self.host.metrics.text(),
+                    self.catalog.host.metrics.text(),
                 ))
             }
             ("GET", ["dead-letters", name]) => {
@@ -225,11 +225,15 @@ impl Front {
                 self.check_owner(head, peer)?;
                 self.delete_dead_letter((name, request), head).await
             }
-            _ => Err(Refusal::new(
-                StatusCode::NOT_FOUND,
-                "UnknownOperationException",
-                "This server has POST /2015-03-31/functions/NAME/invocations, GET /dead-letters/NAME, DELETE /dead-letters/NAME/REQUEST, GET /health and GET /metrics",
-            )),
+            (method, path) => {
+                let operation = operations::find(method, path, head.uri.query()).ok_or_else(|| Refusal::new(
+                    StatusCode::NOT_FOUND,
+                    "UnknownOperationException",
+                    "This server has Lambda's routes, such as POST /2015-03-31/functions/NAME/invocations, and GET /dead-letters/NAME, DELETE /dead-letters/NAME/REQUEST, GET /health and GET /metrics",
+                ))?;
+                let named = path.get(2).copied().unwrap_or_default();
+                self.manage(operation, named, head, body, proof()?).await
+            }
         }
     }
 }

@@ -37,6 +37,7 @@ pub fn is_admitted(request: &[u8], skew_s: i64) -> Option<bool> {
     let credentials = Credentials {
         keys: [("caller".into(), "a secret".into())].into(),
         tokens: vec!["a-token".into()],
+        deployers: None,
     };
     let seconds = SIGNED_AT.as_secs().checked_add_signed(skew_s)?;
     let now = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);

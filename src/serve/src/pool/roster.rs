@@ -28,6 +28,8 @@ struct Member {
     since: Instant,
     expires: Option<Instant>,
     calls: u32,
+    /// It runs a revision that is on trial, and takes no call until that has passed.
+    is_candidate: bool,
     /// It takes no more calls, but finishes the one that it has.
     retired_for: Option<&'static str>,
 }
@@ -36,7 +38,6 @@ pub struct Roster {
     pub rules: Rules,
     /// Whether to keep trying to boot one, even if none is needed.
     pub must_probe: bool,
-    max_members: usize,
     /// The oldest first. It gets the calls, so that the younger ones last longer.
     members: Vec<Member>,
     /// Recent times, erring towards the worst case: slow boots, and quick calls.
@@ -47,12 +48,16 @@ pub struct Roster {
 }
 
 impl Member {
+    fn is_usable(&self) -> bool {
+        self.retired_for.is_none() && !self.is_candidate
+    }
+
     fn is(&self, phase: Phase) -> bool {
-        self.phase == phase && self.retired_for.is_none()
+        self.phase == phase && self.is_usable()
     }
 
     fn is_ready(&self) -> bool {
-        self.phase != Phase::Starting && self.retired_for.is_none()
+        self.phase != Phase::Starting && self.is_usable()
     }
 
     fn enter(&mut self, phase: Phase, now: Instant) -> Duration {
@@ -62,11 +67,10 @@ impl Member {
 }
 
 impl Roster {
-    pub fn new(rules: Rules, max_members: usize) -> Self {
+    pub fn new(rules: Rules) -> Self {
         Self {
             rules,
             must_probe: false,
-            max_members,
             members: Vec::new(),
             boot_time: Duration::ZERO,
             call_time: None,
@@ -93,10 +97,18 @@ impl Roster {
         self.count(Member::is_ready)
     }
 
+    pub fn candidates(&self) -> usize {
+        self.count(|it| it.is_candidate && it.retired_for.is_none())
+    }
+
+    pub fn ready_candidates(&self) -> usize {
+        self.count(|it| it.is_candidate && it.retired_for.is_none() && it.phase == Phase::Idle)
+    }
+
     /// Starting, idle, busy and leaving.
     pub fn census(&self) -> [usize; 4] {
         let (starting, idle) = (
-            self.count(|it| it.is(Phase::Starting)),
+            self.count(|it| it.is(Phase::Starting)) + self.candidates(),
             self.count(|it| it.is(Phase::Idle)),
         );
         let busy = self.count(|it| it.phase == Phase::Busy || it.is(Phase::Finishing));
@@ -141,14 +153,15 @@ impl Roster {
                 || it.is(Phase::Idle)
                 || (it.is(Phase::Finishing) && now < it.since + self.finishing_grace())
         };
-        let for_calls = self.count(is_coming) < queued.min(concurrency - self.busy());
-        let usable = self.count(|it| it.retired_for.is_none());
+        let for_calls = self.count(is_coming) < queued.min(concurrency.saturating_sub(self.busy()));
+        let usable = self.count(Member::is_usable);
         let for_warmth = self.count(|it| self.lasts(it, now)) < warm && usable < 2 * warm;
         // A waiting call skips the backoff if no sandbox is ready. That cannot loop, because every second
         // failure answers a call and takes it off the queue.
         let may_try = self.retry.is_none_or(|time| time <= now) || (for_calls && self.ready() == 0);
         let for_health = self.must_probe && self.count(|it| it.is(Phase::Starting)) == 0;
-        (for_calls || for_warmth || for_health) && may_try && self.members.len() < self.max_members
+        let has_room = self.members.len() - self.candidates() < self.rules.max_sandboxes();
+        (for_calls || for_warmth || for_health) && may_try && has_room
     }
 
     pub fn add(&mut self, id: Id, now: Instant) {
@@ -158,8 +171,51 @@ impl Roster {
             since: now,
             expires: None,
             calls: 0,
+            is_candidate: false,
             retired_for: None,
         });
+    }
+
+    pub fn add_candidate(&mut self, id: Id, now: Instant) {
+        self.add(id, now);
+        self.member(id).is_candidate = true;
+    }
+
+    /// Retires the candidates, and says which those were.
+    pub fn reject_candidates(&mut self) -> Vec<Id> {
+        self.retire_where("trial", |it| it.is_candidate)
+    }
+
+    /// The candidates take over, under `rules`. Says which sandboxes that retires.
+    pub fn promote_candidates(&mut self, rules: Rules, now: Instant) -> Vec<Id> {
+        let old = self.retire_where("update", |it| !it.is_candidate);
+        (self.rules, self.failures, self.retry) = (rules, 0, None);
+        for index in 0..self.members.len() {
+            let member = &self.members[index];
+            if member.is_candidate && member.retired_for.is_none() {
+                // No call has seen its layout, so its age counts from here.
+                let expires = Some(self.staggered_end(now));
+                let member = &mut self.members[index];
+                (member.is_candidate, member.expires, member.since) = (false, expires, now);
+            }
+        }
+        old
+    }
+
+    /// Frees a TAP for a candidate, unless a sandbox is leaving anyway.
+    pub fn make_way(&mut self) -> Option<Id> {
+        let is_leaving = self.count(|it| it.retired_for.is_some()) > 0;
+        let mut members = self.members.iter().filter(|_| !is_leaving);
+        let id = members.rfind(|it| it.is(Phase::Idle))?.id;
+        self.retire(id, "update");
+        Some(id)
+    }
+
+    fn retire_where(&mut self, reason: &'static str, is_due: fn(&Member) -> bool) -> Vec<Id> {
+        let due = self.members.iter().filter(|it| is_due(it));
+        let due: Vec<_> = due.map(|it| it.id).collect();
+        due.iter().for_each(|&id| self.retire(id, reason));
+        due
     }
 
     /// Says whether this ends its start.
@@ -220,10 +276,13 @@ impl Roster {
     /// Says why it was retired, if it was. One that fails by itself, without a call, is replaced ever more slowly.
     pub fn on_end(&mut self, id: Id, has_failed: bool, now: Instant) -> Option<&'static str> {
         let Member {
-            calls, retired_for, ..
+            calls,
+            retired_for,
+            is_candidate,
+            ..
         } = *self.member(id);
         self.members.retain(|member| member.id != id);
-        if has_failed && calls == 0 {
+        if has_failed && calls == 0 && !is_candidate && retired_for != Some("update") {
             self.retry = Some(
                 now + FIRST_BACKOFF
                     .saturating_mul(1 << self.failures.min(16))

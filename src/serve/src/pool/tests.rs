@@ -40,7 +40,7 @@ struct World {
 
 impl World {
     fn new(rules: Rules) -> Self {
-        let roster = Roster::new(rules, rules.max_sandboxes());
+        let roster = Roster::new(rules);
         Self {
             roster,
             start: Instant::now(),
@@ -185,4 +185,23 @@ fn a_function_that_cannot_start_is_tried_ever_less_often() {
     world.boot = 100;
     world.run(2, 50);
     assert!(world.roster.ready() >= 1);
+}
+
+#[test]
+fn candidates_take_no_call_until_they_are_promoted_and_then_take_all() {
+    let (mut roster, now) = (Roster::new(Rules { warm: 1, ..RULES }), Instant::now());
+    roster.add(0, now);
+    roster.on_waiting(0, now);
+    for id in [1, 2] {
+        roster.add_candidate(id, now);
+        roster.on_waiting(id, now);
+        if id == 1 {
+            assert_eq!(roster.reject_candidates(), [1]);
+        }
+    }
+    assert_eq!([roster.assign(now), roster.assign(now)], [Some(0), None]);
+    assert_eq!(roster.promote_candidates(RULES, now), [0]);
+    roster.on_answer(0, now);
+    roster.on_waiting(0, now);
+    assert_eq!([roster.assign(now), roster.assign(now)], [Some(2), None]);
 }

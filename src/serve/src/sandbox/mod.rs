@@ -1,5 +1,7 @@
 //! One microVM's life: its boot, its calls, and its end. Every wait on the guest has a timer of the host's.
 
+mod boot;
+mod guest;
 mod output;
 mod settings;
 mod token_bucket;
@@ -8,31 +10,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use jumpjack_error::{Context, Error, ErrorKind, Result};
-use jumpjack_sandbox::api::RandomizationBody;
-use jumpjack_sandbox::kernel::Randomization;
+use guest::{Guest, out_of_turn};
+use jumpjack_error::Error;
+use jumpjack_sandbox::Vm;
 use jumpjack_sandbox::network::Uplink;
-use jumpjack_sandbox::protocol::{self, Incoming, Invocation, Report, Status};
-use jumpjack_sandbox::{Connection, Event, Vm};
+use jumpjack_sandbox::protocol::{self, Invocation, Report, ShutdownReason};
 use output::Output;
 use serde_json::json;
 use tokio::sync::mpsc;
-use tokio::task::spawn_blocking;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::call::{Answer, Call, Fault, Outcome};
 use crate::deployment::Deployment;
 use crate::log::{Level, millis};
+use crate::revision::Revision;
 
 /// For init to read an event, which the runtime has asked for already. The call's own limit comes after.
 const DELIVERY_LIMIT: Duration = Duration::from_secs(30);
-/// The most of a monitor's log that reaches ours. A sound monitor writes far less.
-const MAX_MONITOR_LOG: usize = 64 << 10;
-
 /// Room for the few small frames that may follow an event.
 const MAX_BACKLOG: usize = 64 << 10;
-/// Of a guest's account of a failed start, which is logged at each try.
-const MAX_ERROR: usize = 64 << 10;
+/// A sandbox is frozen after this long without a call, so that calls in a row pay nothing for it.
+const FREEZE_DELAY: Duration = Duration::from_millis(10);
 
 /// What a sandbox tells its pool.
 pub enum Progress {
@@ -54,9 +52,12 @@ pub struct End {
 
 pub struct Sandbox {
     deployment: Arc<Deployment>,
+    revision: Arc<Revision>,
     id: u64,
     report: Box<dyn Fn(Progress) + Send + Sync>,
     vm: Option<Vm>,
+    guest: Option<Guest>,
+    is_frozen: bool,
     output: Output,
     was_ready: bool,
     calls: u64,
@@ -65,15 +66,10 @@ pub struct Sandbox {
     taken: Option<Instant>,
 }
 
-/// The connection to init, and the runtime's output on it.
-struct Guest {
-    connection: Connection,
-    stdout: Incoming,
-}
-
 impl Sandbox {
     pub fn new(
         deployment: Arc<Deployment>,
+        revision: Arc<Revision>,
         id: u64,
         report: Box<dyn Fn(Progress) + Send + Sync>,
     ) -> Self {
@@ -82,7 +78,10 @@ impl Sandbox {
             deployment,
             id,
             report,
+            revision,
             vm: None,
+            guest: None,
+            is_frozen: false,
             was_ready: false,
             calls: 0,
             call: None,
@@ -91,14 +90,19 @@ impl Sandbox {
     }
 
     /// Serves the calls from `inbox` until that closes.
-    pub async fn run(mut self, uplink: Option<usize>, mut inbox: mpsc::Receiver<Call>) {
-        let mut is_aborted = self.deployment.is_aborted.subscribe();
+    pub async fn run(mut self, uplink: Option<Uplink>, mut inbox: mpsc::Receiver<Call>) {
+        let mut is_aborted = self.deployment.host.is_aborted.subscribe();
         let fault = tokio::select! {
-            result = self.serve(uplink, &mut inbox) => result.err(),
+            result = self.serve(uplink.as_ref(), &mut inbox) => result.err(),
             _ = is_aborted.wait_for(|&it| it) => None,
         };
         inbox.close();
-        self.vm.iter_mut().for_each(Vm::kill);
+        // Read while the monitor still has it.
+        let memory = self.memory_used();
+        let has_extensions = self.guest.as_ref().is_some_and(Guest::has_extensions);
+        if !has_extensions {
+            self.vm.iter_mut().for_each(Vm::kill);
+        }
         if self.taken.is_some() {
             let stopped = || Fault::Setup(Error::new("the server has stopped"));
             let id = self.output.request.clone().unwrap_or_default();
@@ -108,7 +112,14 @@ impl Sandbox {
                     .unwrap_or_else(stopped)
                     .answer(&id, Vec::new()),
                 None,
+                memory,
             );
+        }
+        if has_extensions {
+            tokio::select! {
+                () = self.shut_down(fault.as_ref()) => {}
+                _ = is_aborted.wait_for(|&it| it) => {}
+            }
         }
         self.output.flush();
         self.end_vm().await;
@@ -122,8 +133,27 @@ impl Sandbox {
         (self.report)(Progress::Ended(end.into()));
     }
 
+    async fn shut_down(&mut self, fault: Option<&Fault>) {
+        let reason = match fault {
+            None => ShutdownReason::Spindown,
+            Some(Fault::Overran(_)) => ShutdownReason::Timeout,
+            Some(_) => ShutdownReason::Failure,
+        };
+        self.set_frozen(false);
+        if let Some(guest) = &mut self.guest {
+            guest.shut_down(reason, &mut self.output).await;
+        }
+    }
+
+    fn set_frozen(&mut self, is_frozen: bool) {
+        if std::mem::replace(&mut self.is_frozen, is_frozen) != is_frozen {
+            self.vm.iter().for_each(|it| it.set_frozen(is_frozen));
+        }
+    }
+
     /// Returns once the monitor, its files and its hold on a TAP are gone. Logs and gives its error.
     async fn end_vm(&mut self) -> Option<Error> {
+        self.deployment.usage.remove(self.id);
         let error = self.vm.as_mut()?.end(Duration::ZERO).await.error?;
         log_monitor(&self.deployment, self.id, &error.in_one_line());
         Some(error)
@@ -131,161 +161,78 @@ impl Sandbox {
 
     async fn serve(
         &mut self,
-        uplink: Option<usize>,
+        uplink: Option<&Uplink>,
         inbox: &mut mpsc::Receiver<Call>,
     ) -> Result<(), Fault> {
         // No call comes until it is ready, so this only sees it retired.
-        let mut guest = tokio::select! {
-            guest = self.start(uplink) => guest?,
+        tokio::select! {
+            started = self.start(uplink) => started?,
             _ = inbox.recv() => return Ok(()),
-        };
+        }
         self.was_ready = true;
         loop {
             (self.report)(Progress::Waiting);
-            self.call = tokio::select! {
-                call = inbox.recv() => call,
-                report = self.next(&mut guest) => return report.and(Err(out_of_turn())),
+            self.call = loop {
+                let is_frozen = self.is_frozen;
+                tokio::select! {
+                    call = inbox.recv() => break call,
+                    report = self.next() => return report.and(Err(out_of_turn())),
+                    () = sleep(FREEZE_DELAY), if !is_frozen => self.set_frozen(true),
+                }
             };
             if self.call.is_none() {
                 return Ok(());
             }
-            self.invoke(&mut guest).await?;
+            self.invoke().await?;
         }
     }
 
-    async fn start(&mut self, uplink: Option<usize>) -> Result<Guest, Fault> {
-        let (deployment, began) = (self.deployment.clone(), Instant::now());
-        let (plan, function) = (&deployment.host.plan, &deployment.function);
-        let uplink = uplink.map(|index| &function.uplinks[index]);
-        let pid = self.start_monitor(uplink).await.map_err(Fault::Setup)?;
-        let (limit, deadline) = (function.start_timeout, began + function.start_timeout);
-        let too_slow = |_| {
-            let error = Error::new(format!("its microVM was not up after {limit:?}"));
-            Err(error
-                .with_kind(ErrorKind::TimedOut)
-                .help("raise start_timeout"))
-        };
-        let booted = timeout_at(deadline, self.await_init()).await;
-        let (mut connection, layout) = booted.unwrap_or_else(too_slow).map_err(Fault::Setup)?;
-        connection.send(protocol::Request::SetUp(settings::setup(uplink)));
-        let stdout = connection
-            .spawn(settings::runtime(plan, function, self.id))
-            .stdout;
-        let mut guest = Guest { connection, stdout };
-        (timeout_at(deadline, self.await_runtime(&mut guest)).await)
-            .map_err(|_| Fault::Overran(limit))??;
-        (deployment.metrics.start_seconds).observe(began.elapsed().as_secs_f64());
-        let details = json!({"sandbox": self.id, "pid": pid, "start_ms": millis(began.elapsed()), "randomization": layout.mode, "fingerprint": layout.fingerprint});
-        deployment.log(Level::Info, "sandbox_ready", details);
-        Ok(guest)
+    async fn next(&mut self) -> Result<(Report, Bytes), Fault> {
+        let guest = self.guest.as_mut().expect("init has connected");
+        guest.next(&mut self.output).await
     }
 
-    /// Gives its process id.
-    async fn start_monitor(&mut self, uplink: Option<&Uplink>) -> Result<Option<u32>> {
-        let (deployment, id) = (self.deployment.clone(), self.id);
-        let mut config = settings::config(&deployment.host.plan, &deployment.function, uplink);
-        let make = move || {
-            let cell = deployment
-                .host
-                .cells
-                .make(id, &mut config, &deployment.function.cgroup);
-            cell.map(|cell| (cell, config))
-        };
-        let (cell, config) = spawn_blocking(make).await.map_err(Error::new)??;
-        let (deployment, mut logged) = (self.deployment.clone(), 0);
-        let on_warning = move |text: &str| {
-            logged += text.len() + 1;
-            if logged <= MAX_MONITOR_LOG {
-                log_monitor(&deployment, id, text);
-            }
-        };
-        // Not on the blocking thread, whose end would kill the monitor.
-        Ok(self.vm.insert(Vm::boot(cell, config, on_warning)?).pid())
+    async fn next_by(&mut self, deadline: Instant) -> Result<(Report, Bytes), Fault> {
+        let limit = self.revision.function.timeout;
+        (timeout_at(deadline, self.next()).await).map_err(|_| Fault::Overran(limit))?
     }
 
-    /// The layout is asked for before the function starts: until then, the monitor can be trusted.
-    async fn await_init(&mut self) -> Result<(Connection, RandomizationBody)> {
-        let vm = self.vm.as_mut().expect("it has been started");
-        let (api, connection) = (vm.api(), vm.connect().await);
-        if matches!(&connection, Err(error) if error.kind() == ErrorKind::Unavailable) {
-            return Err(self.end_vm().await.unwrap_or_else(|| {
-                Error::new("its microVM ended before init was up")
-                    .help("give it more memory; `jumpjack run` with the same --kernel and --memory shows the kernel's log")
-            }));
-        }
-        let connection = connection?;
-        let layout = (spawn_blocking(move || api.randomization())
-            .await
-            .map_err(Error::new)?)
-        .context(|| "cannot ask the monitor for the layout")?;
-        if layout.mode == "none" && self.deployment.host.plan.randomization != Randomization::None {
-            return Err(Error::new(
-                "the kernel cannot be randomized, so all sandboxes would share a layout",
-            )
-            .help(
-                "use a kernel with CONFIG_RANDOMIZE_BASE, or accept that with --randomization none",
-            ));
-        }
-        Ok((connection, layout))
+    /// Gives its id.
+    fn send_call(&mut self) -> String {
+        let (call, guest) = (self.call.as_ref().zip(self.guest.as_mut())).expect("it has a call");
+        (self.deployment.metrics.queue_seconds).observe(call.arrived.elapsed().as_secs_f64());
+        let number = u32::try_from(self.calls % (1 << 32)).expect("it is in range");
+        let is_streamed = (call.stream.clone())
+            .is_some_and(|to| guest.stream_response(number, to, self.deployment.clone()));
+        let request = protocol::Request::Invoke(Invocation {
+            id: call.request.id.clone(),
+            headers: call.request.headers.clone(),
+            timeout: self.revision.function.timeout,
+            stream: is_streamed.then_some(number),
+        });
+        (guest.connection).send_with(request, call.request.event.clone());
+        call.request.id.clone()
     }
 
-    /// Returns once the runtime asks for its first event.
-    async fn await_runtime(&mut self, guest: &mut Guest) -> Result<(), Fault> {
-        loop {
-            return match self.next(guest).await? {
-                (Report::Ready, _) => continue,
-                (Report::Waiting, _) => Ok(()),
-                (Report::Answered { is_error: true, .. }, why) => Err(Fault::Reported(why)),
-                (Report::Failed(error) | Report::NotStarted(_, error), _)
-                    if error.in_one_line().len() <= MAX_ERROR =>
-                {
-                    Err(Fault::Setup(error))
-                }
-                _ => Err(out_of_turn()),
-            };
-        }
-    }
-
-    /// The next report, with the runtime's output up to there logged. Nothing is lost if this is cancelled.
-    async fn next(&mut self, guest: &mut Guest) -> Result<(Report, Bytes), Fault> {
-        loop {
-            match guest.connection.next().await.map_err(lost)? {
-                Event::Readable(_) => self.output.add(&guest.stdout.take_buffered()),
-                Event::Report(Report::OutOfMemory, _) => return Err(Fault::OutOfMemory),
-                Event::Report(Report::Ended(_, status), _) => return Err(exited(status)),
-                Event::Report(report, payload) => return Ok((report, payload)),
-            }
-        }
-    }
-
-    async fn next_by(
-        &mut self,
-        guest: &mut Guest,
-        deadline: Instant,
-    ) -> Result<(Report, Bytes), Fault> {
-        let limit = self.deployment.function.timeout;
-        (timeout_at(deadline, self.next(guest)).await).map_err(|_| Fault::Overran(limit))?
+    /// In MiB, for a caller that reads the report line.
+    fn memory_used(&self) -> Option<u64> {
+        self.call.as_ref().filter(|it| it.request.wants_tail)?;
+        let mib = self.deployment.usage.memory_of(self.id).div_ceil(1 << 20);
+        Some(mib.min(self.revision.function.memory_mib.into()))
     }
 
     /// Returns once the runtime asks for the next event. What it does after its answer counts for the limit.
-    async fn invoke(&mut self, guest: &mut Guest) -> Result<(), Fault> {
-        let call = self.call.as_ref().expect("it has a call");
-        let (id, timeout) = (call.request.id.clone(), self.deployment.function.timeout);
-        (self.deployment.metrics.queue_seconds).observe(call.arrived.elapsed().as_secs_f64());
-        let request = protocol::Request::Invoke(Invocation {
-            id: id.clone(),
-            headers: call.request.headers.clone(),
-            timeout,
-        });
-        guest
-            .connection
-            .send_with(request, call.request.event.clone());
-        let (report, _) = self.next_by(guest, Instant::now() + DELIVERY_LIMIT).await?;
+    async fn invoke(&mut self) -> Result<(), Fault> {
+        // The event goes first, so that it is there when the monitor wakes.
+        let id = self.send_call();
+        self.set_frozen(false);
+        let (report, _) = self.next_by(Instant::now() + DELIVERY_LIMIT).await?;
         // An event that the guest claims but has not read would stay in memory, outside the budget.
-        if report != Report::Taken || guest.connection.backlog() > MAX_BACKLOG {
+        let has_backlog = (self.guest.iter()).any(|it| it.connection.backlog() > MAX_BACKLOG);
+        if report != Report::Taken || has_backlog {
             return Err(out_of_turn());
         }
-        let deadline = *self.taken.insert(Instant::now()) + timeout;
+        let deadline = *self.taken.insert(Instant::now()) + self.revision.function.timeout;
         self.output.flush();
         // The first caller's tail has the start too, as on Lambda. No caller sees what another has caused.
         if self.calls > 0 {
@@ -296,7 +243,7 @@ impl Sandbox {
             .add_to_tail(format!("START RequestId: {id} Version: $LATEST\n").as_bytes());
         self.output.request = Some(id);
 
-        let (report, payload) = self.next_by(guest, deadline).await?;
+        let (report, payload) = self.next_by(deadline).await?;
         let Report::Answered {
             is_error,
             microseconds,
@@ -313,14 +260,16 @@ impl Sandbox {
             payload,
             tail: Vec::new(),
         };
-        self.answer(answer, Some(Duration::from_micros(microseconds.into())));
-        match self.next_by(guest, deadline).await?.0 {
+        let runtime = Duration::from_micros(microseconds.into());
+        self.answer(answer, Some(runtime), self.memory_used());
+        match self.next_by(deadline).await?.0 {
             Report::Waiting => Ok(()),
             _ => Err(out_of_turn()),
         }
     }
 
-    fn answer(&mut self, mut answer: Answer, runtime: Option<Duration>) {
+    fn answer(&mut self, mut answer: Answer, runtime: Option<Duration>, used: Option<u64>) {
+        self.guest.iter_mut().for_each(Guest::end_response);
         let (call, taken) = self
             .call
             .take()
@@ -329,15 +278,17 @@ impl Sandbox {
         let (id, took, memory) = (
             &call.request.id,
             taken.elapsed(),
-            self.deployment.function.memory_mib,
+            self.revision.function.memory_mib,
         );
         self.output.flush();
         self.output.request = None;
-        let (exact, billed) = (took.as_secs_f64() * 1e3, took.as_micros().div_ceil(1000));
-        let report = format!(
-            "END RequestId: {id}\nREPORT RequestId: {id}\tDuration: {exact:.2} ms\tBilled Duration: {billed} ms\tMemory Size: {memory} MB\t\n"
-        );
-        self.output.add_to_tail(report.as_bytes());
+        if let Some(used) = used {
+            let (exact, billed) = (took.as_secs_f64() * 1e3, took.as_micros().div_ceil(1000));
+            let report = format!(
+                "END RequestId: {id}\nREPORT RequestId: {id}\tDuration: {exact:.2} ms\tBilled Duration: {billed} ms\tMemory Size: {memory} MB\tMax Memory Used: {used} MB\t\n"
+            );
+            self.output.add_to_tail(report.as_bytes());
+        }
         answer.tail = self.output.take_tail();
         runtime.inspect(|time| {
             self.deployment
@@ -358,32 +309,4 @@ fn log_monitor(deployment: &Deployment, sandbox: u64, text: &str) {
         "monitor",
         json!({"sandbox": sandbox, "text": text}),
     );
-}
-
-fn out_of_turn() -> Fault {
-    Fault::Lost("broke the protocol".into())
-}
-
-fn lost(error: Error) -> Fault {
-    match error.kind() {
-        ErrorKind::Guest => out_of_turn(),
-        _ => Fault::Lost("has ended, as it does when its kernel panics".into()),
-    }
-}
-
-/// In Lambda's words.
-fn exited(status: Status) -> Fault {
-    let how = match status {
-        Status::Exited(0) => {
-            return Fault::Exited("Runtime exited without providing a reason".into());
-        }
-        Status::Exited(code) => format!("exit status {code}"),
-        Status::Killed(signal) => match signal.into() {
-            libc::SIGKILL => "signal: killed".into(),
-            libc::SIGSEGV => "signal: segmentation fault".into(),
-            libc::SIGABRT => "signal: aborted".into(),
-            number => format!("signal: {number}"),
-        },
-    };
-    Fault::Exited(format!("Runtime exited with error: {how}"))
 }

@@ -1,8 +1,10 @@
 //! A sandbox's microVM, and the runtime's process in it.
 
+use std::path::{Path, PathBuf};
+
 use jumpjack_init::function::RUNTIME_API;
 use jumpjack_sandbox::network::Uplink;
-use jumpjack_sandbox::protocol::{Process, Role, Root, Setup, Streams, User};
+use jumpjack_sandbox::protocol::{Process, Role, Root, Setup, Streams, User, disk_device};
 use jumpjack_sandbox::{Console, VmConfig};
 
 use crate::plan::{Function, Plan};
@@ -22,9 +24,19 @@ pub fn config(plan: &Plan, function: &Function, uplink: Option<&Uplink>) -> VmCo
     config
 }
 
-pub fn setup(uplink: Option<&Uplink>) -> Setup {
+/// After the root, in the order that [`setup`] expects.
+pub fn add_disks(config: &mut VmConfig, scratch: &Path, task: Option<PathBuf>) {
+    config.add_scratch(scratch.into());
+    if let Some(task) = task {
+        config.add_drive(task, true);
+    }
+}
+
+pub fn setup(function: &Function, uplink: Option<&Uplink>) -> Setup {
     Setup {
         root: Root::HardenedDisk,
+        scratch: Some(disk_device(1)),
+        task: function.code.as_ref().map(|_| disk_device(2)),
         network: uplink.map(|it| it.guest.clone()),
         ..Setup::default()
     }

@@ -1,27 +1,40 @@
 //! The flags and the config file, which have the same settings.
 
+mod function;
 mod values;
 
 use std::collections::{BTreeMap, HashSet};
-use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
-use jumpjack_base::{InputFile, MemorySize};
+pub use function::{FunctionSettings, Network};
+use jumpjack_base::InputFile;
 use jumpjack_error::{Context, Error, Result, suggestion_for};
 use jumpjack_image::is_in_registry;
 use jumpjack_sandbox::kernel::Randomization;
-use jumpjack_sandbox::network::Cidr;
 use serde::Deserialize;
-use toml::Spanned;
-use values::{Count, Listen, from_home};
-pub use values::{Parsed, Time, parse_function};
+use values::{Count, Listen, from_home, parse_function};
+pub use values::{Parsed, Time};
 
 use crate::plan::{Credentials, Jailing};
 
 const MAX_FILE_MIB: u64 = 1;
 
+/// The flags of `jumpjack serve`.
+#[derive(Clone, clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct CommandLine {
+    /// A function, and its zip, root folder, tar, OCI layout, `docker save` archive, ext4 file or docker://REGISTRY/NAME:TAG; may be repeated
+    #[arg(long, value_name = "NAME=IMAGE", value_parser = parse_function)]
+    function: Vec<(String, PathBuf)>,
+    /// A TOML file of settings, also for each function by itself; SIGHUP reads it again
+    #[arg(long, value_name = "FILE")]
+    pub(crate) config: Option<PathBuf>,
+    #[command(flatten)]
+    flags: Settings,
+}
+
 /// The settings of the server and of its functions, as they were given.
-#[derive(Default, clap::Args, Deserialize)]
+#[derive(Clone, Default, clap::Args, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[command(about = None, long_about = None)]
 pub struct Settings {
@@ -51,114 +64,80 @@ pub struct Settings {
     #[arg(skip)]
     pub(crate) region: Option<String>,
     #[arg(skip)]
+    pub(crate) store: Option<String>,
+    #[arg(skip)]
     pub(crate) auth: Credentials,
+    #[arg(skip)]
+    pub(crate) runtimes: BTreeMap<String, PathBuf>,
+    #[arg(skip)]
+    pub(crate) roles: BTreeMap<String, Role>,
+    #[arg(skip)]
+    pub(crate) deployed: BTreeMap<String, FunctionSettings>,
     #[arg(skip)]
     pub(crate) functions: BTreeMap<String, FunctionSettings>,
     #[command(flatten, next_help_heading = "For each function")]
     pub(crate) defaults: FunctionSettings,
 }
 
-#[derive(Clone, Default, clap::Args, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct FunctionSettings {
-    /// A sandbox's memory, such as 512M or 2G [default: 256M]
-    #[arg(long, value_name = "SIZE")]
-    pub memory: Option<Parsed<MemorySize>>,
-    /// A sandbox's virtual processors [default: 1]
-    #[arg(long, value_name = "N")]
-    #[serde(alias = "vcpus")]
-    pub cpus: Option<Parsed<Count<1, 32>>>,
-    /// A call's time limit, from when the runtime takes it [default: 30s]
-    #[arg(long, value_name = "TIME")]
-    pub timeout: Option<Parsed<Time>>,
-    /// The time that a sandbox has to ask for its first event [default: 5m]
-    #[arg(long, value_name = "TIME")]
-    pub start_timeout: Option<Parsed<Time>>,
-    /// Calls at once [default: 4, or --warm if that is more]
-    #[arg(long, value_name = "N")]
-    pub concurrency: Option<Parsed<Count<1, 10_000>>>,
-    /// Sandboxes that are kept ready [default: 1]
-    #[arg(long, value_name = "N")]
-    pub warm: Option<Parsed<Count<0, 10_000>>>,
-    /// Calls that may wait; one more gets a 429 [default: 64]
-    #[arg(long, value_name = "N")]
-    pub queue: Option<Parsed<Count<0, 100_000>>>,
-    /// The age at which a sandbox is replaced [default: 15m]
-    #[arg(long, value_name = "TIME")]
-    pub max_age: Option<Parsed<Time>>,
-    /// The calls after which a sandbox is replaced; 1 gives each call a new layout
-    #[arg(long, value_name = "N")]
-    pub max_calls: Option<Parsed<Count<1, { u32::MAX }>>>,
-    /// How long a sandbox beyond --warm stays without a call [default: 5m]
-    #[arg(long, value_name = "TIME")]
-    pub idle_timeout: Option<Parsed<Time>>,
-    /// How often an event that has failed runs again, before it is a dead letter [default: 2]
-    #[arg(long, value_name = "N")]
-    pub retries: Option<Parsed<Count<0, 2>>>,
-    /// The wait before the first of those times; the second waits twice as long [default: 1m]
-    #[arg(long, value_name = "TIME")]
-    pub retry_delay: Option<Parsed<Time>>,
-    /// The handler's name, such as app.handler
-    #[arg(long, value_name = "NAME")]
-    pub handler: Option<String>,
-    /// A variable for the function; may be repeated
-    #[arg(long = "env", value_name = "NAME=VALUE", value_parser = values::variable)]
-    #[serde(skip)]
-    pub variables: Vec<(String, String)>,
-    #[arg(skip)]
-    #[serde(alias = "env")]
-    pub environment: BTreeMap<String, Spanned<Parsed<String>>>,
-    #[arg(skip)]
-    pub image: Option<PathBuf>,
-    #[arg(skip)]
-    pub command: Option<Vec<String>>,
-    #[arg(skip)]
-    pub network: Option<Network>,
-    #[arg(skip)]
-    pub cgroup: BTreeMap<String, Parsed<String>>,
-}
-
+/// What AWS's SDKs in a function sign with.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Network {
-    pub taps: Vec<String>,
-    /// One for each TAP, or none.
-    #[serde(default)]
-    pub addresses: Vec<Parsed<Cidr>>,
-    pub gateway: Option<Ipv4Addr>,
-    #[serde(default)]
-    pub dns: Vec<Ipv4Addr>,
+pub struct Role {
+    pub access_key_id: String,
+    pub secret_access_key: String,
+    pub session_token: Option<String>,
 }
 
 fn jailing(text: &str) -> Result<Jailing, &'static str> {
     serde_json::from_value(text.into()).map_err(|_| "write auto, required or off")
 }
 
-impl Settings {
-    /// Adds the `config` file and the `functions` of the command line to these flags. A function's
-    /// own settings come first, then the flags, then the file's defaults.
-    pub fn complete(
-        self,
-        config: Option<&Path>,
-        functions: Vec<(String, PathBuf)>,
-    ) -> Result<Self> {
-        let file = config.map(Self::read).transpose()?;
-        let (mut settings, mut named) = (self.over(file.unwrap_or_default()), HashSet::new());
-        for (name, image) in functions {
+impl CommandLine {
+    /// Reads the config file. A function's own settings come first, then the flags, then the file's defaults.
+    pub(crate) fn settings(&self) -> Result<Settings> {
+        let file = self.config.as_deref().map(Settings::read).transpose()?;
+        let mut settings = self.flags.clone().over(file.unwrap_or_default());
+        let mut named = HashSet::new();
+        for (name, image) in self.function.clone() {
             if !named.insert(name.clone()) {
                 return Err(Error::new(format!("the function {name:?} is given twice"))
                     .help("give each a name of its own"));
             }
             settings.functions.entry(name).or_default().image = Some(image);
         }
-        if settings.functions.is_empty() {
+        if settings.functions.is_empty() && settings.auth.is_empty() {
             return Err(Error::new("there is no function to serve")
-                .help("give --function NAME=IMAGE, or a --config file with [functions.NAME]"));
+                .help("give --function NAME=IMAGE, or a --config file with [functions.NAME], or with [auth] to deploy to"));
         }
         for function in settings.functions.values_mut() {
             *function = std::mem::take(function).over(settings.defaults.clone());
         }
+        for function in settings.deployed.values_mut() {
+            *function = std::mem::take(function).over(settings.defaults.for_deployed());
+        }
         Ok(settings)
+    }
+}
+
+impl Settings {
+    /// The first that differs from `other`, of those that only a new server can change.
+    pub(crate) fn fixed_difference(&self, other: &Self) -> Option<&'static str> {
+        let user = |it: &Self| it.first_jail_user.map(|it| it.0.0);
+        let address = |it: &Self| it.listen.map(|it| it.0.0);
+        let differences = [
+            ("kernel", self.kernel != other.kernel),
+            ("modules", self.modules != other.modules),
+            ("randomization", self.randomization != other.randomization),
+            ("listen", address(self) != address(other)),
+            ("state_dir", self.state_dir != other.state_dir),
+            ("jailer", self.jailer != other.jailer),
+            ("first_jail_user", user(self) != user(other)),
+            ("region", self.region != other.region),
+            ("store", self.store != other.store),
+        ];
+        differences
+            .into_iter()
+            .find_map(|(name, differs)| differs.then_some(name))
     }
 
     /// Its paths start at its own folder.
@@ -166,7 +145,11 @@ impl Settings {
         let text = InputFile::open(path)?.text(MAX_FILE_MIB)?;
         let mut settings: Self = (toml::from_str(&text).map_err(|error| explain(&error, &text)))
             .context(|| format!("cannot use the config file {path:?}"))?;
-        let functions = (settings.functions.values_mut()).chain([&mut settings.defaults]);
+        let functions = (settings
+            .functions
+            .values_mut()
+            .chain(settings.deployed.values_mut()))
+        .chain([&mut settings.defaults]);
         let mut functions: Vec<_> = functions.collect();
         // A variable is text, so 3.10 is not 3.1, and 0o22 is not 18.
         for value in (functions.iter_mut()).flat_map(|it| it.environment.values_mut()) {
@@ -180,9 +163,10 @@ impl Settings {
             &mut settings.modules,
             &mut settings.state_dir,
         ];
-        let images = functions.into_iter().map(|it| &mut it.image);
-        let images = images.filter(|it| !it.as_deref().is_some_and(is_in_registry));
-        for file in images.chain(own).flatten() {
+        let images = functions.into_iter().flat_map(|it| &mut it.image);
+        let images =
+            (images.chain(settings.runtimes.values_mut())).filter(|it| !is_in_registry(it));
+        for file in images.chain(own.into_iter().flatten()) {
             *file = path.with_file_name("").join(from_home(file.clone()));
         }
         Ok(settings)
@@ -200,35 +184,6 @@ impl Settings {
             drain_timeout: self.drain_timeout.or(file.drain_timeout),
             defaults: self.defaults.over(file.defaults),
             ..file
-        }
-    }
-}
-
-impl FunctionSettings {
-    fn over(self, mut lower: Self) -> Self {
-        lower.environment.extend(self.environment);
-        for (name, value) in self.variables {
-            (lower.environment).insert(name, Spanned::new(0..0, Parsed(value)));
-        }
-        lower.cgroup.extend(self.cgroup);
-        Self {
-            memory: self.memory.or(lower.memory),
-            cpus: self.cpus.or(lower.cpus),
-            timeout: self.timeout.or(lower.timeout),
-            start_timeout: self.start_timeout.or(lower.start_timeout),
-            concurrency: self.concurrency.or(lower.concurrency),
-            warm: self.warm.or(lower.warm),
-            queue: self.queue.or(lower.queue),
-            max_age: self.max_age.or(lower.max_age),
-            max_calls: self.max_calls.or(lower.max_calls),
-            idle_timeout: self.idle_timeout.or(lower.idle_timeout),
-            retries: self.retries.or(lower.retries),
-            retry_delay: self.retry_delay.or(lower.retry_delay),
-            handler: self.handler.or(lower.handler),
-            image: self.image.or(lower.image),
-            command: self.command.or(lower.command),
-            network: self.network.or(lower.network),
-            ..lower
         }
     }
 }

@@ -1,21 +1,35 @@
-//! Serving from the emulated host. The port, the images and the events stay on the real one.
+//! Serving from the emulated host. The port, the images, the events and the store stay on the real one.
+//!
+//! The two halves leave each other files in a mailbox, which each looks into now and then.
 
 use std::fs;
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
 
 use jumpjack_base::TempFolder;
+use jumpjack_base::output::{PRIVATE, write_atomically};
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_sandbox::emulated::{HandOff, Task, received};
 use jumpjack_sandbox::{Forward, terminal};
 use rustix::mount::{MountFlags, mount};
+use tokio::sync::mpsc;
 
+use super::reloader::{Hangups, Reloader};
+use crate::catalog::Phase;
 use crate::front::{Listeners, Peer};
-use crate::plan::Plan;
-use crate::server;
+use crate::plan::{Config, Plan};
+use crate::server::{self, Control};
 
-/// The second half makes this file once it listens.
-const READY_FILE: &str = "listening";
+/// The second half makes these files, once it listens and once it is ready.
+const LISTENING_FILE: &str = "listening";
+const READY_FILE: &str = "ready";
+/// The first half makes this one at each SIGHUP.
+const CONFIG_FILE: &str = "reload";
+const MAIL_PAUSE: Duration = Duration::from_millis(500);
+/// For the sandboxes of functions that are deployed, or that a SIGHUP adds.
+const SPARE_MIB: u64 = 3072;
 /// Of the emulated host's own loopback: for the clients of the server's own user, and for others.
 const PORTS: [u16; 2] = [9001, 9002];
 
@@ -31,21 +45,50 @@ pub fn check(function: &str, has_network: bool) -> Result<()> {
     Ok(())
 }
 
-pub fn run(plan: &Plan, listener: TcpListener, state: &TempFolder, reason: &Error) -> Result<u8> {
-    let mut hand_off = HandOff::announce(reason, guest_mib(plan));
-    let (host, shared) = (&mut hand_off.host, shared_folder(plan, state.path()));
-    let disks = plan.functions.iter().map(|function| &function.disk);
+pub fn run(
+    work: (Plan, Config),
+    listener: TcpListener,
+    state: &TempFolder,
+    reason: &Error,
+    (reloader, hangups): (Reloader, Hangups),
+) -> Result<u8> {
+    let (plan, config) = &work;
+    let mut hand_off = HandOff::announce(reason, guest_mib(plan, config));
+    let (host, mailbox) = (&mut hand_off.host, mailbox(plan, state.path()));
+    let disks = config.functions.iter().map(|function| &function.disk);
     let files = disks
         .chain([&plan.kernel, &plan.monitor])
         .chain(&plan.jailer);
     host.needed_files = files.cloned().collect();
-    host.writable_folder = Some(shared.into());
+    // The events and the store are both below it.
+    let has_store = |folder: &&Path| plan.store.iter().all(|it| it.starts_with(folder));
+    host.writable_folder = mailbox.ancestors().find(has_store).map(Into::into);
+    let mail = [LISTENING_FILE, READY_FILE, CONFIG_FILE].map(|it| mailbox.join(it));
+    let empty_mailbox = || mail.iter().for_each(|it| drop(fs::remove_file(it)));
+    empty_mailbox();
+    let [listening, ready, reload] = mail.clone();
     host.forwards.push(Forward {
         listener,
         guest_port: Box::new(port_for),
-        ready_file: Some(shared.join(READY_FILE)),
+        ready_file: Some(listening),
     });
-    hand_off.run(Task::Serve, plan, state)
+    thread::spawn(move || {
+        while !ready.exists() {
+            thread::sleep(MAIL_PAUSE);
+        }
+        super::tell_systemd(Phase::Ready);
+    });
+    reloader.start(hangups, move |config| {
+        while reload.exists() {
+            thread::sleep(MAIL_PAUSE);
+        }
+        let text = serde_json::to_vec(&config).map_err(Error::new);
+        let sent = text.and_then(|it| write_atomically(&reload, &it, PRIVATE));
+        sent.err().iter().for_each(terminal::warn);
+    });
+    let status = hand_off.run(Task::Serve, &work, state);
+    empty_mailbox();
+    status
 }
 
 /// On the emulated host every client seems to be root, so the port tells the server who it is.
@@ -54,27 +97,36 @@ fn port_for(client: &TcpStream) -> u16 {
     PORTS[usize::from(!is_owner)]
 }
 
-/// The one that the emulated host can write to.
-fn shared_folder<'a>(plan: &'a Plan, state: &'a Path) -> &'a Path {
-    plan.events.as_deref().unwrap_or(state)
+/// A folder that is this server's alone.
+fn mailbox(plan: &Plan, state: &Path) -> PathBuf {
+    (plan
+        .events
+        .as_deref()
+        .or(plan.store.as_deref())
+        .unwrap_or(state))
+    .into()
 }
 
 /// QEMU takes only what it touches, but Linux refuses to promise more than this host has.
-fn guest_mib(plan: &Plan) -> u32 {
-    let guests = plan
+fn guest_mib(plan: &Plan, config: &Config) -> u32 {
+    let spare = plan.store.as_ref().map_or(0, |_| SPARE_MIB);
+    let guests = config
         .functions
         .iter()
         .map(|it| u64::from(it.memory_mib) * it.rules.max_sandboxes() as u64);
     let host = rustix::system::sysinfo();
     let most = (host.totalram * u64::from(host.mem_unit) / 4 * 3) >> 20;
-    guests.sum::<u64>().min(most).try_into().unwrap_or(u32::MAX)
+    (guests.sum::<u64>() + spare)
+        .min(most)
+        .try_into()
+        .unwrap_or(u32::MAX)
 }
 
 /// What [`run`](crate::run) starts on the emulated host. `folder` is the first half's state folder.
 pub fn second_half(folder: &Path) -> Result<u8> {
     terminal::behave_as_a_server();
-    let plan: Plan = received(folder)?;
-    if plan.functions.iter().any(|it| !it.cgroup.is_empty()) {
+    let (plan, config): (Plan, Config) = received(folder)?;
+    if config.has_cgroups() {
         mount(
             "none",
             "/sys/fs/cgroup",
@@ -93,6 +145,37 @@ pub fn second_half(folder: &Path) -> Result<u8> {
         main: main?,
         for_strangers: Some(other?),
     };
-    fs::write(shared_folder(&plan, folder).join(READY_FILE), "")?;
-    server::serve(plan, listeners, state).map(|()| 0)
+    let mailbox = mailbox(&plan, folder);
+    fs::write(mailbox.join(LISTENING_FILE), "")?;
+    let (ready, configs) = (
+        mailbox.join(READY_FILE),
+        receive_configs(mailbox.join(CONFIG_FILE)),
+    );
+    let notify = Box::new(move |phase| {
+        if phase == Phase::Ready {
+            let _ = fs::write(&ready, "");
+        }
+    });
+    server::serve(
+        (plan, config),
+        listeners,
+        state,
+        Control { configs, notify },
+    )
+    .map(|()| 0)
+}
+
+fn receive_configs(file: PathBuf) -> mpsc::Receiver<Result<Config>> {
+    let (deliver, configs) = mpsc::channel(1);
+    thread::spawn(move || {
+        while !deliver.is_closed() {
+            if let Ok(text) = fs::read(&file) {
+                let _ = fs::remove_file(&file);
+                let config = serde_json::from_slice(&text).map_err(Error::new);
+                let _ = deliver.blocking_send(config.flatten());
+            }
+            thread::sleep(MAIL_PAUSE);
+        }
+    });
+    configs
 }

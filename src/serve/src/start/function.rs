@@ -1,19 +1,19 @@
 //! From one function's settings to its place in the plan.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_image::Image;
-use jumpjack_sandbox::drives;
+use jumpjack_sandbox::ScratchSize;
 use jumpjack_sandbox::network::{Addressing, OrNone, Uplink, parse_name};
-use jumpjack_sandbox::terminal::warn;
 
-use crate::plan::{Function, Rules};
+use super::runtimes::{self, Runtimes};
+use crate::plan::{Code, Function, MAX_NAME, Rules, Variables, is_name};
 use crate::settings::{FunctionSettings, Network, Parsed, Time};
 
-/// Lambda's limit.
-const MAX_NAME: usize = 64;
 /// Below this, the kernel leaves nothing for a runtime.
 const MIN_MEMORY_MIB: u32 = 64;
 const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
@@ -29,14 +29,10 @@ const RESERVED: [&str; 4] = [
 
 /// All that needs no image, so that a mistake is found before any is converted.
 pub fn check(name: &str, settings: &FunctionSettings) -> Result<()> {
-    let is_allowed = |it: char| it.is_ascii_alphanumeric() || it == '-' || it == '_';
-    if !(1..=MAX_NAME).contains(&name.len()) || !name.chars().all(is_allowed) {
+    if !is_name(name) {
         return Err(Error::new("that cannot be a function's name").help(format!(
             "use from 1 to {MAX_NAME} letters, digits, hyphens and underscores"
         )));
-    }
-    if settings.image.is_none() {
-        return Err(Error::new("it has no image").help("add image = \"PATH\""));
     }
     let Rules {
         warm, concurrency, ..
@@ -112,24 +108,32 @@ fn rules(settings: &FunctionSettings) -> Rules {
     }
 }
 
-/// For settings that have been checked. The image must be kept for as long as the function is served.
-pub fn plan(name: &str, settings: &FunctionSettings) -> Result<(Function, Image)> {
-    let named = settings.image.as_ref().expect("it was checked");
-    let image = Image::immutable(named, |file| drives::lock(file, true))
-        .context(|| format!("cannot use {named:?} as its image"))?;
-    image.warning.iter().for_each(warn);
-    let own = image.environment().map(|it| (it.0.into(), it.1.into()));
-    let mut environment: BTreeMap<_, _> = own.collect();
+/// All but its code, for settings that have been checked. `taps_in_use` are this server's already.
+pub fn template(
+    name: &str,
+    settings: &FunctionSettings,
+    taps_in_use: &BTreeMap<String, String>,
+) -> Result<Function> {
     let variables = settings.environment.clone().into_iter();
-    environment.extend(variables.map(|(name, value)| (name, value.into_inner().0)));
+    let mut environment: Variables = variables
+        .map(|(name, value)| (name, value.into_inner().0))
+        .collect();
     environment.extend(settings.handler.clone().map(|it| ("_HANDLER".into(), it)));
     let cpus = settings.cpus.map_or(1, |it| it.0.0);
+    let uplinks = settings.network.as_ref().map(|it| uplinks(it, taps_in_use));
     let function = Function {
         name: name.into(),
-        disk: image.disk.clone(),
-        command: command(settings, &image.settings),
-        working_folder: image.settings.working_dir.clone(),
+        source: String::new(),
+        disk: PathBuf::new(),
+        code: None,
+        runtime: None,
+        images: Vec::new(),
+        command: settings.command.clone().unwrap_or_default(),
+        working_folder: String::new(),
         environment,
+        scratch: settings
+            .scratch
+            .map_or(ScratchSize::nearest(512), |it| it.0),
         memory_mib: memory_mib(settings),
         cpus: cpus.try_into().expect("it is at most 32"),
         timeout: time(settings.timeout, 30),
@@ -137,13 +141,46 @@ pub fn plan(name: &str, settings: &FunctionSettings) -> Result<(Function, Image)
         retries: settings.retries.map_or(2, |it| it.0.0),
         retry_delay: time(settings.retry_delay, 60),
         rules: rules(settings),
-        uplinks: settings.network.as_ref().map_or(Ok(Vec::new()), uplinks)?,
+        uplinks: uplinks.transpose()?.unwrap_or_default(),
         cgroup: (settings.cgroup.iter())
             .map(|(file, value)| (file.clone(), value.0.clone()))
             .collect(),
     };
-    check_size(&function)?;
-    Ok((function, image))
+    check_size(&function).map(|()| function)
+}
+
+/// Gives a [`template`] its image, or its zip and a runtime.
+pub fn add_code(
+    function: &mut Function,
+    named: &Path,
+    settings: &FunctionSettings,
+    runtimes: &mut Runtimes,
+) -> Result<()> {
+    let source = match jumpjack_image::is_in_registry(named) {
+        true => named.into(),
+        false => std::path::absolute(named)?,
+    };
+    function.source = source.to_string_lossy().into();
+    if jumpjack_image::is_zip(named) {
+        let runtime = settings.runtime.as_deref().ok_or_else(|| {
+            Error::new(format!("{named:?} is a zip, and has no runtime"))
+                .help("give one with --runtime, such as python3.13, nodejs22.x or provided.al2023")
+        })?;
+        let image = Image::of_zip(named).context(|| format!("cannot use {named:?} as its code"))?;
+        function.code = Some(Code::Disk(image.disk.clone()));
+        function.images.push(Arc::new(image));
+        function.run_on(runtime, runtimes.get(runtime)?);
+    } else {
+        let image =
+            runtimes::root(named).context(|| format!("cannot use {named:?} as its image"))?;
+        let own = std::mem::replace(&mut function.environment, runtimes::variables(&image));
+        function.environment.extend(own);
+        function.disk = image.disk.clone();
+        function.command = command(settings, &image.settings);
+        function.working_folder = image.settings.working_dir.clone();
+        function.images.push(Arc::new(image));
+    }
+    check_size(function)
 }
 
 /// Lambda's own images take the handler as their entry point's argument.
@@ -172,7 +209,7 @@ fn check_size(function: &Function) -> Result<()> {
     Ok(())
 }
 
-fn uplinks(network: &Network) -> Result<Vec<Uplink>> {
+fn uplinks(network: &Network, in_use: &BTreeMap<String, String>) -> Result<Vec<Uplink>> {
     let uplink = |(index, name): (usize, &String)| {
         let name = parse_name(name)
             .map_err(|help| Error::new(format!("{name:?} cannot be a TAP")).help(help))?;
@@ -181,7 +218,10 @@ fn uplinks(network: &Network) -> Result<Vec<Uplink>> {
             gateway: network.gateway.map(|it| OrNone(Some(it))),
             name_servers: network.dns.clone(),
         };
-        Ok(Uplink::open(&name, &addressing)?.0)
+        match in_use.contains_key(&name) {
+            true => Uplink::in_use(&name, &addressing),
+            false => Ok(Uplink::open(&name, &addressing)?.0),
+        }
     };
     network.taps.iter().enumerate().map(uplink).collect()
 }

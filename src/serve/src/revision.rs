@@ -1,0 +1,62 @@
+//! One version of a function's code and settings, and the files that its sandboxes boot from.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use jumpjack_base::lock;
+use jumpjack_error::{Error, Result};
+use jumpjack_image::Image;
+use jumpjack_sandbox::{Cells, HeldFile};
+
+use crate::plan::{Code, Function};
+
+pub struct Revision {
+    pub function: Function,
+    /// The error is why no sandbox of it can start.
+    disks: Result<Vec<HeldFile>>,
+    converted_zip: Mutex<Option<(Image, HeldFile)>>,
+}
+
+impl Revision {
+    pub fn new(function: Function, cells: &Cells) -> Arc<Self> {
+        let code = match &function.code {
+            Some(Code::Disk(disk)) => Some(disk),
+            _ => None,
+        };
+        let disks = [&function.disk].into_iter().chain(code);
+        let disks = disks.map(|it| cells.hold(it)).collect();
+        Self::with(function, disks)
+    }
+
+    pub fn unusable(function: Function, why: Error) -> Arc<Self> {
+        Self::with(function, Err(why))
+    }
+
+    fn with(function: Function, disks: Result<Vec<HeldFile>>) -> Arc<Self> {
+        Arc::new(Self {
+            function,
+            disks,
+            converted_zip: Mutex::default(),
+        })
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.disks.as_ref().map(drop).map_err(Error::clone)
+    }
+
+    /// The disk for `/var/task`. The first call may have to convert a zip, which takes long.
+    pub fn task_disk(&self, cells: &Cells) -> Result<Option<PathBuf>> {
+        let zip = match &self.function.code {
+            None => return Ok(None),
+            Some(Code::Disk(disk)) => return Ok(Some(disk.clone())),
+            Some(Code::Zip(zip)) => zip,
+        };
+        let mut converted = lock(&self.converted_zip);
+        if converted.is_none() {
+            let image = Image::of_zip(zip)?;
+            let held = cells.hold(&image.disk)?;
+            *converted = Some((image, held));
+        }
+        Ok(converted.as_ref().map(|(image, _)| image.disk.clone()))
+    }
+}

@@ -1,0 +1,85 @@
+//! The roots that zips run on: those that the operator names, and those that runtimes/build has made.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use jumpjack_error::{Context, Error, Result};
+use jumpjack_image::Image;
+use jumpjack_sandbox::terminal::warn;
+use jumpjack_sandbox::{drives, places};
+
+use crate::plan::{Runtime, Variables};
+
+/// Their zips bring all that they need. The first has a root of its own, if that has been built.
+const PROVIDED: [&str; 2] = ["provided.al2023", "provided.al2"];
+
+/// Each is converted when it is first asked for.
+pub struct Runtimes {
+    images: BTreeMap<String, PathBuf>,
+    converted: BTreeMap<String, Runtime>,
+}
+
+impl Runtimes {
+    pub fn find(named: &BTreeMap<String, PathBuf>) -> Self {
+        let mut images = named.clone();
+        let folders = places::data_folders().flat_map(|it| it.join("runtimes").read_dir());
+        for path in folders.flatten().flatten().map(|it| it.path()) {
+            if let Some(name) = path
+                .file_name()
+                .and_then(|it| it.to_str()?.strip_suffix(".tar"))
+            {
+                images.entry(name.into()).or_insert(path.clone());
+            }
+        }
+        let plain = (images.get(PROVIDED[0]).cloned()).or_else(|| places::GUEST_ROOT.find().ok());
+        for (name, root) in PROVIDED
+            .iter()
+            .flat_map(|&name| Some((name, plain.clone()?)))
+        {
+            images.entry(name.into()).or_insert(root);
+        }
+        Self {
+            images,
+            converted: BTreeMap::new(),
+        }
+    }
+
+    pub fn get(&mut self, name: &str) -> Result<&Runtime> {
+        let place = match self.converted.entry(name.into()) {
+            Entry::Occupied(known) => return Ok(known.into_mut()),
+            Entry::Vacant(place) => place,
+        };
+        let named = self.images.get(name).ok_or_else(|| {
+            Error::new(format!("there is no runtime {name:?}"))
+                .help("build it with runtimes/build, or name an image for it under [runtimes]")
+        })?;
+        let image =
+            root(named).context(|| format!("cannot use {named:?} as the runtime {name:?}"))?;
+        Ok(place.insert(Runtime {
+            disk: image.disk.clone(),
+            entry_point: image.settings.entrypoint.clone(),
+            environment: variables(&image),
+            image: Some(Arc::new(image)),
+        }))
+    }
+
+    pub fn into_all(mut self) -> Result<BTreeMap<String, Runtime>> {
+        for name in self.images.clone().keys() {
+            self.get(name)?;
+        }
+        Ok(self.converted)
+    }
+}
+
+/// It must be kept for as long as it is served.
+pub fn root(named: &Path) -> Result<Image> {
+    let image = Image::immutable(named, |file| drives::lock(file, true))?;
+    image.warning.iter().for_each(warn);
+    Ok(image)
+}
+
+pub fn variables(image: &Image) -> Variables {
+    (image.environment().map(|it| (it.0.into(), it.1.into()))).collect()
+}
