@@ -27,20 +27,35 @@ fn rest_of(mut stream: Incoming) -> String {
 fn a_call_is_answered_once_and_its_output_comes_first() {
     let mut sandbox = Sandbox::new(&[]);
     let mut pipe = sandbox.pipe(Source::Function);
-    assert_eq!(sandbox.client().request("GET /2018-06-01/ping", "").text, "pong");
-    assert_eq!(refusal(&sandbox.client().request("GET /other", "body")), "404 NotFound");
+    assert_eq!(
+        sandbox.client().request("GET /2018-06-01/ping", "").text,
+        "pong"
+    );
+    assert_eq!(
+        refusal(&sandbox.client().request("GET /other", "body")),
+        "404 NotFound"
+    );
     let mut runtime = sandbox.waiting_runtime();
     let event = sandbox.invoke(&mut runtime, "a", None);
-    assert_eq!((&*event.text, event.header("Lambda-Runtime-Aws-Request-Id")), ("[1]", Some("a")));
+    assert_eq!(
+        (&*event.text, event.header("Lambda-Runtime-Aws-Request-Id")),
+        ("[1]", Some("a"))
+    );
     assert_eq!(runtime.request(NEXT, "").headers, event.headers);
     let late = runtime.request("POST /2018-06-01/runtime/init/error", "{}");
     assert_eq!(refusal(&late), "403 InvalidStateTransition");
-    assert_eq!(refusal(&runtime.request(&post("b", "response"), "1")), "400 InvalidRequestID");
+    assert_eq!(
+        refusal(&runtime.request(&post("b", "response"), "1")),
+        "400 InvalidRequestID"
+    );
     pipe.write_all(b"line\n").unwrap();
     assert_eq!(runtime.request(&post("a", "response"), "2").status, 202);
     assert_eq!(sandbox.answer(), (false, "2".into()));
     assert_eq!(sandbox.stdout.take_buffered(), b"line\n");
-    assert_eq!(refusal(&runtime.request(&post("a", "error"), "3")), "400 InvalidRequestID");
+    assert_eq!(
+        refusal(&runtime.request(&post("a", "error"), "3")),
+        "400 InvalidRequestID"
+    );
     sandbox.expect_silence();
 }
 
@@ -55,13 +70,19 @@ fn a_whole_response_has_a_limit_and_may_be_sent_again_if_it_broke_off() {
     assert!(Response::read(&mut first_try.connection).is_err());
     let response = runtime.request(&post("a", "response"), &"x".repeat(MAX_RESPONSE + 1));
     assert_eq!(refusal(&response), "413 RequestEntityTooLarge");
-    assert_eq!(json(&sandbox.answer().1)["errorType"], "Function.ResponseSizeTooLarge");
+    assert_eq!(
+        json(&sandbox.answer().1)["errorType"],
+        "Function.ResponseSizeTooLarge"
+    );
 }
 
 #[test]
 fn a_stream_flows_before_it_ends_and_the_next_event_waits_for_its_end() {
     let sandbox = Sandbox::new(&[]);
-    let (mut runtime, mut stream) = (sandbox.waiting_runtime(), sandbox.host.incoming(StreamId::Response(7)));
+    let (mut runtime, mut stream) = (
+        sandbox.waiting_runtime(),
+        sandbox.host.incoming(StreamId::Response(7)),
+    );
     sandbox.invoke(&mut runtime, "a", Some(7));
     begin_chunks(&mut runtime, "a");
     let mut first = [0; 5];
@@ -81,12 +102,21 @@ fn trailers_keep_the_message_and_the_stack_whether_or_not_the_caller_streams() {
     let whole = r#"{"errorMessage":"why","errorType":"Late","stackTrace":["here"]}"#;
     let cases = [
         (STANDARD.encode(whole), whole),
-        (STANDARD.encode("a \"text\""), r#"{"errorMessage":"a \"text\"","errorType":"Late"}"#),
-        ("?".into(), r#"{"errorMessage":"The response failed after it had begun","errorType":"Late"}"#),
+        (
+            STANDARD.encode("a \"text\""),
+            r#"{"errorMessage":"a \"text\"","errorType":"Late"}"#,
+        ),
+        (
+            "?".into(),
+            r#"{"errorMessage":"The response failed after it had begun","errorType":"Late"}"#,
+        ),
     ];
     for ((trailer, expected), stream) in cases.iter().flat_map(|it| [(it, None), (it, Some(1))]) {
         let sandbox = Sandbox::new(&[]);
-        let (mut runtime, mut body) = (sandbox.waiting_runtime(), sandbox.host.incoming(StreamId::Response(1)));
+        let (mut runtime, mut body) = (
+            sandbox.waiting_runtime(),
+            sandbox.host.incoming(StreamId::Response(1)),
+        );
         sandbox.invoke(&mut runtime, "a", stream);
         begin_chunks(&mut runtime, "a");
         runtime.write(&format!(
@@ -105,23 +135,34 @@ fn an_error_or_a_broken_connection_ends_the_stream() {
     let mut runtime = sandbox.waiting_runtime();
     sandbox.invoke(&mut runtime, "a", Some(1));
     runtime.request(&post("a", "error"), "{}");
-    assert_eq!((sandbox.answer(), &*rest_of(first)), ((true, "{}".into()), ""));
+    assert_eq!(
+        (sandbox.answer(), &*rest_of(first)),
+        ((true, "{}".into()), "")
+    );
     let mut runtime = sandbox.waiting_runtime();
     sandbox.invoke(&mut runtime, "b", Some(2));
     begin_chunks(&mut runtime, "b");
     drop(runtime);
-    assert_eq!(json(&sandbox.answer().1)["errorType"], "Runtime.TruncatedResponse");
+    assert_eq!(
+        json(&sandbox.answer().1)["errorType"],
+        "Runtime.TruncatedResponse"
+    );
     assert_eq!(rest_of(second), "first");
 }
 
 #[test]
 fn a_slow_caller_holds_the_runtime_back_and_one_that_has_gone_does_not() {
     let sandbox = Sandbox::new(&[]);
-    let (mut runtime, mut stream) = (sandbox.waiting_runtime(), sandbox.host.incoming(StreamId::Response(1)));
+    let (mut runtime, mut stream) = (
+        sandbox.waiting_runtime(),
+        sandbox.host.incoming(StreamId::Response(1)),
+    );
     sandbox.invoke(&mut runtime, "a", Some(1));
     let body = "x".repeat(2 * MAX_RESPONSE);
     let sending = thread::spawn(move || runtime.request(&post("a", "response"), &body));
-    stream.read_exact(&mut vec![0; MAX_RESPONSE + WINDOW]).unwrap();
+    stream
+        .read_exact(&mut vec![0; MAX_RESPONSE + WINDOW])
+        .unwrap();
     sandbox.expect_silence();
     drop(stream);
     assert_eq!(sandbox.answer(), (false, String::new()));
@@ -131,15 +172,27 @@ fn a_slow_caller_holds_the_runtime_back_and_one_that_has_gone_does_not() {
 #[test]
 fn a_stream_has_a_limit_too() {
     let sandbox = Sandbox::new(&[]);
-    let (mut runtime, stream) = (sandbox.waiting_runtime(), sandbox.host.incoming(StreamId::Response(1)));
+    let (mut runtime, stream) = (
+        sandbox.waiting_runtime(),
+        sandbox.host.incoming(StreamId::Response(1)),
+    );
     sandbox.invoke(&mut runtime, "a", Some(1));
     // This caller goes before the first byte.
     drop(stream);
     let (route, length) = (post("a", "response"), MAX_STREAMED_RESPONSE + 1);
-    runtime.write(&format!("{route} HTTP/1.1\r\nContent-Length: {length}\r\n\r\n"));
-    std::io::copy(&mut std::io::repeat(0).take(length), runtime.connection.get_mut()).unwrap();
+    runtime.write(&format!(
+        "{route} HTTP/1.1\r\nContent-Length: {length}\r\n\r\n"
+    ));
+    std::io::copy(
+        &mut std::io::repeat(0).take(length),
+        runtime.connection.get_mut(),
+    )
+    .unwrap();
     assert_eq!(runtime.response().status, 413);
-    assert_eq!(json(&sandbox.answer().1)["errorType"], "Function.ResponseSizeTooLarge");
+    assert_eq!(
+        json(&sandbox.answer().1)["errorType"],
+        "Function.ResponseSizeTooLarge"
+    );
 }
 
 #[test]

@@ -130,7 +130,9 @@ impl Sandbox {
     fn invoke(&self, runtime: &mut Client, id: &str, stream: Option<u32>) -> Response {
         let invocation = Invocation {
             id: id.into(),
-            headers: "Lambda-Runtime-Invoked-Function-Arn: arn\r\nLambda-Runtime-Trace-Id: Root=1\r\n".into(),
+            headers:
+                "Lambda-Runtime-Invoked-Function-Arn: arn\r\nLambda-Runtime-Trace-Id: Root=1\r\n"
+                    .into(),
             timeout: Duration::from_secs(3),
             stream,
         };
@@ -164,7 +166,10 @@ impl Sandbox {
 
 impl Client {
     fn write(&mut self, text: &str) {
-        self.connection.get_mut().write_all(text.as_bytes()).unwrap();
+        self.connection
+            .get_mut()
+            .write_all(text.as_bytes())
+            .unwrap();
     }
 
     fn send(&mut self, request: &str, body: &str) {
@@ -198,5 +203,9 @@ fn json(text: &str) -> Value {
 #[track_caller]
 fn refusal(response: &Response) -> String {
     let body = json(&response.text);
-    format!("{} {}", response.status, body["errorType"].as_str().unwrap())
+    format!(
+        "{} {}",
+        response.status,
+        body["errorType"].as_str().unwrap()
+    )
 }

@@ -50,7 +50,10 @@ impl Listener {
 }
 
 fn types(records: &[Value]) -> String {
-    let types: Vec<_> = records.iter().map(|it| it["type"].as_str().unwrap()).collect();
+    let types: Vec<_> = records
+        .iter()
+        .map(|it| it["type"].as_str().unwrap())
+        .collect();
     types.join(" ").replace("platform.", "")
 }
 
@@ -58,7 +61,10 @@ fn types(records: &[Value]) -> String {
 fn start_call(sandbox: &Sandbox, route: &str, subscription: &Value) -> (Client, Client) {
     let mut agent = sandbox.register("agent", "");
     sandbox.expect(Report::Extended);
-    assert_eq!(agent.request(route, &subscription.to_string()).text, r#""OK""#);
+    assert_eq!(
+        agent.request(route, &subscription.to_string()).text,
+        r#""OK""#
+    );
     agent.send(NEXT_EVENT, "");
     let mut runtime = sandbox.waiting_runtime();
     sandbox.invoke(&mut runtime, "a", None);
@@ -68,10 +74,15 @@ fn start_call(sandbox: &Sandbox, route: &str, subscription: &Value) -> (Client, 
 #[test]
 fn a_subscriber_gets_the_start_and_each_call_in_order() {
     let (sandbox, listener) = (Sandbox::new(&["agent"]), Listener::new());
-    let [mut function, mut extension] = [Source::Function, Source::Extension].map(|it| sandbox.pipe(it));
+    let [mut function, mut extension] =
+        [Source::Function, Source::Extension].map(|it| sandbox.pipe(it));
     function.write_all(b"early\n").unwrap();
     sandbox.api.flush_output();
-    let (_agent, mut runtime) = start_call(&sandbox, TELEMETRY, &listener.subscription(&["platform", "function"]));
+    let (_agent, mut runtime) = start_call(
+        &sandbox,
+        TELEMETRY,
+        &listener.subscription(&["platform", "function"]),
+    );
     extension.write_all(b"not wanted\n").unwrap();
     function.write_all(b"one \"").unwrap();
     sandbox.api.flush_output();
@@ -86,9 +97,19 @@ fn a_subscriber_gets_the_start_and_each_call_in_order() {
     humantime::parse_rfc3339(records[0]["time"].as_str().unwrap()).unwrap();
     assert_eq!(records[7]["record"], "one \"line\u{fffd}\n");
     let (done, report) = (&records[8]["record"], &records[9]["record"]);
-    assert_eq!([&done["requestId"], &done["status"], &done["tracing"]["value"]], ["a", "success", "Root=1"]);
+    assert_eq!(
+        [
+            &done["requestId"],
+            &done["status"],
+            &done["tracing"]["value"]
+        ],
+        ["a", "success", "Root=1"]
+    );
     let metrics = &report["metrics"];
-    assert_eq!([&done["metrics"]["producedBytes"], &metrics["memorySizeMB"]], [3, 128]);
+    assert_eq!(
+        [&done["metrics"]["producedBytes"], &metrics["memorySizeMB"]],
+        [3, 128]
+    );
     assert!(metrics["initDurationMs"].is_f64() && metrics["maxMemoryUsedMB"].as_u64() > Some(0));
 }
 
@@ -101,7 +122,10 @@ fn the_logs_api_has_its_own_records_and_tcp_has_a_line_for_each() {
     (sandbox.api.shut_down(ShutdownReason::Timeout, &|_| ())).unwrap();
     let lines = BufReader::new(listener.0.accept().unwrap().0).lines();
     let records: Vec<_> = lines.take(6).map(|it| json(&it.unwrap())).collect();
-    assert_eq!(types(&records), "logsSubscription extension start runtimeDone end report");
+    assert_eq!(
+        types(&records),
+        "logsSubscription extension start runtimeDone end report"
+    );
     assert_eq!(records[3]["record"]["status"], "timeout");
 }
 
@@ -109,7 +133,11 @@ fn the_logs_api_has_its_own_records_and_tcp_has_a_line_for_each() {
 fn a_slow_subscriber_loses_lines_but_not_the_end_of_the_call() {
     let (mut sandbox, listener) = (Sandbox::new(&["agent"]), Listener::new());
     let mut pipe = sandbox.pipe(Source::Function);
-    let (_agent, mut runtime) = start_call(&sandbox, TELEMETRY, &listener.subscription(&["platform", "function"]));
+    let (_agent, mut runtime) = start_call(
+        &sandbox,
+        TELEMETRY,
+        &listener.subscription(&["platform", "function"]),
+    );
     // One line without an end, which comes in pieces.
     let (piece, pieces) = (vec![b'x'; 64 << 10], 64);
     for _ in 0..pieces {
@@ -122,21 +150,33 @@ fn a_slow_subscriber_loses_lines_but_not_the_end_of_the_call() {
     sandbox.expect(Report::Waiting);
     let records = listener.until("platform.runtimeDone");
     let kept = records.iter().filter(|it| it["type"] == "function").count() as u64;
-    let dropped: u64 = records.iter().filter_map(|it| it["record"]["droppedRecords"].as_u64()).sum();
-    assert!(kept <= 12 && kept + dropped == pieces, "{kept} and {dropped}");
+    let dropped: u64 = records
+        .iter()
+        .filter_map(|it| it["record"]["droppedRecords"].as_u64())
+        .sum();
+    assert!(
+        kept <= 12 && kept + dropped == pieces,
+        "{kept} and {dropped}"
+    );
 }
 
 #[test]
 fn a_batch_that_is_refused_is_sent_again() {
     let (sandbox, listener) = (Sandbox::new(&["agent"]), Listener::new());
     let _clients = start_call(&sandbox, TELEMETRY, &listener.subscription(&["platform"]));
-    assert_eq!(listener.batch("500 Internal Server Error"), listener.batch("200 OK"));
+    assert_eq!(
+        listener.batch("500 Internal Server Error"),
+        listener.batch("200 OK")
+    );
 }
 
 #[test]
 fn a_subscription_must_be_sound_local_and_in_time() {
     let (sandbox, listener) = (Sandbox::new(&["agent"]), Listener::new());
-    let (mut agent, sound) = (sandbox.register("agent", ""), listener.subscription(&["function"]));
+    let (mut agent, sound) = (
+        sandbox.register("agent", ""),
+        listener.subscription(&["function"]),
+    );
     sandbox.expect(Report::Extended);
     let port = listener.port();
     for (place, value) in [
@@ -145,21 +185,37 @@ fn a_subscription_must_be_sound_local_and_in_time() {
         ("/types", json!(["function", "other"])),
         ("/buffering/timeoutMs", json!(-1)),
         ("/destination/protocol", json!("UDP")),
-        ("/destination/URI", json!(format!("http://elsewhere.invalid:{port}"))),
+        (
+            "/destination/URI",
+            json!(format!("http://elsewhere.invalid:{port}")),
+        ),
         ("/destination/URI", json!("http://sandbox.localdomain:9001")),
-        ("/destination/URI", json!(format!("http://sandbox:{port}/\r\nA: b"))),
+        (
+            "/destination/URI",
+            json!(format!("http://sandbox:{port}/\r\nA: b")),
+        ),
     ] {
         let mut body = sound.clone();
         *body.pointer_mut(place).unwrap() = value;
-        assert_eq!(refusal(&agent.request(TELEMETRY, &body.to_string())), "400 ValidationError", "{body}");
+        assert_eq!(
+            refusal(&agent.request(TELEMETRY, &body.to_string())),
+            "400 ValidationError",
+            "{body}"
+        );
     }
     let sound = sound.to_string();
     assert_eq!(agent.request(TELEMETRY, &sound).text, r#""OK""#);
-    assert_eq!(agent.request(TELEMETRY, &sound).text, r#""AlreadySubscribed""#);
+    assert_eq!(
+        agent.request(TELEMETRY, &sound).text,
+        r#""AlreadySubscribed""#
+    );
     let older = sound.replace("2022-12-13", "2020-08-15");
     assert_eq!(refusal(&agent.request(LOGS, &older)), "400 ValidationError");
     agent.send(NEXT_EVENT, "");
     let (_runtime, mut late) = (sandbox.waiting_runtime(), sandbox.client());
     late.headers = agent.headers;
-    assert_eq!(refusal(&late.request(TELEMETRY, &sound)), "403 Telemetry.SubscriptionClosed");
+    assert_eq!(
+        refusal(&late.request(TELEMETRY, &sound)),
+        "403 Telemetry.SubscriptionClosed"
+    );
 }
