@@ -4,6 +4,7 @@ mod api;
 mod bare_copy;
 mod boots;
 mod chart;
+mod deployed;
 mod exits;
 mod host;
 mod huge_pages;

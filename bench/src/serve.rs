@@ -24,6 +24,9 @@ pub struct Options {
     /// Count the instructions of a cold start under kaslr and fgkaslr, on the emulated host
     #[arg(long)]
     instructions: bool,
+    /// Measure the server's memory with this many functions deployed and none warm
+    #[arg(long, value_name = "N", conflicts_with = "instructions")]
+    deployed: Option<NonZeroUsize>,
     /// Cold starts [default: 100, or with --instructions 5 of each kind]
     #[arg(long, value_name = "N")]
     cold: Option<NonZeroUsize>,
@@ -33,6 +36,9 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> bool {
+    if let Some(count) = options.deployed {
+        return crate::deployed::run(count.get());
+    }
     let clock = if options.instructions {
         Clock::Instructions
     } else {

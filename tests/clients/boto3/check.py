@@ -2,16 +2,9 @@
 
 import base64
 import json
-import sys
 
-import boto3
-from botocore.config import Config
 from botocore.exceptions import ClientError
-
-
-def connect(**key):
-    config = Config(read_timeout=600, retries={"total_max_attempts": 1}, proxies={})
-    return boto3.client("lambda", endpoint_url=sys.argv[1], region_name="eu-west-1", config=config, **key)
+from endpoint import connect
 
 
 def refusal(client, **call):

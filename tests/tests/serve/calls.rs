@@ -47,7 +47,7 @@ fn a_call_that_lambda_refuses_is_refused_in_its_way_and_runs_nothing() {
                 "ResourceNotFoundException",
             ),
             (
-                "GET /2015-03-31/functions",
+                "GET /2015-03-31/nothing",
                 "",
                 b"",
                 404,

@@ -68,7 +68,7 @@ fn bad_flags_and_images() {
             ("absent", "No such file"),
             ("fifo", "no tar"),
             ("text", "no tar"),
-            ("zip", "unzip"),
+            ("zip", "--runtime"),
             ("cut.tgz", "not a whole tar"),
             ("up.tar", "could leave"),
             ("text:v1", "no tar"),

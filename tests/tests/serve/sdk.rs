@@ -1,27 +1,14 @@
 //! boto3, with the server started as a user starts it: where KVM cannot boot Linux, it falls back by itself.
 
-use std::process::Command;
+use jumpjack_tests::{Server, Stage, names_in, python_example};
 
-use jumpjack_tests::{Server, Stage, checkout, names_in, output_of, python_example};
-
-use crate::{assert_refusal, go_function};
-
-const SECRET: &str = "a-dummy-secret-for-tests";
-const TOKEN: &str = "a-dummy-token-for-tests";
+use crate::{SECRET, TOKEN, assert_refusal, check_with_boto3, go_function};
 
 #[test]
 fn boto3_signs_calls_to_python_on_awslambdaric_and_go_from_an_oci_image() {
     Stage::here(|stage| {
         go_function(stage);
         python_example(stage);
-        let folder = checkout().join("tests/clients/boto3");
-        let find_python =
-            ". scripts/lib/common.sh; python_with tests/clients/boto3/requirements.txt";
-        let python = output_of(
-            Command::new("bash")
-                .args(["-ec", find_python])
-                .current_dir(checkout()),
-        );
         let config = format!(
             "kernel = 'kernel'\ndefaults.timeout = '10m'\nauth = {{ keys.DUMMY = '{SECRET}', tokens = ['{TOKEN}'] }}\n\
              [functions.python]\nimage = 'python'\n[functions.go]\nimage = 'go'\n"
@@ -29,18 +16,9 @@ fn boto3_signs_calls_to_python_on_awslambdaric_and_go_from_an_oci_image() {
         stage.write("serve.toml", config);
         let mut server = Server::start(stage, "--config serve.toml");
 
-        let mut boto3 = Command::new(python.trim());
-        boto3
-            .arg(folder.join("check.py"))
-            .arg(format!("http://{}", server.address));
-        boto3
-            .env_clear()
-            .env("HOME", stage.folder())
-            .env("AWS_EC2_METADATA_DISABLED", "true");
-        boto3
-            .env("AWS_ACCESS_KEY_ID", "DUMMY")
-            .env("AWS_SECRET_ACCESS_KEY", SECRET);
-        assert_eq!(output_of(&mut boto3), "checked\n");
+        for script in ["check.py", "streams.py", "operations.py"] {
+            check_with_boto3(stage, &server, script);
+        }
 
         let get = |path: &str, headers: &str| {
             server
