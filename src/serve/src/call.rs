@@ -77,7 +77,7 @@ pub enum Fault {
     OutOfMemory,
     /// The microVM has gone, or has broken the protocol.
     Lost(String),
-    /// It came before any of the function's code ran.
+    /// The server or its host is at fault.
     Setup(jumpjack_error::Error),
 }
 

@@ -1,9 +1,12 @@
 //! What all functions share: the plan, the log, the metrics, the memory budget, and the cells in
 //! which monitors run.
 
+use std::collections::HashSet;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
-use jumpjack_base::TempFolder;
+use jumpjack_base::{TempFolder, lock};
 use jumpjack_error::{Error, ErrorKind, Result};
 use jumpjack_sandbox::{Cells, HeldFile, Jailer, ScratchFolder, has_landlock};
 use rustix::process::{Resource, getrlimit, setrlimit};
@@ -24,6 +27,9 @@ pub struct Host {
     pub budget: Budget,
     /// Set when the server will wait no longer. Each pool has a receiver until it has ended.
     pub is_aborted: watch::Sender<bool>,
+    /// Those that sandboxes have. A function's earlier pool may still be finishing its calls on some.
+    pub taps: watch::Sender<HashSet<String>>,
+    longest_timeout: Mutex<Duration>,
     last_id: AtomicU64,
     _boot_files: [HeldFile; 2],
 }
@@ -47,8 +53,20 @@ impl Host {
             log,
             metrics,
             budget: Budget::default(),
+            taps: watch::Sender::default(),
+            longest_timeout: Mutex::default(),
             last_id: 0.into(),
         })
+    }
+
+    /// Of any sandbox so far, since one whose function has been changed or deleted may still have a call.
+    pub fn longest_timeout(&self) -> Duration {
+        *lock(&self.longest_timeout)
+    }
+
+    pub fn note_timeout(&self, timeout: Duration) {
+        let mut longest = lock(&self.longest_timeout);
+        *longest = timeout.max(*longest);
     }
 
     /// For a new sandbox.

@@ -1,7 +1,7 @@
 //! One version of a function's code and settings, and the files that its sandboxes boot from.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use jumpjack_base::lock;
 use jumpjack_error::{Error, Result};
@@ -14,7 +14,14 @@ pub struct Revision {
     pub function: Function,
     /// The error is why no sandbox of it can start.
     disks: Result<Vec<HeldFile>>,
-    converted_zip: Mutex<Option<(Image, HeldFile)>>,
+    /// Only its sandboxes keep that, so the cache can drop the disks of functions that are not called.
+    converted_zip: Mutex<Weak<TaskDisk>>,
+}
+
+/// The disk for `/var/task`.
+pub struct TaskDisk {
+    pub path: PathBuf,
+    _holds: Option<(Image, HeldFile)>,
 }
 
 impl Revision {
@@ -44,19 +51,22 @@ impl Revision {
         self.disks.as_ref().map(drop).map_err(Error::clone)
     }
 
-    /// The disk for `/var/task`. The first call may have to convert a zip, which takes long.
-    pub fn task_disk(&self, cells: &Cells) -> Result<Option<PathBuf>> {
+    /// It may have to convert a zip, which takes long.
+    pub fn task_disk(&self, cells: &Cells) -> Result<Option<Arc<TaskDisk>>> {
+        let disk = |path, _holds| Arc::new(TaskDisk { path, _holds });
         let zip = match &self.function.code {
             None => return Ok(None),
-            Some(Code::Disk(disk)) => return Ok(Some(disk.clone())),
+            Some(Code::Disk(path)) => return Ok(Some(disk(path.clone(), None))),
             Some(Code::Zip(zip)) => zip,
         };
         let mut converted = lock(&self.converted_zip);
-        if converted.is_none() {
-            let image = Image::of_zip(zip)?;
-            let held = cells.hold(&image.disk)?;
-            *converted = Some((image, held));
+        if let Some(disk) = converted.upgrade() {
+            return Ok(Some(disk));
         }
-        Ok(converted.as_ref().map(|(image, _)| image.disk.clone()))
+        let image = Image::of_zip(zip)?;
+        let held = cells.hold(&image.disk)?;
+        let disk = disk(image.disk.clone(), Some((image, held)));
+        *converted = Arc::downgrade(&disk);
+        Ok(Some(disk))
     }
 }

@@ -118,11 +118,7 @@ async fn run(
 }
 
 fn drain_timeout(catalog: &Catalog) -> Duration {
-    let entries = catalog.entries().into_iter();
-    let longest = entries
-        .map(|it| it.deployment().current().function.timeout)
-        .max();
-    (catalog.config().drain_timeout).unwrap_or(longest.unwrap_or_default() + DRAIN_MARGIN)
+    (catalog.config().drain_timeout).unwrap_or(catalog.host.longest_timeout() + DRAIN_MARGIN)
 }
 
 /// A function whose own code fails to start is served with that error, as on Lambda, so that it

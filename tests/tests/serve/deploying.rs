@@ -226,6 +226,39 @@ fn assert_only_reads(server: &Server, headers: &str) {
     }
 }
 
+/// A monitor dies with the thread that has started it, and a thread that is idle for 10 s may end.
+#[test]
+#[ignore = "scripts/test --long runs it"]
+fn an_upload_costs_no_other_function_its_sandboxes() {
+    let set_up = |stage: &Stage| {
+        zips(stage);
+        crate::shell(
+            stage,
+            "head -c 4M /dev/urandom >data; zip -q large.zip bootstrap main data",
+        );
+    };
+    jumpjack_tests::with_two_processors(set_up, |stage| {
+        configure(
+            stage,
+            "functions.own = { image = '1.zip', runtime = 'provided.al2023', handler = 'main', warm = 4 }",
+        );
+        let mut server = start(stage);
+        create(&server, &creation(stage, "f", "large.zip"));
+        let mut dry = code(stage, "large.zip");
+        dry["DryRun"] = true.into();
+        for _ in 0..4 {
+            assert_eq!(
+                ask(&server, "PUT", "/f/code", &dry).ok()["LastUpdateStatus"],
+                "Successful"
+            );
+        }
+        std::thread::sleep(std::time::Duration::from_secs(15));
+        let ended = server.events("sandbox_ended");
+        assert!(ended.iter().all(|it| it["reason"] == "trial"), "{ended:?}");
+        assert_eq!(stored(&mut server).len(), 2, "a dry run leaves nothing");
+    });
+}
+
 #[test]
 fn a_second_server_does_not_start_without_the_functions_that_the_first_has() {
     with_kvm(zips, |stage: &Stage| {

@@ -51,7 +51,7 @@ fn a_folder_a_tar_and_an_ext4_file_start_their_bootstraps() {
         for (function, folder, disk) in [
             ("folder", "task", "No such file"),
             ("tar", "task", "Permission denied"),
-            ("ext4", "runtime", "No such file"),
+            ("ext4", "task", "No such file"),
         ] {
             let answer = success(server.client().invoke(function, &json!([1])));
             assert_eq!(
@@ -102,7 +102,7 @@ fn an_image_that_cannot_run_fails_the_start_with_its_cause() {
         for (flags, cause) in [
             (
                 "empty",
-                "neither /var/runtime/bootstrap nor /var/task/bootstrap",
+                "none of /var/task/bootstrap, /opt/bootstrap, /var/runtime/bootstrap",
             ),
             ("private", "chmod -R a+rX"),
             ("cut.ext4", "the root image is damaged"),

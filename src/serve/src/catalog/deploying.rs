@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jumpjack_base::lock;
@@ -23,8 +22,6 @@ use crate::log::Level;
 use crate::pool::{Pool, Rejection};
 
 pub const MAX_FUNCTIONS: usize = 1000;
-/// For a deleted function's sandboxes to end, so that a new one of its name finds their TAPs free.
-const DELETE_GRACE: Duration = Duration::from_secs(5);
 
 /// Why a change is not made. Only `Server` may name things of the host.
 pub enum Denial {
@@ -51,11 +48,14 @@ pub struct Upload {
 }
 
 impl Upload {
-    /// Takes the outcome of the change that was to name it. After a fault of the server's a record may
-    /// do so all the same, so the next sweep decides.
+    /// Takes the outcome of the change that was to name it.
     pub fn settle<T>(mut self, outcome: Result<T, Denial>) -> Result<T, Denial> {
-        self.path
-            .take_if(|_| matches!(outcome, Ok(_) | Err(Denial::Server(_))));
+        self.path.take_if(|path| match outcome {
+            Ok(_) => true,
+            // The record may have been written all the same.
+            Err(Denial::Server(_)) => store::may_be_named(path),
+            Err(_) => false,
+        });
         outcome
     }
 }
@@ -97,10 +97,10 @@ impl Catalog {
         name: String,
         spec: Spec,
         tags: BTreeMap<String, String>,
-    ) -> Result<Arc<Entry>, Denial> {
+    ) -> Result<(Arc<Entry>, Record), Denial> {
         let _change = self.changes.lock().await;
         self.check_creation(&name, &spec.runtime)?;
-        if self.events.has_events_of(&name).await? {
+        if self.events.is_taken(&name).await? {
             return Err(Denial::Conflict(format!(
                 "A function of the server's config file has left events under the name {name}; choose another"
             )));
@@ -116,9 +116,9 @@ impl Catalog {
         };
         (self.events.register(Identity::of_deployed(&record))).await?;
         self.write(record.clone()).await?;
-        let entry = self.add_deployed(record).await?;
+        let entry = self.add_deployed(record.clone()).await?;
         entry.deployment().log(Level::Info, "created", json!({}));
-        Ok(entry)
+        Ok((entry, record))
     }
 
     /// All that needs no zip, so that it can be asked before one is converted.
@@ -193,12 +193,15 @@ impl Catalog {
         let purged = self.events.delete_events_of(&record.name).await;
         drop(change);
         let catalog = self.clone();
-        let gone = tokio::spawn(async move {
+        tokio::spawn(async move {
             // Until then, an accepted call may need its code.
             entry.pool().ended().await;
-            (catalog.in_store(move |it| Ok(store::remove_zips(it, record.zips())))).await
+            let remove = move |store: &Path| {
+                store::remove_zips(store, record.zips());
+                Ok(())
+            };
+            catalog.in_store(remove).await
         });
-        let _ = tokio::time::timeout(DELETE_GRACE, gone).await;
         Ok(purged?)
     }
 

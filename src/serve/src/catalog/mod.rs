@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 pub use deploying::{Denial, MAX_FUNCTIONS};
 use jumpjack_base::lock;
 use jumpjack_error::{Error, Result};
-pub use record::{Record, Spec, stamp};
+pub use record::{Record, Spec};
 use serde_json::json;
 pub use store::{FunctionStore, has_functions, read_all};
 use tokio::sync::{Semaphore, oneshot, watch};
@@ -26,10 +26,8 @@ use crate::plan::{Config, Function};
 use crate::pool::{Pool, Rejection, Trial};
 use crate::revision::Revision;
 
-/// Functions whose updates are on trial at once. The others wait.
+/// Deployed functions whose updates are on trial at once. The others wait.
 const MAX_TRIALS: usize = 8;
-/// Zips that are being checked at once.
-const MAX_CONVERSIONS: usize = 2;
 
 pub struct Catalog {
     pub host: Arc<Host>,
@@ -40,6 +38,7 @@ pub struct Catalog {
     changes: tokio::sync::Mutex<()>,
     phase: watch::Sender<Phase>,
     trials: Semaphore,
+    /// One upload is checked at a time, since a hostile zip takes much memory.
     conversions: Semaphore,
 }
 
@@ -87,7 +86,7 @@ impl Catalog {
             changes: tokio::sync::Mutex::default(),
             phase: watch::Sender::new(Phase::Starting),
             trials: Semaphore::new(MAX_TRIALS),
-            conversions: Semaphore::new(MAX_CONVERSIONS),
+            conversions: Semaphore::new(1),
         });
         let mut verdicts = Vec::new();
         for function in &catalog.config().functions {
@@ -196,7 +195,11 @@ impl Catalog {
         if has_worked && revision.function.is_same_as(&deployment.current().function) {
             return Ok(());
         }
-        let _place = self.trials.acquire().await;
+        // The operator's functions never wait for a deployer's.
+        let _place = match deployment.is_deployed {
+            true => self.trials.acquire().await.ok(),
+            false => None,
+        };
         let outcome = entry.pool().update(revision).await;
         match &outcome {
             Ok(()) => deployment.log(Level::Info, "updated", json!({})),

@@ -88,12 +88,30 @@ impl Record {
 }
 
 /// For a new revision: its id, and the time.
-pub fn stamp() -> (String, String) {
+fn stamp() -> (String, String) {
     let time = humantime::format_rfc3339_millis(std::time::SystemTime::now()).to_string();
     (uuid::Uuid::new_v4().to_string(), time.replace('Z', "+0000"))
 }
 
 impl Spec {
+    /// With Lambda's defaults.
+    pub fn new(zip: Zip) -> Self {
+        let (revision, modified) = stamp();
+        Self {
+            revision,
+            modified,
+            zip,
+            runtime: String::new(),
+            handler: String::new(),
+            role: String::new(),
+            description: String::new(),
+            timeout_s: 3,
+            memory_mib: 128,
+            scratch_mib: 512,
+            environment: Variables::new(),
+        }
+    }
+
     /// On the operator's template. If it comes with an error, it has no root.
     pub fn function(&self, name: &str, config: &Config, store: &Path) -> (Function, Result<()>) {
         let own = config.templates.iter().find(|it| it.name == name);

@@ -1,5 +1,6 @@
 //! Following a new config: each function that differs rolls over by itself, or stays as it was.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use jumpjack_error::{Error, Result};
@@ -29,8 +30,7 @@ impl Catalog {
         };
         let reconcile = async {
             while accepted.changed().await.is_ok() {
-                let details = json!({"failed": self.reconcile().await});
-                self.host.log.write(Level::Info, "reloaded", details);
+                self.reconcile().await;
             }
         };
         tokio::join!(accept, reconcile);
@@ -44,9 +44,10 @@ impl Catalog {
         Ok(())
     }
 
-    /// Gives the names of the functions that could not follow.
-    async fn reconcile(self: &Arc<Self>) -> Vec<String> {
-        let (change, mut work) = (self.changes.lock().await, JoinSet::new());
+    /// Returns once the config's own functions have followed, so that no deployer can hold up the next.
+    async fn reconcile(self: &Arc<Self>) {
+        let (change, mut work, mut deployed) =
+            (self.changes.lock().await, JoinSet::new(), JoinSet::new());
         let config = self.config();
         for entry in self.entries() {
             let name = entry.deployment().name.clone();
@@ -56,7 +57,12 @@ impl Catalog {
                 continue;
             }
             let catalog = self.clone();
-            work.spawn(async move { (!catalog.renew(&entry, function).await).then_some(name) });
+            let set = if function.is_some() {
+                &mut work
+            } else {
+                &mut deployed
+            };
+            set.spawn(async move { (!catalog.renew(&entry, function).await).then_some(name) });
         }
         for function in (config.functions.iter()).filter(|it| self.get(&it.name).is_none()) {
             let (catalog, function) = (self.clone(), function.clone());
@@ -67,9 +73,12 @@ impl Catalog {
             });
         }
         drop(change);
-        let mut failed: Vec<_> = work.join_all().await.into_iter().flatten().collect();
-        failed.sort();
-        failed
+        let (own, host) = (work.join_all().await, self.host.clone());
+        tokio::spawn(async move {
+            let all = own.into_iter().chain(deployed.join_all().await);
+            let failed: BTreeSet<_> = all.flatten().collect();
+            (host.log).write(Level::Info, "reloaded", json!({"failed": failed}));
+        });
     }
 
     /// `function` is the config's, unless the entry is deployed. Says whether that has worked.

@@ -136,8 +136,16 @@ pub fn write(store: &Path, record: &Record) -> Result<()> {
 }
 
 pub fn remove(store: &Path, name: &str) -> Result<()> {
-    fs::remove_file(store.join(file_of(name)))?;
-    sync(store)
+    match fs::remove_file(store.join(file_of(name))) {
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
+        _ => sync(store),
+    }
+}
+
+/// Whether a record beside `zip` names it, or cannot be read.
+pub fn may_be_named(zip: &Path) -> bool {
+    let names = |record: &Record| record.zips().any(|it| zip.ends_with(it));
+    read_all(&zip.with_file_name("")).map_or(true, |all| all.iter().any(names))
 }
 
 /// With the folders above it, which may be new.

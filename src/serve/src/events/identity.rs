@@ -46,12 +46,17 @@ impl Store {
         self.if_any(move |it| identity.insert(it)).await
     }
 
-    pub async fn has_events_of(&self, function: &str) -> Result<bool> {
-        let (name, any) = (
-            [function.to_owned()],
-            "SELECT 1 FROM events WHERE function = ?",
-        );
-        self.if_any(move |it| it.prepare(any)?.exists(name)).await
+    /// Whether a function of the config has left events under a name that no function has now. Those
+    /// of a deployed one are what its deletion could not remove, and go here.
+    pub async fn is_taken(&self, name: &str) -> Result<bool> {
+        let name = name.to_owned();
+        self.if_any(move |database| {
+            let leftovers = "DELETE FROM events WHERE function IN
+                             (SELECT name FROM functions WHERE name = ? AND address = settings)";
+            database.execute(leftovers, [&name])?;
+            (database.prepare("SELECT 1 FROM events WHERE function = ?")?).exists([&name])
+        })
+        .await
     }
 
     pub async fn delete_events_of(&self, function: &str) -> Result<()> {

@@ -25,7 +25,10 @@ pub fn configuration(entry: &Entry, record: Option<&Record>, is_deployer: bool) 
     });
     if let Some(record) = record {
         add(&mut shown, of_deployed(record, is_deployer));
-        add(&mut shown, state(record, revision.check().is_ok()));
+        add(
+            &mut shown,
+            state(record, revision.check().is_ok(), is_deployer),
+        );
     }
     (shown.as_object_mut().into_iter()).for_each(|it| it.retain(|_, value| !value.is_null()));
     shown
@@ -56,8 +59,10 @@ fn of_deployed(record: &Record, is_deployer: bool) -> Value {
     })
 }
 
-fn state(record: &Record, has_runtime: bool) -> Value {
-    let failure = record.failure.as_ref().map(|it| (&*it.code, &*it.reason));
+fn state(record: &Record, has_runtime: bool, is_deployer: bool) -> Value {
+    // A runtime's error may quote a variable.
+    let hidden = (!is_deployer).then_some("The reason is shown to deployers");
+    let failure = (record.failure.as_ref()).map(|it| (&*it.code, hidden.unwrap_or(&it.reason)));
     let (state, why) = match (record.has_worked, failure) {
         _ if !has_runtime => (
             "Failed",

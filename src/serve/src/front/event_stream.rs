@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -11,6 +12,7 @@ use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::call::{Answer, Outcome};
+use crate::deployment::Deployment;
 
 pub const CONTENT_TYPE: &str = "application/vnd.amazon.eventstream";
 /// Pieces that may wait for the client, each of at most a stream's window.
@@ -24,33 +26,29 @@ pub struct EventStream {
     /// `None` once the last event has been sent.
     answer: Option<oneshot::Receiver<Answer>>,
     wants_tail: bool,
+    deployment: Arc<Deployment>,
 }
 
 impl EventStream {
     pub fn new(
-        first: Bytes,
+        first: Option<Bytes>,
         pieces: mpsc::Receiver<Bytes>,
         answer: oneshot::Receiver<Answer>,
         wants_tail: bool,
+        deployment: Arc<Deployment>,
     ) -> Self {
         Self {
-            first: Some(first),
+            first,
             pieces,
             answer: Some(answer),
             wants_tail,
+            deployment,
         }
-    }
-
-    /// Of a call that no runtime has taken.
-    pub fn of(answer: Answer, wants_tail: bool) -> Self {
-        let (reply, answered) = oneshot::channel();
-        let _ = reply.send(answer);
-        Self::new(Bytes::new(), mpsc::channel(1).1, answered, wants_tail)
     }
 
     fn completion(&self, answer: Option<Answer>) -> Value {
         let Some(answer) = answer.filter(|it| it.outcome != Outcome::Failed) else {
-            return json!({"ErrorCode": "ServiceException", "ErrorDetails": "The server has stopped the function"});
+            return json!({"ErrorCode": "ServiceException", "ErrorDetails": "The server could not finish the call; its log says why"});
         };
         let mut event = json!({});
         if answer.outcome != Outcome::Success {
@@ -97,7 +95,7 @@ impl Body for EventStream {
                 }
             }
         };
-        Poll::Ready(Some(Ok(Frame::data(event))))
+        Poll::Ready(Some(Ok(Frame::data(self.deployment.counted(event)))))
     }
 }
 

@@ -1,23 +1,16 @@
 //! Lambda's operations on functions.
 
-use std::sync::Arc;
-
-use bytes::Bytes;
 use hyper::StatusCode;
 use hyper::body::Incoming;
 use hyper::http::request::Parts;
-use serde_json::{Value, json};
-use tokio::task::block_in_place;
+use serde_json::json;
 
 use super::auth::Proof;
+use super::changes::Change;
 use super::description::configuration;
-use super::invoke::split_name;
-use super::parameters::{MAX_SETTINGS, Parameters, required};
+use super::parameters::MAX_SETTINGS;
 use super::refusal::Refusal;
 use super::{Front, Response, body, parameter, respond};
-use crate::catalog::{Catalog, Denial, Entry, MAX_FUNCTIONS, Spec, stamp};
-use crate::log::Level;
-use crate::plan::{MAX_NAME, is_name};
 
 /// Lambda's limits. The first is a zip of 50 MiB in Base64, and a little more.
 const MAX_UPLOAD: usize = 70_167_211;
@@ -65,7 +58,7 @@ impl Front {
         let limit = if has_zip { MAX_UPLOAD } else { MAX_SETTINGS };
         let (body, reservation) =
             body::read(body, (limit, operation), &self.catalog.host.budget).await?;
-        block_in_place(|| proof.check_body(&body))?;
+        let body = slowly(move || proof.check_body(&body).map(|()| body)).await?;
         let entry = match operation {
             "ListFunctions" => return self.list(head, is_deployer),
             "CreateFunction" => None,
@@ -81,11 +74,12 @@ impl Front {
             }
             return Ok(respond(StatusCode::OK, [], shown.to_string()));
         }
-        let changer = Changer(self.catalog.clone());
+        let change = slowly(move || Change::parse(operation, entry, &body)).await?;
+        let catalog = self.catalog.clone();
         // A task of its own, since a client that hangs up must not leave a change half made.
         let change = tokio::spawn(async move {
             let _reservation = reservation;
-            changer.change(operation, entry, body).await
+            change.make(catalog).await
         });
         change.await.expect("it does not panic")
     }
@@ -109,142 +103,7 @@ impl Front {
     }
 }
 
-struct Changer(Arc<Catalog>);
-
-impl Changer {
-    async fn change(
-        &self,
-        operation: &str,
-        entry: Option<Arc<Entry>>,
-        body: Bytes,
-    ) -> Result<Response, Refusal> {
-        let parameters = block_in_place(|| Parameters::parse(&body))?;
-        let (status, shown) = match (operation, entry) {
-            (_, None) => (StatusCode::CREATED, self.create(parameters).await?),
-            ("DeleteFunction", Some(entry)) => {
-                self.told(self.0.delete(entry).await)?;
-                return Ok(respond(StatusCode::NO_CONTENT, [], ""));
-            }
-            ("UpdateFunctionCode", Some(entry)) => {
-                (StatusCode::OK, self.update_code(&entry, parameters).await?)
-            }
-            (_, Some(entry)) => (
-                StatusCode::OK,
-                self.update_configuration(&entry, parameters).await?,
-            ),
-        };
-        Ok(respond(status, [], shown.to_string()))
-    }
-
-    async fn create(&self, mut parameters: Parameters<'_>) -> Result<Value, Refusal> {
-        let named: String = required("FunctionName", parameters.take("FunctionName")?)?;
-        let name = match split_name(&named) {
-            (name, None) if is_name(name) => name,
-            _ => {
-                return Err(Refusal::bad_parameter(format!(
-                    "FunctionName takes from 1 to {MAX_NAME} letters, digits, hyphens and underscores"
-                )));
-            }
-        };
-        let (changes, tags) = (parameters.changes()?, parameters.take("Tags")?);
-        let code = required("Code", parameters.group("Code")?)?;
-        parameters.finish()?;
-        let zip = block_in_place(|| code.into_zip())?;
-        let runtime = required("Runtime", changes.runtime.clone())?;
-        let role = required("Role", changes.role.clone())?;
-        let handler = match runtime.starts_with("provided") {
-            true => changes.handler.clone().unwrap_or_default(),
-            false => required("Handler", changes.handler.clone())?,
-        };
-        self.told(self.0.check_creation(name, &runtime))?;
-        let upload = self.told(self.0.upload(zip).await)?;
-        let (revision, modified) = stamp();
-        let mut spec = Spec {
-            revision,
-            modified,
-            zip: upload.zip.clone(),
-            runtime,
-            handler,
-            role,
-            description: String::new(),
-            timeout_s: 3,
-            memory_mib: 128,
-            scratch_mib: 512,
-            environment: Default::default(),
-        };
-        changes.apply(&mut spec);
-        let created = self.0.create(name.into(), spec, tags.unwrap_or_default());
-        let entry = self.told(upload.settle(created.await))?;
-        Ok(configuration(&entry, entry.record().as_ref(), true))
-    }
-
-    async fn update_code(
-        &self,
-        entry: &Arc<Entry>,
-        mut parameters: Parameters<'_>,
-    ) -> Result<Value, Refusal> {
-        let revision: Option<String> = parameters.take("RevisionId")?;
-        let is_dry = parameters.take("DryRun")? == Some(true);
-        let zip = block_in_place(|| parameters.into_zip())?;
-        let mut record = self.told(self.0.check_update(entry, revision.as_deref()))?;
-        let upload = self.told(self.0.upload(zip).await)?;
-        if !is_dry {
-            let zip = upload.zip.clone();
-            let updated = self
-                .0
-                .update(entry, revision.as_deref(), |it| it.zip = zip.clone());
-            record = self.told(upload.settle(updated.await))?;
-        }
-        Ok(configuration(entry, Some(&record), true))
-    }
-
-    async fn update_configuration(
-        &self,
-        entry: &Arc<Entry>,
-        mut parameters: Parameters<'_>,
-    ) -> Result<Value, Refusal> {
-        let revision: Option<String> = parameters.take("RevisionId")?;
-        let changes = parameters.changes()?;
-        parameters.finish()?;
-        self.told(
-            changes
-                .runtime
-                .iter()
-                .try_for_each(|it| self.0.check_runtime(it)),
-        )?;
-        let updated = self
-            .0
-            .update(entry, revision.as_deref(), |it| changes.apply(it));
-        Ok(configuration(entry, Some(&self.told(updated.await)?), true))
-    }
-
-    /// A client learns nothing of the host.
-    fn told<T>(&self, result: Result<T, Denial>) -> Result<T, Refusal> {
-        result.map_err(|denial| match denial {
-            Denial::Invalid(message) => Refusal::bad_parameter(message),
-            Denial::Conflict(message) => {
-                Refusal::new(StatusCode::CONFLICT, "ResourceConflictException", message)
-            }
-            Denial::Stale => Refusal::new(
-                StatusCode::PRECONDITION_FAILED,
-                "PreconditionFailedException",
-                "The RevisionId is not the function's latest; get that with GetFunction",
-            ),
-            Denial::Gone => Refusal::not_found("The function has been deleted"),
-            Denial::TooMany => Refusal::new(
-                StatusCode::BAD_REQUEST,
-                "CodeStorageExceededException",
-                format!("The server has {MAX_FUNCTIONS} deployed functions; delete one"),
-            ),
-            Denial::Draining => Refusal::unavailable("The server is shutting down"),
-            Denial::Server(error) => {
-                let details = json!({"cause": error.in_one_line()});
-                self.0
-                    .host
-                    .log
-                    .write(Level::Warning, "store_failed", details);
-                Refusal::internal("The server cannot use its store of functions; its log says why")
-            }
-        })
-    }
+/// For work on a whole zip, which would hold up calls.
+async fn slowly<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    (tokio::task::spawn_blocking(work).await).expect("it does not panic")
 }

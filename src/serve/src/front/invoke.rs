@@ -19,7 +19,7 @@ use super::event_stream::{self, EventStream};
 use super::refusal::Refusal;
 use super::{Front, Response, body, header, parameter, respond};
 use crate::call::{Answer, Call, Outcome, Request};
-use crate::catalog::Entry;
+use crate::catalog::{Entry, Phase};
 use crate::events::{MAX_EVENTS, MAX_MIB};
 use crate::pool::Admission;
 
@@ -137,11 +137,16 @@ impl Front {
         match (admission, answer) {
             (Some(Admission::Queued), None) => Ok(respond(StatusCode::ACCEPTED, [], "")),
             (Some(Admission::Queued), Some(answer)) => match pieces {
-                Some(pieces) => streamed(pieces, answer, wants_tail).await,
+                Some(pieces) => streamed(pieces, answer, wants_tail, &entry).await,
                 None => Ok(answered(ran(answer).await?, wants_tail)),
             },
             (Some(Admission::Throttled), _) => throttled("Rate Exceeded."),
-            (Some(Admission::Draining), _) => Err(unavailable()),
+            (Some(Admission::Draining), _) if self.catalog.phase() == Phase::Draining => {
+                Err(unavailable())
+            }
+            (Some(Admission::Draining), _) => {
+                Err(Refusal::not_found(format!("Function not found: {arn}")))
+            }
             (None, _) => throttled(&format!(
                 "Rate Exceeded: the function has {MAX_EVENTS} events or {MAX_MIB} MiB of them stored; delete its dead letters"
             )),
@@ -254,13 +259,22 @@ fn answered(answer: Answer, wants_tail: bool) -> Response {
 /// The status waits for the first piece, so that a call which cannot be run is still refused.
 async fn streamed(
     mut pieces: mpsc::Receiver<Bytes>,
-    answer: oneshot::Receiver<Answer>,
+    mut answer: oneshot::Receiver<Answer>,
     wants_tail: bool,
+    entry: &Entry,
 ) -> Result<Response, Refusal> {
-    let body = match pieces.recv().await {
-        Some(first) => EventStream::new(first, pieces, answer, wants_tail),
-        None => EventStream::of(ran(answer).await?, wants_tail),
-    };
+    let first = pieces.recv().await;
+    if first.is_none() {
+        let (again, answered) = oneshot::channel();
+        let _ = again.send(ran(std::mem::replace(&mut answer, answered)).await?);
+    }
+    let body = EventStream::new(
+        first,
+        pieces,
+        answer,
+        wants_tail,
+        entry.pool().deployment.clone(),
+    );
     let headers = [
         ("x-amz-executed-version", LATEST.into()),
         ("content-type", event_stream::CONTENT_TYPE.into()),

@@ -2,6 +2,7 @@
 
 mod auth;
 mod body;
+mod changes;
 mod dead_letters;
 mod description;
 mod event_stream;
@@ -98,15 +99,14 @@ impl Front {
         Self { catalog }
     }
 
-    /// One function whose own code fails does not make the server unfit for the others, and nothing
-    /// that a deployer sends does.
+    /// One function whose own code fails does not make the server unfit for the others. No failure of
+    /// a deployed one does, since its deployer may have asked for too much.
     fn can_start_sandboxes(&self) -> bool {
         let entries = self.catalog.entries();
-        let all = entries.iter().map(|it| it.deployment());
-        let failures: Vec<_> = all
-            .map(|it| it.start_failure.borrow().filter(|_| !it.is_deployed))
-            .collect();
-        (failures.is_empty() || failures.contains(&None))
+        let all = || entries.iter().map(|it| it.deployment());
+        let own = all().filter(|it| !it.is_deployed);
+        let failures: Vec<_> = own.map(|it| *it.start_failure.borrow()).collect();
+        (failures.is_empty() || all().any(|it| it.start_failure.borrow().is_none()))
             && !failures.contains(&Some(Outcome::Failed))
     }
 

@@ -50,6 +50,7 @@ pub struct Scheduler {
     is_draining: bool,
     /// Whether calls wait because the function is backed up.
     is_held_up: bool,
+    awaits_tap: bool,
 }
 
 impl Scheduler {
@@ -71,12 +72,15 @@ impl Scheduler {
             update: None,
             is_draining: false,
             is_held_up: false,
+            awaits_tap: false,
         }
     }
 
     pub(super) async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Message>) {
+        let mut taps = self.deployment.host.taps.subscribe();
         loop {
             let now = Instant::now();
+            self.awaits_tap = false;
             self.act(now);
             if self.is_draining && self.queue.is_empty() && self.handles.is_empty() {
                 return;
@@ -86,6 +90,7 @@ impl Scheduler {
             tokio::select! {
                 Some(message) = inbox.recv() => self.on_message(message, Instant::now()),
                 () = sleep_until(change.unwrap_or(now)), if change.is_some() => {}
+                _ = taps.changed(), if self.awaits_tap => {}
                 _ = self.is_aborted.changed() => self.drain(),
             }
         }
@@ -216,6 +221,12 @@ impl Scheduler {
 
     fn on_end(&mut self, id: Id, end: End, now: Instant) {
         let handle = self.handles.remove(&id).expect("a sandbox ends once");
+        if let Some(tap) = &handle.tap {
+            self.deployment
+                .host
+                .taps
+                .send_if_modified(|it| it.remove(tap));
+        }
         let retired_for = self.roster.on_end(id, end.fault.is_some(), now);
         let (reason, level) = match &end.fault {
             Some(fault) => (fault.outcome().name(), Level::Warning),
@@ -311,14 +322,22 @@ impl Scheduler {
         }
     }
 
+    fn take_one_of(&mut self, uplinks: &[Uplink]) -> Option<Uplink> {
+        let mut taken = None;
+        // Only a TAP that is given back wakes the pools.
+        self.deployment.host.taps.send_if_modified(|in_use| {
+            taken = uplinks.iter().find(|it| in_use.insert(it.tap.clone()));
+            false
+        });
+        self.awaits_tap |= taken.is_none();
+        taken.cloned()
+    }
+
     /// Nothing, if all its TAPs are taken.
     fn boot(&mut self, revision: Arc<Revision>) -> Option<Id> {
-        let is_free = |uplink: &&Uplink| {
-            (self.handles.values()).all(|it| it.tap.as_ref() != Some(&uplink.tap))
-        };
         let uplink = match &revision.function.uplinks[..] {
             [] => None,
-            uplinks => Some(uplinks.iter().find(is_free)?.clone()),
+            uplinks => Some(self.take_one_of(uplinks)?),
         };
         let (id, (calls, inbox)) = (self.deployment.host.next_id(), mpsc::channel(1));
         let handle = Handle {

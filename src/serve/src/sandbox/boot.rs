@@ -11,15 +11,13 @@ use tempfile::TempPath;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout_at};
 
-use super::guest::{Guest, out_of_turn};
+use super::guest::{Guest, out_of_turn, setup_fault};
 use super::{Sandbox, log_monitor, settings};
 use crate::call::Fault;
 use crate::log::{Level, millis};
 
 /// The most of a monitor's log that reaches ours. A sound monitor writes far less.
 const MAX_MONITOR_LOG: usize = 64 << 10;
-/// Of a guest's account of a failed start, which is logged at each try.
-const MAX_ERROR: usize = 64 << 10;
 
 impl Sandbox {
     pub(super) async fn start(&mut self, uplink: Option<&Uplink>) -> Result<(), Fault> {
@@ -55,11 +53,17 @@ impl Sandbox {
         let mut config = settings::config(&host.plan, &revision.function, uplink);
         let make = move || {
             let scratch = host.scratch.make(revision.function.scratch)?;
-            settings::add_disks(&mut config, &scratch, revision.task_disk(&host.cells)?);
+            let task = revision.task_disk(&host.cells)?;
+            settings::add_disks(
+                &mut config,
+                &scratch,
+                task.as_ref().map(|it| it.path.clone()),
+            );
             let cell = host.cells.make(id, &mut config, &revision.function.cgroup);
-            cell.map(|cell| (cell, config, scratch))
+            cell.map(|cell| (cell, config, scratch, task))
         };
-        let (cell, config, scratch) = spawn_blocking(make).await.map_err(Error::new)??;
+        let (cell, config, scratch, task) = spawn_blocking(make).await.map_err(Error::new)??;
+        self.task_disk = task;
         let (deployment, mut logged) = (self.deployment.clone(), 0);
         let on_warning = move |text: &str| {
             logged += text.len() + 1;
@@ -108,18 +112,13 @@ impl Sandbox {
                 (Report::Ready, _) => continue,
                 (Report::Waiting, _) => Ok(()),
                 (Report::Answered { is_error: true, .. }, why) => Err(Fault::Reported(why)),
-                (Report::Failed(error) | Report::NotStarted(_, error), _)
-                    if error.in_one_line().len() > MAX_ERROR =>
-                {
-                    Err(out_of_turn())
-                }
                 // The deployer has chosen the entry point, and is the one to be told.
                 (Report::NotStarted(_, error), _) if self.deployment.is_deployed => {
                     let why = json!({"errorType": "Runtime.InvalidEntrypoint", "errorMessage": error.to_string()});
                     Err(Fault::Reported(why.to_string().into()))
                 }
                 (Report::Failed(error) | Report::NotStarted(_, error), _) => {
-                    Err(Fault::Setup(error))
+                    Err(setup_fault(error))
                 }
                 _ => Err(out_of_turn()),
             };

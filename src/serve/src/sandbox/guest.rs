@@ -122,6 +122,16 @@ async fn pass_on(response: &mut Option<Response>) {
     }
 }
 
+/// From init's account of what it could not do.
+pub fn setup_fault(error: Error) -> Fault {
+    /// It is logged at each try.
+    const MAX_ERROR: usize = 64 << 10;
+    match error.in_one_line().len() {
+        ..=MAX_ERROR => Fault::Setup(error),
+        _ => out_of_turn(),
+    }
+}
+
 pub fn out_of_turn() -> Fault {
     Fault::Lost("broke the protocol".into())
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use guest::{Guest, out_of_turn};
+use guest::{Guest, out_of_turn, setup_fault};
 use jumpjack_error::Error;
 use jumpjack_sandbox::Vm;
 use jumpjack_sandbox::network::Uplink;
@@ -23,7 +23,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use crate::call::{Answer, Call, Fault, Outcome};
 use crate::deployment::Deployment;
 use crate::log::{Level, millis};
-use crate::revision::Revision;
+use crate::revision::{Revision, TaskDisk};
 
 /// For init to read an event, which the runtime has asked for already. The call's own limit comes after.
 const DELIVERY_LIMIT: Duration = Duration::from_secs(30);
@@ -57,6 +57,7 @@ pub struct Sandbox {
     report: Box<dyn Fn(Progress) + Send + Sync>,
     vm: Option<Vm>,
     guest: Option<Guest>,
+    task_disk: Option<Arc<TaskDisk>>,
     is_frozen: bool,
     output: Output,
     was_ready: bool,
@@ -73,6 +74,7 @@ impl Sandbox {
         id: u64,
         report: Box<dyn Fn(Progress) + Send + Sync>,
     ) -> Self {
+        deployment.host.note_timeout(revision.function.timeout);
         Self {
             output: Output::new(deployment.clone(), id),
             deployment,
@@ -81,6 +83,7 @@ impl Sandbox {
             revision,
             vm: None,
             guest: None,
+            task_disk: None,
             is_frozen: false,
             was_ready: false,
             calls: 0,
@@ -244,12 +247,14 @@ impl Sandbox {
         self.output.request = Some(id);
 
         let (report, payload) = self.next_by(deadline).await?;
-        let Report::Answered {
-            is_error,
-            microseconds,
-        } = report
-        else {
-            return Err(out_of_turn());
+        let (is_error, microseconds) = match report {
+            Report::Answered {
+                is_error,
+                microseconds,
+            } => (is_error, microseconds),
+            // Writes to `/tmp` have been lost, as they are when the host's disk is full.
+            Report::Failed(error) => return Err(setup_fault(error)),
+            _ => return Err(out_of_turn()),
         };
         let answer = Answer {
             outcome: if is_error {

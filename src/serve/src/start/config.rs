@@ -98,7 +98,10 @@ pub fn make(settings: &Settings, in_use: &Taps, has_deployed: bool) -> Result<Co
         credentials: settings.auth.clone(),
         drain_timeout: settings.drain_timeout.map(|it| it.0.0),
         functions,
-        runtimes: (takes_zips.then(|| runtimes.into_all()).transpose()?).unwrap_or_default(),
+        runtimes: (takes_zips
+            .then(|| runtimes.into_all(&settings.runtimes))
+            .transpose()?)
+        .unwrap_or_default(),
         roles,
         template: template((&"[defaults]".into(), &usual))?,
         templates: settings

@@ -65,9 +65,17 @@ impl Runtimes {
         }))
     }
 
-    pub fn into_all(mut self) -> Result<BTreeMap<String, Runtime>> {
+    /// One that is only found, and not among those `named`, keeps no server from starting.
+    pub fn into_all(
+        mut self,
+        named: &BTreeMap<String, PathBuf>,
+    ) -> Result<BTreeMap<String, Runtime>> {
         for name in self.images.clone().keys() {
-            self.get(name)?;
+            match self.get(name) {
+                Err(error) if named.contains_key(name) => return Err(error),
+                Err(error) => warn(&error),
+                Ok(_) => {}
+            }
         }
         Ok(self.converted)
     }
