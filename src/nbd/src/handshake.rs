@@ -12,13 +12,19 @@ use crate::Export;
 pub const GREETING: &[u8; 18] = b"NBDMAGICIHAVEOPT\0\x01";
 const FIXED_NEWSTYLE: u8 = 1;
 const OPTION_MAGIC: &[u8; 8] = b"IHAVEOPT";
+const OPTION_EXPORT_NAME: u32 = 1;
+const OPTION_ABORT: u32 = 2;
+const OPTION_LIST: u32 = 3;
+const OPTION_INFO: u32 = 6;
 const OPTION_GO: u32 = 7;
 
 const REPLY_MAGIC: u64 = 0x3_e889_0455_65a9;
 const ACK: u32 = 1;
+const SERVER: u32 = 2;
 const INFO: u32 = 3;
 const ERROR: u32 = 1 << 31;
 const ERROR_UNSUPPORTED: u32 = ERROR | 1;
+const ERROR_INVALID: u32 = ERROR | 3;
 const ERROR_TLS_REQUIRED: u32 = ERROR | 5;
 const ERROR_UNKNOWN_EXPORT: u32 = ERROR | 6;
 const INFO_EXPORT: [u8; 2] = [0, 0];
@@ -33,6 +39,14 @@ struct OptionReply {
     magic: U64,
     option: U32,
     kind: U32,
+    length: U32,
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+struct OptionRequest {
+    magic: [u8; 8],
+    option: U32,
     length: U32,
 }
 
@@ -52,18 +66,61 @@ pub fn choose(name: &str) -> Vec<u8> {
 
 /// All that a server sends to grant that choice.
 pub fn grant(export: Export) -> Vec<u8> {
-    let info = [&INFO_EXPORT, export.as_bytes()].concat();
-    [reply(INFO, &info), reply(ACK, &[])].concat()
+    describe(OPTION_GO, export)
 }
 
-fn reply(kind: u32, data: &[u8]) -> Vec<u8> {
+fn describe(option: u32, export: Export) -> Vec<u8> {
+    let info = [&INFO_EXPORT, export.as_bytes()].concat();
+    [reply_to(option, INFO, &info), reply_to(option, ACK, &[])].concat()
+}
+
+fn reply_to(option: u32, kind: u32, data: &[u8]) -> Vec<u8> {
     let header = OptionReply {
         magic: REPLY_MAGIC.into(),
-        option: OPTION_GO.into(),
+        option: option.into(),
         kind: kind.into(),
         length: u32::try_from(data.len()).expect("it is short").into(),
     };
     [header.as_bytes(), data].concat()
+}
+
+/// The side of a server whose one export has the empty name. Says whether the client has chosen that.
+pub fn accept(mut client: impl Read + Write, export: Export) -> io::Result<bool> {
+    client.write_all(GREETING)?;
+    if U32::read_from_io(&mut client)? > u32::from(FIXED_NEWSTYLE) {
+        return Ok(false);
+    }
+    for _ in 0..MAX_REPLIES {
+        let request = OptionRequest::read_from_io(&mut client)?;
+        let (option, length) = (request.option.get(), request.length.get());
+        if &request.magic != OPTION_MAGIC || length > MAX_REPLY_SIZE {
+            break;
+        }
+        let mut data = vec![0; length as usize];
+        client.read_exact(&mut data)?;
+        let reply = |kind, data: &[u8]| reply_to(option, kind, data);
+        let (answer, outcome) = match (option, &data[..]) {
+            (OPTION_EXPORT_NAME, []) => ([export.as_bytes(), &[0; 124]].concat(), Some(true)),
+            (OPTION_EXPORT_NAME, _) => break,
+            (OPTION_ABORT, _) => (reply(ACK, &[]), Some(false)),
+            (OPTION_LIST, []) => ([reply(SERVER, &[0; 4]), reply(ACK, &[])].concat(), None),
+            (OPTION_INFO | OPTION_GO, [0, 0, 0, 0, _, _, ..]) => (
+                describe(option, export),
+                (option == OPTION_GO).then_some(true),
+            ),
+            (OPTION_INFO | OPTION_GO, [_, _, _, _, _, _, ..]) => (
+                reply(ERROR_UNKNOWN_EXPORT, b"its one export has the empty name"),
+                None,
+            ),
+            (OPTION_LIST | OPTION_INFO | OPTION_GO, _) => (reply(ERROR_INVALID, &[]), None),
+            _ => (reply(ERROR_UNSUPPORTED, &[]), None),
+        };
+        client.write_all(&answer)?;
+        if let Some(is_chosen) = outcome {
+            return Ok(is_chosen);
+        }
+    }
+    Ok(false)
 }
 
 /// The client's side. It reads nothing past the handshake.
@@ -134,6 +191,25 @@ mod tests {
     use std::os::unix::net::UnixStream;
 
     use super::*;
+
+    fn reply(kind: u32, data: &[u8]) -> Vec<u8> {
+        reply_to(OPTION_GO, kind, data)
+    }
+
+    #[test]
+    fn our_server_grants_only_the_empty_name() {
+        let export = Export::new(4096, Export::READ_ONLY);
+        let (client, server) = UnixStream::pair().unwrap();
+        let accepted = std::thread::spawn(move || accept(server, export).unwrap());
+        assert_eq!(open(&client, ""), Ok(export));
+        assert!(accepted.join().unwrap());
+        let (client, server) = UnixStream::pair().unwrap();
+        std::thread::spawn(move || accept(server, export));
+        assert_eq!(
+            open(&client, "other").unwrap_err().kind(),
+            ErrorKind::NotFound
+        );
+    }
 
     /// Also gives what the client has left unread.
     fn open_after(answer: &[u8]) -> (Result<Export>, Vec<u8>) {

@@ -21,6 +21,8 @@ impl Export {
     pub const SEND_FLUSH: u16 = 1 << 2;
     /// That of one that takes [`Command::Trim`].
     pub const SEND_TRIM: u16 = 1 << 5;
+    /// That of one whose connections all see the same, so that a client may use several.
+    pub const MULTI_CONNECTION: u16 = 1 << 8;
 
     /// One of `size` bytes, with these transmission flags.
     pub fn new(size: u64, flags: u16) -> Self {
@@ -86,11 +88,16 @@ impl Request {
         }
     }
 
+    /// Whether it begins as a request does. If not, the stream has lost its place.
+    pub fn is_whole(&self) -> bool {
+        self.magic == Self::MAGIC
+    }
+
     /// Nothing, if this is no request or its command is unknown.
     pub fn command(&self) -> Option<Command> {
         use Command::{Disconnect, Flush, Read, Trim, Write};
         let mut known = [Read, Write, Disconnect, Flush, Trim].into_iter();
-        known.find(|&command| self.magic == Self::MAGIC && self.command == command as u16)
+        known.find(|&command| self.is_whole() && self.command == command as u16)
     }
 }
 

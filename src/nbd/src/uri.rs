@@ -1,11 +1,12 @@
 //! NBD's URIs, such as `nbd+unix:///EXPORT?socket=PATH`.
 
 use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
+use std::fmt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
 use jumpjack_error::{Error, ErrorKind, Result};
-use percent_encoding::percent_decode_str;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 
 const SCHEMES: [&str; 6] = [
     "nbd+unix",
@@ -65,6 +66,16 @@ impl Uri {
     }
 }
 
+/// As [`Uri::parse`] reads it.
+impl fmt::Display for Uri {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-');
+        let [export, socket] = [self.export.as_bytes(), self.socket.as_os_str().as_bytes()]
+            .map(|it| percent_encode(it, ESCAPED));
+        write!(formatter, "nbd+unix:///{export}?socket={socket}")
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -78,7 +89,9 @@ mod tests {
             ("nbd+unix:////disk?socket=a", "/disk", "a"),
         ] {
             let (export, socket) = (export.into(), socket.into());
-            assert_eq!(Uri::parse(text), Some(Ok(Uri { export, socket })));
+            let uri = Uri { export, socket };
+            assert_eq!(Uri::parse(&uri.to_string()), Some(Ok(uri.clone())));
+            assert_eq!(Uri::parse(text), Some(Ok(uri)));
         }
     }
 
