@@ -122,6 +122,24 @@ impl Draft {
         Ok(())
     }
 
+    /// Appends a file of `source`.
+    pub fn copy(&mut self, source: &Self, data: &Data) -> Result<Data> {
+        let mut copy = Data {
+            length: data.length,
+            extents: Vec::new(),
+        };
+        for extent in &data.extents {
+            let part = position(extent.offset)..position(extent.offset + extent.blocks);
+            let reader = Reader {
+                file: &source.file,
+                extents: std::slice::from_ref(extent),
+                at: part.start,
+            };
+            self.append_to(&mut copy, part, reader)?;
+        }
+        Ok(copy)
+    }
+
     /// Gives the position of `part`, whose first block may be the last one of the part before it.
     fn allocate(&mut self, data: &mut Data, part: &Range<u64>) -> Result<u64> {
         check_length(data)?;

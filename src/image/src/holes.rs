@@ -27,6 +27,7 @@ pub fn copy_sparsely(mut from: &File, to: &File) -> io::Result<()> {
     to.set_len(length)
 }
 
+/// Whether every byte is 0.
 pub fn is_zero(bytes: &[u8]) -> bool {
     // Without an early exit from each chunk, the compiler can use vectors.
     (bytes.chunks(256)).all(|chunk| chunk.iter().fold(0, |all, byte| all | byte) == 0)

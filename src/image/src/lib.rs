@@ -29,16 +29,16 @@ use std::io::Read;
 use std::path::Path;
 
 use blobs::{Blobs, Opened};
-pub use cached::{Image, Pull};
+pub use cached::{Arranged, Image, Pull, arrange};
 use draft::{Draft, Limits};
-pub use ext4::scratch;
+pub use ext4::{Placement, scratch};
 pub use folder::attributes_of;
-pub use holes::copy_sparsely;
+pub use holes::{copy_sparsely, is_zero};
 use jumpjack_error::{Context, Error, Result};
 use layer::Role;
 pub use manifest::Settings;
 use manifest::{Container, Layer};
-use progress::Progress;
+pub use progress::Progress;
 
 /// What to convert.
 pub enum Source<'a> {
@@ -79,15 +79,14 @@ pub fn is_archive(start: &[u8]) -> bool {
 /// Makes the file `image`, and gives the container's settings. `tag` chooses among several images.
 /// An archive of a container takes its own size again, for a while, in the same folder.
 pub fn convert(source: Source, tag: Option<&str>, image: &Path) -> Result<Settings> {
-    convert_showing(source, tag, image, &Progress::default())
+    let progress = Progress::default();
+    finish(read(source, tag, image, &progress)?, &progress)
 }
 
-fn convert_showing(
-    source: Source,
-    tag: Option<&str>,
-    image: &Path,
-    progress: &Progress,
-) -> Result<Settings> {
+/// A draft that has all of an image's files, and the container's settings.
+type Drafted = (Draft, Settings);
+
+fn read(source: Source, tag: Option<&str>, image: &Path, progress: &Progress) -> Result<Drafted> {
     let convert_container = |blobs: &Blobs| {
         let container = manifest::read(blobs, tag)?;
         stack_layers(container, |layer| blobs.open(&layer.name), image, progress)
@@ -97,12 +96,12 @@ fn convert_showing(
         Source::Root(root) => {
             let mut draft = Draft::create(image, Limits::FOLDER)?;
             folder::read(root, &mut draft, progress)?;
-            return finish(draft, progress).map(|()| Settings::default());
+            return Ok((draft, Settings::default()));
         }
         Source::Zip(zip) => {
             let mut draft = Draft::create(image, Limits::ARCHIVE)?;
             zip::read(zip, &mut draft)?;
-            return finish(draft, progress).map(|()| Settings::default());
+            return Ok((draft, Settings::default()));
         }
         Source::Archive(archive) => archive,
     };
@@ -124,8 +123,7 @@ fn convert_showing(
                 .help("leave the tag out"),
         );
     }
-    finish(draft, progress)?;
-    Ok(Settings::default())
+    Ok((draft, Settings::default()))
 }
 
 /// `open` is called for each layer in turn.
@@ -134,7 +132,7 @@ fn stack_layers<'a>(
     mut open: impl FnMut(&Layer) -> Result<Opened<'a>>,
     image: &Path,
     progress: &Progress,
-) -> Result<Settings> {
+) -> Result<Drafted> {
     let mut draft = Draft::create(image, Limits::ARCHIVE)?;
     for (number, layer) in (1..).zip(&container.layers) {
         let which = format!("layer {number} of {}", container.layers.len());
@@ -143,13 +141,12 @@ fn stack_layers<'a>(
         let apply = |tar: &mut dyn Read| layer::apply(tar, Role::Layer, &mut draft);
         (layer.read(&mut progress.counting(file.bytes), apply)).context(|| which)?;
     }
-    finish(draft, progress)?;
-    Ok(container.settings)
+    Ok((draft, container.settings))
 }
 
-fn finish(draft: Draft, progress: &Progress) -> Result<()> {
+fn finish((draft, settings): Drafted, progress: &Progress) -> Result<Settings> {
     progress.begin("writing the file system", None);
-    ext4::finish(draft)
+    ext4::finish(draft).map(|()| settings)
 }
 
 const MAKE_IT_AGAIN: &str = "save, copy or build the image again";

@@ -43,6 +43,14 @@ pub struct Settings {
     pub user: String,
 }
 
+impl Settings {
+    /// The image's own variables.
+    pub fn environment(&self) -> impl Iterator<Item = (&str, &str)> {
+        let usable = self.env.iter().filter(|it| !it.contains('\0'));
+        usable.filter_map(|variable| variable.split_once('='))
+    }
+}
+
 /// Go writes null for an empty list.
 fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     from: D,

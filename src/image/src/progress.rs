@@ -22,7 +22,7 @@ struct Stage {
     total: Option<u64>,
 }
 
-/// The default one shows nothing.
+/// How far a piece of work is. The default one shows nothing.
 #[derive(Default)]
 pub struct Progress {
     stage: Arc<Mutex<Stage>>,
@@ -51,14 +51,15 @@ impl Progress {
         *lock(&self.stage) = Stage { doing, done, total };
     }
 
-    pub fn done(&self) -> u64 {
+    pub(crate) fn done(&self) -> u64 {
         lock(&self.stage).done
     }
 
-    pub fn reach(&self, done: u64) {
+    pub(crate) fn reach(&self, done: u64) {
         lock(&self.stage).done = done;
     }
 
+    /// Counts `bytes` more of the stage as done.
     pub fn advance(&self, bytes: usize) {
         lock(&self.stage).done += bytes as u64;
     }

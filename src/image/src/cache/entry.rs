@@ -6,14 +6,21 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use rustix::fs::{Mode, OFlags};
 use walkdir::WalkDir;
 
 /// A folder is renamed to this before it is removed, so that a kill leaves no partial entry.
 const REMAINS: &str = ".removed-";
 
+/// It does not wait, whatever has taken an entry's place.
+fn open(path: &Path) -> io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    Ok(rustix::fs::open(path, flags, Mode::empty())?.into())
+}
+
 /// Keeps an entry in the cache until the result is dropped. Fails if it is gone.
 pub fn hold(path: &Path) -> io::Result<File> {
-    let lock = File::open(path)?;
+    let lock = open(path)?;
     lock.lock_shared()?;
     // The time only guides pruning, and the cache may be read-only.
     let _ = lock.set_modified(SystemTime::now());
@@ -34,7 +41,7 @@ pub fn children(folder: &Path) -> impl Iterator<Item = DirEntry> + use<> {
 }
 
 pub fn is_locked(path: &Path) -> bool {
-    File::open(path).is_ok_and(|file| file.try_lock().is_err())
+    open(path).is_ok_and(|file| file.try_lock().is_err())
 }
 
 /// A file or a folder of the cache.
@@ -81,7 +88,7 @@ impl Entry {
 
 /// Says whether it is gone, which it is not if it is held.
 pub fn remove(path: &Path) -> io::Result<bool> {
-    let lock = File::open(path)?;
+    let lock = open(path)?;
     if lock.try_lock().is_err() {
         return Ok(false);
     }

@@ -3,7 +3,7 @@
 mod entry;
 mod part;
 
-pub use entry::{Entry, hold_until_exit};
-pub(crate) use entry::{children, hold, remove};
-pub use part::{EMULATED_HOST, IMAGES, PARTS, PREPARED, Part, folder};
+pub use entry::{Entry, hold, hold_until_exit};
+pub(crate) use entry::{children, remove};
+pub use part::{EMULATED_HOST, IMAGES, PARTS, PREPARED, Part, VERIFIED, folder};
 pub(crate) use part::{KEEP_UNUSED, LAYERS, SOURCES};

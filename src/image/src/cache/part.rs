@@ -47,6 +47,13 @@ pub const LAYERS: Part = Part {
     gib: 10,
     is_costly: false,
 };
+/// The blocks of verified images, as far as they have been read.
+pub const VERIFIED: Part = Part {
+    name: "verified",
+    folders: &["verified"],
+    gib: 20,
+    is_costly: false,
+};
 /// Prepared kernels.
 pub const PREPARED: Part = Part {
     name: "prepared",
@@ -71,7 +78,7 @@ const BUILDS: Part = Part {
     is_costly: true,
 };
 /// All of them.
-pub const PARTS: [Part; 5] = [IMAGES, LAYERS, PREPARED, EMULATED_HOST, BUILDS];
+pub const PARTS: [Part; 6] = [IMAGES, LAYERS, VERIFIED, PREPARED, EMULATED_HOST, BUILDS];
 
 impl Part {
     /// The path of its entry `name`, which may not exist.
@@ -88,7 +95,7 @@ impl Part {
     }
 
     /// As [`Part::make_folder`], and closed to other users, since an image may hold secrets.
-    pub(crate) fn make_private_folder(&self) -> Result<PathBuf> {
+    pub fn make_private_folder(&self) -> Result<PathBuf> {
         let folder = self.make_folder()?;
         if folder.metadata()?.permissions().mode() & 0o077 != 0 {
             fs::set_permissions(&folder, Permissions::from_mode(0o700))?;

@@ -3,6 +3,7 @@
 //! The cache has a folder for each image, named after its source's content. A note for each state of
 //! each source says which that is, so an unchanged source is not read again.
 
+mod afresh;
 mod keys;
 mod layers;
 mod pruning;
@@ -17,6 +18,7 @@ use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+pub use afresh::{Arranged, arrange};
 use jumpjack_base::TempFolder;
 use jumpjack_base::output::{PRIVATE, write_atomically};
 use jumpjack_error::{Context, Error, Result};
@@ -26,7 +28,7 @@ pub use pulled::Pull;
 
 use crate::cache::{self, SOURCES};
 use crate::progress::Progress;
-use crate::{Settings, Source};
+use crate::{Drafted, Settings, Source};
 
 const KINDS: &str = "give a root folder, a tar, an OCI image layout, an archive from `docker save`, an ext4 file, or docker://REGISTRY/NAME:TAG";
 const EXT_MAGIC: (usize, &[u8]) = (1080, &[0x53, 0xef]);
@@ -89,15 +91,7 @@ impl Image {
         if let Some(name) = Name::of(named) {
             return pulled::image(&name, pull);
         }
-        let (path, tag) = without_tag(named);
-        let path = path.canonicalize().help(KINDS)?;
-        let kind = kind_of(&path).help(KINDS)?;
-        if let (Some(tag), Kind::Ext4 | Kind::Root) = (tag, kind) {
-            return Err(Error::new(format!(
-                "{path:?} is no container image, and has no tag \"{tag}\""
-            ))
-            .help("check the path, or leave the tag out"));
-        }
+        let Named { path, kind, tag } = Named::parse(named)?;
         if kind == Kind::Ext4 && copy.is_none() {
             return Ok(Self {
                 disk: path,
@@ -128,12 +122,66 @@ impl Image {
             _lock: Some(lock),
         })
     }
+}
 
-    /// The image's own variables.
-    pub fn environment(&self) -> impl Iterator<Item = (&str, &str)> {
-        let usable = self.settings.env.iter().filter(|it| !it.contains('\0'));
-        usable.filter_map(|variable| variable.split_once('='))
+/// An image on this host.
+struct Named<'a> {
+    /// Absolute, and free of links.
+    path: PathBuf,
+    kind: Kind,
+    tag: Option<&'a str>,
+}
+
+impl<'a> Named<'a> {
+    fn parse(named: &'a Path) -> Result<Self> {
+        let (path, tag) = without_tag(named);
+        let path = path.canonicalize().help(KINDS)?;
+        let kind = kind_of(&path).help(KINDS)?;
+        if let (Some(tag), Kind::Ext4 | Kind::Root) = (tag, kind) {
+            return Err(Error::new(format!(
+                "{path:?} is no container image, and has no tag \"{tag}\""
+            ))
+            .help("check the path, or leave the tag out"));
+        }
+        Ok(Self { path, kind, tag })
     }
+}
+
+impl Kind {
+    /// Reads a root, a layout or an archive into a draft in `file`.
+    fn draft(
+        self,
+        source: &Path,
+        tag: Option<&str>,
+        file: &Path,
+        progress: &Progress,
+    ) -> Result<Drafted> {
+        let read = |source| crate::read(source, tag, file, progress);
+        match self {
+            Self::Root => read(Source::Root(source)),
+            Self::Layout => read(Source::Layout(source)),
+            _ => read(Source::Archive(&mut File::open(source)?)),
+        }
+    }
+}
+
+fn refuse_inside(image: &Path, source: &Path) -> Result<()> {
+    if image.starts_with(source) {
+        return Err(Error::new(format!(
+            "its image would be made inside it, in {image:?}"
+        )));
+    }
+    Ok(())
+}
+
+/// An image of a source that has changed could be a mix of two states.
+fn unchanged_since(source: &Path, state: &str) -> Result<()> {
+    if state_key(source)? != state {
+        return Err(
+            Error::new("it changed while it was read").help("try again once nothing writes to it")
+        );
+    }
+    Ok(())
 }
 
 /// `PATH:TAG`, unless a file has that whole name.
@@ -196,12 +244,7 @@ struct Conversion<'a> {
 impl Conversion<'_> {
     fn cached(&self) -> Result<Image> {
         let cache = cache::IMAGES.make_private_folder()?;
-        if cache.starts_with(self.source) {
-            return Err(
-                Error::new(format!("its image would be made inside it, in {cache:?}"))
-                    .help("point XDG_CACHE_HOME at a folder outside it"),
-            );
-        }
+        refuse_inside(&cache, self.source).help("point XDG_CACHE_HOME at a folder outside it")?;
         let state = state_key(self.source)?;
         let family = self.key(&format!("{:?}", self.source));
         let note = cache.join(SOURCES).join(format!("{family}-{state}"));
@@ -220,12 +263,7 @@ impl Conversion<'_> {
         });
         let convert = |disk: &Path| {
             let settings = self.convert(disk, &progress)?;
-            // The image could be a mix of two states, and is not of the content that was hashed.
-            if state_key(self.source)? != state {
-                return Err(Error::new("it changed while it was read")
-                    .help("try again once nothing writes to it"));
-            }
-            Ok(settings)
+            unchanged_since(self.source, &state).map(|()| settings)
         };
         let image = Image::in_cache(&cache.join(&key)).or_else(|_| add(&cache, &key, convert))?;
         write_note(&cache, &note, &key)?;
@@ -239,14 +277,14 @@ impl Conversion<'_> {
 
     /// The last stage of `progress` has counted the source's bytes.
     fn convert(&self, disk: &Path, progress: &Progress) -> Result<Settings> {
-        let convert = |source| {
-            progress.begin("converting", Some(progress.done()));
-            crate::convert_showing(source, self.tag, disk, progress)
-        };
         match self.kind {
-            Kind::Root => convert(Source::Root(self.source)),
-            Kind::Layout => convert(Source::Layout(self.source)),
-            Kind::Archive => convert(Source::Archive(&mut File::open(self.source)?)),
+            Kind::Root | Kind::Layout | Kind::Archive => {
+                progress.begin("converting", Some(progress.done()));
+                crate::finish(
+                    self.kind.draft(self.source, self.tag, disk, progress)?,
+                    progress,
+                )
+            }
             Kind::Ext4 | Kind::Zip => {
                 let is_zip = self.kind == Kind::Zip;
                 progress.begin(if is_zip { "unzipping" } else { "copying" }, None);

@@ -16,7 +16,7 @@ use crate::blobs::{Digest, Opened, check_json_size};
 use crate::cache::{self, SOURCES};
 use crate::manifest::{self, Blob, Container, Document, Layer};
 use crate::progress::Progress;
-use crate::{damaged, stack_layers, too_large};
+use crate::{Drafted, damaged, finish, stack_layers, too_large};
 
 /// How long a registry may stay silent.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -82,14 +82,35 @@ fn fetch(name: &Name, cache: &Path) -> Result<(String, Image)> {
     let image = download(layers, &mut store, &progress).and_then(|files| {
         // Another pull may have converted it meanwhile.
         Image::in_cache(&cache.join(&key)).or_else(|_| {
-            let mut files = files.into_iter();
-            let open = |_: &Layer| Opened::file(files.next().expect("each layer has one"));
             add(cache, &key, |disk| {
-                stack_layers(container, open, disk, &progress)
+                finish(stack(container, files, disk, &progress)?, &progress)
             })
         })
     });
     Ok((key, image.inspect_err(|error| store.tidy_after(error))?))
+}
+
+/// What the registry has under `name` now, as a draft in `file`.
+pub(super) fn draft(name: &Name, file: &Path, progress: &Progress) -> Result<Drafted> {
+    progress.begin("asking the registry", None);
+    let repository = Repository::open(name, PATIENCE)?;
+    let (container, mut store) = (describe(&repository)?, Layers::of(&repository)?);
+    let drafted = download(&container.layers, &mut store, progress)
+        .and_then(|files| stack(container, files, file, progress))
+        .inspect_err(|error| store.tidy_after(error));
+    let pruned = cache::LAYERS.keep_in_bounds();
+    drafted.and_then(|drafted| pruned.map(|()| drafted))
+}
+
+fn stack(
+    container: Container,
+    layers: Vec<fs::File>,
+    file: &Path,
+    progress: &Progress,
+) -> Result<Drafted> {
+    let mut layers = layers.into_iter();
+    let open = |_: &Layer| Opened::file(layers.next().expect("each layer has one"));
+    stack_layers(container, open, file, progress)
 }
 
 /// The manifests and the configuration stay in memory.

@@ -119,7 +119,12 @@ pub fn write(draft: &Draft, inodes: &[u8], usage: Usage) -> Result<()> {
     let mut start = vec![0; first_blocks as usize * BLOCK];
     for (group, descriptor) in (0..groups).zip(start[BLOCK..].chunks_mut(DESCRIPTOR)) {
         let (first, bits) = (group * inodes_in_group, group * GROUP);
-        inode_map.set(bits..bits + count.saturating_sub(first).min(inodes_in_group));
+        for index in first..count.min(first + inodes_in_group) {
+            // An inode in use has a mode, unless it is reserved.
+            if index < FIRST_INODE - 1 || inodes[index as usize * inode::SIZE + 1] != 0 {
+                inode_map.set(bits + index - first..bits + index - first + 1);
+            }
+        }
         inode_map.set(bits + inodes_in_group..bits + GROUP);
         let folders_up_to = |last| usage.folders.partition_point(|&inode| inode <= last);
         let folders = folders_up_to(first + inodes_in_group) - folders_up_to(first);

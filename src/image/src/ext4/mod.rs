@@ -6,9 +6,11 @@
 mod extents;
 mod groups;
 mod inode;
+mod placement;
 pub mod scratch;
 
 use std::collections::HashMap;
+use std::path::Path;
 
 use jumpjack_error::Result;
 use libc::{S_IFDIR, S_IFREG};
@@ -16,11 +18,13 @@ use sha2::{Digest, Sha256};
 
 use crate::acl::Accounts;
 use crate::blocks::{BLOCK, position, put};
-use crate::draft::Draft;
+use crate::draft::{Draft, Limits};
 use crate::tree::{Data, Node, NodeId, ROOT, Tree};
 use crate::{attributes, too_large};
 use groups::Usage;
 use inode::Storage;
+pub use placement::Placement;
+use placement::{Key, Placer};
 
 const ROOT_INODE: u32 = 2;
 /// The lower numbers are reserved.
@@ -33,33 +37,35 @@ const INLINE: usize = 60;
 #[derive(Clone, Copy)]
 struct Numbered {
     node: NodeId,
+    inode: u32,
+    /// That of its first path.
+    key: Key,
     parent: u32,
     links: u32,
 }
 
-fn number_at(place: usize) -> u32 {
-    match u32::try_from(place).expect("the nodes have a limit") {
-        0 => ROOT_INODE,
-        place => FIRST_INODE - 1 + place,
-    }
-}
-
-/// The nodes in the order of their inodes, and each node's place in that order.
-fn number(tree: &Tree) -> Result<(Vec<Numbered>, Vec<usize>)> {
+/// The nodes, each folder's after it, and each node's place in that order.
+fn number(tree: &Tree, mut placer: Option<&mut Placer>) -> Result<(Vec<Numbered>, Vec<usize>)> {
     let mut order = vec![Numbered {
         node: ROOT,
+        inode: ROOT_INODE,
+        key: Key::default(),
         parent: ROOT_INODE,
         links: 2,
     }];
-    let (mut places, mut next) = (vec![0; tree.nodes.len()], 0);
-    while let Some(&Numbered { node, .. }) = order.get(next) {
-        for child in tree.nodes[node].children.values() {
+    let (mut places, mut next, mut numbers) = (vec![0; tree.nodes.len()], 0, FIRST_INODE..);
+    while let Some(&folder) = order.get(next) {
+        for (name, child) in &tree.nodes[folder.node].children {
             let is_folder = u32::from(tree.nodes[child.node].is(S_IFDIR));
             if places[child.node] == 0 {
                 places[child.node] = order.len();
+                let key = folder.key.join(name);
+                let placed = placer.as_mut().map(|it| it.inode(key));
                 order.push(Numbered {
                     node: child.node,
-                    parent: number_at(next),
+                    inode: placed.or(numbers.next()).expect("the nodes have a limit"),
+                    key,
+                    parent: folder.inode,
                     links: is_folder,
                 });
             }
@@ -77,52 +83,38 @@ fn number(tree: &Tree) -> Result<(Vec<Numbered>, Vec<usize>)> {
 }
 
 pub fn finish(mut draft: Draft) -> Result<()> {
+    let (tree, accounts) = take_tree(&mut draft)?;
+    let mut writer = Writer::new(draft, accounts, None);
+    let inodes = writer.write_nodes(&tree)?;
+    groups::write(&writer.draft, &inodes, writer.usage)
+}
+
+/// As [`finish`], but into the new file `path`, and with the files where `previous` has them.
+pub fn finish_placed(mut source: Draft, previous: Placement, path: &Path) -> Result<Placement> {
+    let (tree, accounts) = take_tree(&mut source)?;
+    let draft = Draft::create(path, Limits::FOLDER)?;
+    let mut writer = Writer::new(draft, accounts, Some((source, Placer::after(previous))));
+    let inodes = writer.write_nodes(&tree)?;
+    let (_, placer) = writer.moving.expect("it was given above");
+    let placement;
+    (placement, writer.draft.next_block) = placer.finish();
+    groups::write(&writer.draft, &inodes, writer.usage).map(|()| placement)
+}
+
+fn take_tree(draft: &mut Draft) -> Result<(Tree, Accounts)> {
     // e2fsck wants it.
     if draft.tree.child(ROOT, b"lost+found").is_none() {
         let folder = draft.tree.add(Node::new(S_IFDIR | 0o700))?;
         draft.tree.name(ROOT, b"lost+found", folder)?;
     }
     let accounts = draft.accounts()?;
-    let tree = std::mem::replace(&mut draft.tree, Tree::new(0));
-    let (order, places) = number(&tree)?;
-    let mut writer = Writer {
-        draft,
-        accounts,
-        usage: Usage::default(),
-        attribute_blocks: HashMap::new(),
-    };
-    let mut inodes = vec![0; (order.len() + FIRST_INODE as usize - 2) * inode::SIZE];
-    for (place, numbered) in order.iter().enumerate() {
-        let (node, own) = (&tree.nodes[numbered.node], number_at(place));
-        let data = if node.is(S_IFDIR) {
-            writer.usage.folders.push(own);
-            let dots = [(&b"."[..], own, S_IFDIR), (b"..", numbered.parent, S_IFDIR)];
-            let children = node.children.iter().map(|(name, it)| {
-                let mode = tree.nodes[it.node].mode;
-                (&**name, number_at(places[it.node]), mode)
-            });
-            &(writer.draft).append(&listing(dots.into_iter().chain(children)))?
-        } else if node.target.len() >= INLINE {
-            &writer.draft.append(&node.target)?
-        } else {
-            &node.data
-        };
-        let storage = writer.store(node, data, numbered.links)?;
-        inode::write(
-            &mut inodes[(own as usize - 1) * inode::SIZE..],
-            node,
-            &storage,
-        );
-    }
-    for &(block, references) in writer.attribute_blocks.values() {
-        let at = position(block) + attributes::REFERENCES as u64;
-        writer.draft.write(&references.to_le_bytes(), at)?;
-    }
-    groups::write(&writer.draft, &inodes, writer.usage)
+    Ok((std::mem::replace(&mut draft.tree, Tree::new(0)), accounts))
 }
 
 struct Writer {
     draft: Draft,
+    /// If the files are not in `draft` yet: where they are, and what says where they go.
+    moving: Option<(Draft, Placer)>,
     accounts: Accounts,
     usage: Usage,
     /// By their digest: where each is, and how many files share it.
@@ -130,17 +122,67 @@ struct Writer {
 }
 
 impl Writer {
-    fn store(&mut self, node: &Node, data: &Data, links: u32) -> Result<Storage> {
+    fn new(draft: Draft, accounts: Accounts, moving: Option<(Draft, Placer)>) -> Self {
+        Self {
+            draft,
+            moving,
+            accounts,
+            usage: Usage::default(),
+            attribute_blocks: HashMap::new(),
+        }
+    }
+
+    /// Gives the table of inodes.
+    fn write_nodes(&mut self, tree: &Tree) -> Result<Vec<u8>> {
+        let (order, places) = number(tree, self.moving.as_mut().map(|it| &mut it.1))?;
+        let last = order.iter().map(|it| it.inode).fold(FIRST_INODE, u32::max);
+        let mut inodes = vec![0; last as usize * inode::SIZE];
+        for numbered in &order {
+            let (node, own, key) = (&tree.nodes[numbered.node], numbered.inode, numbered.key);
+            let data = if node.is(S_IFDIR) {
+                self.usage.folders.push(own);
+                let dots = [(&b"."[..], own, S_IFDIR), (b"..", numbered.parent, S_IFDIR)];
+                let children = node.children.iter().map(|(name, it)| {
+                    let mode = tree.nodes[it.node].mode;
+                    (&**name, order[places[it.node]].inode, mode)
+                });
+                &self.append(key, &listing(dots.into_iter().chain(children)))?
+            } else if node.target.len() >= INLINE {
+                &self.append(key, &node.target)?
+            } else if let Some((source, placer)) = &mut self.moving
+                && let count @ 1.. = node.data.extents.iter().map(|it| it.blocks).sum()
+            {
+                self.draft.next_block = placer.blocks(key, count);
+                &self.draft.copy(source, &node.data)?
+            } else {
+                &node.data
+            };
+            let storage = self.store(node, data, numbered)?;
+            let place = &mut inodes[(own as usize - 1) * inode::SIZE..];
+            inode::write(place, node, &storage);
+        }
+        self.usage.folders.sort_unstable();
+        for &(block, references) in self.attribute_blocks.values() {
+            let at = position(block) + attributes::REFERENCES as u64;
+            self.draft.write(&references.to_le_bytes(), at)?;
+        }
+        Ok(inodes)
+    }
+
+    fn store(&mut self, node: &Node, data: &Data, numbered: &Numbered) -> Result<Storage> {
+        let Numbered { mut key, links, .. } = *numbered;
         let attributes = self.store_attributes(node)?;
         let mut blocks = u64::from(attributes.is_some());
-        for extent in &data.extents {
+        for extent in data.extents.iter().filter(|it| it.blocks > 0) {
             self.usage.blocks.push(extent.range());
             blocks += u64::from(extent.blocks);
         }
         let tree = || {
             extents::tree(&data.extents, |block| {
                 blocks += 1;
-                self.store_block(block)
+                // No name is empty, so this is no file's key.
+                key = key.join(b"");
+                self.store_block(key, block)
             })
         };
         let extents = (node.is(S_IFREG) || data.length > 0)
@@ -160,19 +202,28 @@ impl Writer {
         let Some(bytes) = attributes::block(node, &self.accounts)? else {
             return Ok(None);
         };
-        let digest = Sha256::digest(&bytes).into();
+        let digest: [u8; 32] = Sha256::digest(&bytes).into();
+        let key = Key::default().join(b"/").join(&digest);
         let (block, references) = match self.attribute_blocks.get(&digest) {
             Some(&shared) => shared,
-            None => (self.store_block(&bytes)?, 0),
+            None => (self.store_block(key, &bytes)?, 0),
         };
         (self.attribute_blocks).insert(digest, (block, references + 1));
         Ok(Some(block))
     }
 
-    fn store_block(&mut self, bytes: &[u8]) -> Result<u32> {
-        let extent = self.draft.append(bytes)?.extents[0];
+    fn store_block(&mut self, key: Key, bytes: &[u8]) -> Result<u32> {
+        let extent = self.append(key, bytes)?.extents[0];
         self.usage.blocks.push(extent.range());
         Ok(extent.first_block)
+    }
+
+    fn append(&mut self, key: Key, bytes: &[u8]) -> Result<Data> {
+        if let Some((_, placer)) = &mut self.moving {
+            let count = u32::try_from(bytes.len().div_ceil(BLOCK));
+            self.draft.next_block = placer.blocks(key, count.expect("names have a limit"));
+        }
+        self.draft.append(bytes)
     }
 }
 
