@@ -10,6 +10,7 @@ use jumpjack_api::fuzzing as api;
 use jumpjack_machine::fuzzing::{self as machine, Kind};
 use jumpjack_rando::fuzzing as rando;
 use jumpjack_sandbox::network::user::fuzzing as firewall;
+use jumpjack_verified::fuzzing as verified;
 
 /// One parser or device.
 #[derive(Clone, Copy)]
@@ -27,7 +28,7 @@ const fn target(name: &'static str, run: fn(&[u8]) -> bool, seeds: fn() -> Vec<V
 }
 
 /// All of them.
-pub const TARGETS: [Target; 26] = [
+pub const TARGETS: [Target; 28] = [
     target(
         "elf",
         |bytes| rando::elf(bytes) & machine::boot(bytes),
@@ -44,6 +45,8 @@ pub const TARGETS: [Target; 26] = [
     target("link-map", rando::link_map, rando::link_map_seeds),
     target("image", image::convert, image::seeds),
     target("zip", zip::convert, zip::seeds),
+    target("manifest", verified::manifest, verified::manifests),
+    target("index", verified::index, verified::indexes),
     target("config", api::config_file, seeds::config_files),
     target("api", api::connection, seeds::requests),
     target("snapshot", machine::state_file, seeds::state_files),

@@ -13,3 +13,15 @@ mod route;
 
 pub use name::Name;
 pub use repository::Repository;
+
+/// Call it before making any HTTP client in this process. One that `needs_tls` loads the system's authorities.
+pub fn set_up_clients(needs_tls: bool) -> jumpjack_error::Result<()> {
+    resolver::use_built_in_services();
+    // This fails only if there is a provider already.
+    #[expect(deprecated, reason = "ring lacks only post-quantum key exchange")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    match needs_tls {
+        true => certificates::check_the_systems(),
+        false => Ok(()),
+    }
+}

@@ -15,7 +15,7 @@ use crate::credentials::Credentials;
 use crate::failure::{self, PUSH_IT_AGAIN, TRY_AGAIN};
 use crate::patience::within_limits;
 use crate::route::Route;
-use crate::{Name, certificates, resolver};
+use crate::{Name, certificates};
 
 const MANIFEST_TYPES: [&str; 4] = [
     manifest::OCI_IMAGE_INDEX_MEDIA_TYPE,
@@ -39,11 +39,7 @@ impl Repository {
     /// Connects, and logs in if the registry asks for that. It may stay silent for `patience` at a time.
     pub fn open(name: &Name, patience: Duration) -> Result<Self> {
         let image = name.checked()?;
-        resolver::use_built_in_services();
-        // This fails only if there is a provider already.
-        #[expect(deprecated, reason = "ring lacks only post-quantum key exchange")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        certificates::check_the_systems()?;
+        crate::set_up_clients(true)?;
         let route = match name.is_on_loopback() {
             true => Route::Loopback,
             false => Route::Remote,

@@ -12,8 +12,8 @@ unsafe extern "C" {
 pub fn use_built_in_services() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
-        // SAFETY: both strings end in a NUL and are never freed. Only this crate looks up host names,
-        // and it does so after this call.
+        // SAFETY: both strings end in a NUL and are never freed. Only HTTP clients look up host names,
+        // and they are made after this call.
         let status = unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
         assert_eq!(status, 0, "glibc knows the database and both services");
     });
