@@ -3,6 +3,7 @@
 mod cache;
 mod doctor;
 mod emulate;
+mod image;
 mod json;
 mod kernel;
 mod manuals;
@@ -18,7 +19,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use jumpjack_error::Result;
 use jumpjack_sandbox::emulated::{Task, received};
-use jumpjack_sandbox::{self_test, terminal};
+use jumpjack_sandbox::{self_test, terminal, verified};
 
 /// The status of our own failures where the others belong to a command, as with `env` or `docker`.
 const LAUNCHER_FAILED: u8 = 125;
@@ -44,6 +45,9 @@ enum Action {
     /// Prepare and examine kernels
     #[command(subcommand)]
     Kernel(kernel::Command),
+    /// Publish, export and check verified images
+    #[command(subcommand)]
+    Image(Box<image::Command>),
     /// Merge and examine snapshots
     #[command(subcommand)]
     Snapshot(snapshot::Command),
@@ -57,6 +61,9 @@ enum Action {
     /// The second half of a command, which it starts on the emulated host
     #[command(hide = true)]
     Continue { task: Task, folder: PathBuf },
+    /// The reader of a verified image, which other commands start
+    #[command(hide = true, name = verified::process::COMMAND)]
+    Reader,
 }
 
 fn main() -> ExitCode {
@@ -67,6 +74,8 @@ fn main() -> ExitCode {
         Action::Continue { task, folder } => second_half(task, &folder),
         Action::Serve(flags) => (jumpjack_serve::run(*flags), 1),
         Action::Kernel(command) => (command.run().map(|()| 0), 1),
+        Action::Image(command) => (command.run().map(|()| 0), 1),
+        Action::Reader => verified::process::run(),
         Action::Snapshot(command) => (command.run().map(|()| 0), 1),
         Action::Cache(command) => (command.run().map(|()| 0), 1),
         Action::Doctor(options) => (options.run(), 1),
@@ -83,7 +92,10 @@ fn second_half(task: Task, folder: &Path) -> (Result<u8>, u8) {
     match task {
         Task::Run => {
             let boot = received::<run::Boot>(folder);
-            (boot.and_then(|it| it.run(folder, None)), LAUNCHER_FAILED)
+            (
+                boot.and_then(|it| it.run_on_emulated_host(folder)),
+                LAUNCHER_FAILED,
+            )
         }
         Task::Serve => (jumpjack_serve::second_half(folder), 1),
         Task::SelfTest => (

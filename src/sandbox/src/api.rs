@@ -13,7 +13,7 @@ use jumpjack_error::{Context, Error, Result};
 pub use jumpjack_http::Response;
 use serde_json::{Value, json};
 
-use crate::socket::with_short_path;
+use jumpjack_base::with_short_path;
 
 /// The API on one socket. Each request has a connection of its own.
 #[derive(Clone)]

@@ -1,11 +1,13 @@
 //! A microVM's settings, in the API's own types.
 
+use std::borrow::Cow;
 use std::path::PathBuf;
 
 use jumpjack_api::Description;
 use jumpjack_api::bodies::{CacheType, DriveBody, InterfaceBody, SharedFolderBody, VsockBody};
 use jumpjack_error::{Error, ErrorKind, Result};
 use jumpjack_init::protocol::{Share, disk_device};
+use jumpjack_nbd::Uri;
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::Randomization;
@@ -39,6 +41,8 @@ pub struct VmConfig {
     pub has_api: bool,
     /// Whether the devices are on PCI, which has room for more than MMIO.
     pub has_pci: bool,
+    /// Whether the root's path is the socket of an NBD server.
+    pub is_root_served: bool,
     pub(crate) console: Console,
 }
 
@@ -62,6 +66,7 @@ impl VmConfig {
             description,
             has_api: false,
             has_pci: false,
+            is_root_served: false,
             console,
         }
     }
@@ -142,6 +147,17 @@ impl VmConfig {
         ];
         let drives = (drives.iter_mut()).map(|it| (&*it.drive_id, it.path_on_host.as_mut()));
         (boot.into_iter().chain(drives)).filter_map(|(name, path)| Some((name, path?)))
+    }
+
+    /// The monitor's config file.
+    pub(crate) fn to_json(&self) -> Result<Vec<u8>> {
+        let mut description = Cow::Borrowed(&self.description);
+        if self.is_root_served {
+            let path = &mut description.to_mut().drives[0].path_on_host;
+            let (export, socket) = (String::new(), path.take().unwrap_or_default());
+            *path = Some(Uri { export, socket }.to_string().into());
+        }
+        serde_json::to_vec(&description).map_err(Error::new)
     }
 
     pub(crate) fn check_paths(&mut self) -> Result<()> {

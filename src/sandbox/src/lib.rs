@@ -27,8 +27,8 @@ mod root_watch;
 mod scratch;
 pub mod self_test;
 mod session;
-mod socket;
 pub mod terminal;
+pub mod verified;
 mod vm;
 
 pub use cell::{Cell, Cells, HeldFile, Jailer, has_landlock};
@@ -38,5 +38,5 @@ pub use helper::Helper;
 pub use jumpjack_init::protocol;
 pub use root_watch::RootWatch;
 pub use scratch::{Scratch, ScratchFolder, ScratchSize};
-pub use session::{Forward, PortPair, Session, TimeLimit};
-pub use vm::{Exit, Vm, runtime, use_one_arena};
+pub use session::{Forward, PortPair, Session, TimeLimit, await_stop};
+pub use vm::{Exit, Vm, raise_file_limit, runtime, use_one_arena};

@@ -10,7 +10,7 @@ use std::time::Duration;
 use jumpjack_error::report::Ending;
 use jumpjack_error::{Context, Error, ErrorKind, Result};
 use jumpjack_init::protocol::VSOCK_PORT;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Signal, getrlimit, kill_process, setrlimit};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::process::Child;
 use tokio::runtime::{self, Runtime};
@@ -24,7 +24,7 @@ use crate::config::{Console, VSOCK_SOCKET, VmConfig};
 use crate::connection::Connection;
 use crate::kvm;
 use crate::output::{self, Tail};
-use crate::socket::with_short_path;
+use jumpjack_base::with_short_path;
 
 const CONFIG_FILE: &str = "config.json";
 const API_SOCKET: &str = "api";
@@ -44,6 +44,13 @@ pub fn runtime() -> Result<Runtime> {
 pub fn use_one_arena() {
     // SAFETY: this only changes a setting of the allocator.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+}
+
+/// Raises this process's limit on descriptors as far as it may.
+pub fn raise_file_limit() {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    let _ = setrlimit(Resource::Nofile, limit);
 }
 
 /// A running virtual machine. Its process is killed when this is dropped, or when the thread that
@@ -89,8 +96,7 @@ impl Vm {
                 .for_each(|line| line.insert_str(0, WITHOUT_PCI));
         }
         let file = cell.folder.join(CONFIG_FILE);
-        let text = serde_json::to_vec(&config.description).map_err(Error::new)?;
-        fs::write(&file, text).context(|| format!("cannot write {file:?}"))?;
+        fs::write(&file, config.to_json()?).context(|| format!("cannot write {file:?}"))?;
         cell.command.args(["--config-file", CONFIG_FILE]);
         cell.command.args(config.has_pci.then_some("--enable-pci"));
         if config.has_api {

@@ -8,9 +8,11 @@ use std::time::Duration;
 
 use jumpjack_base::TempFolder;
 use jumpjack_error::{Result, printable};
+use jumpjack_sandbox::emulated::Bridge;
 use jumpjack_sandbox::folders::SharedFolders;
 use jumpjack_sandbox::protocol::{Process, Setup};
 use jumpjack_sandbox::terminal::say;
+use jumpjack_sandbox::verified::SealedKernel;
 use jumpjack_sandbox::{Cell, Session, TimeLimit, Vm, VmConfig};
 use jumpjack_trace::{Recording, Report};
 use serde::{Deserialize, Serialize};
@@ -27,15 +29,26 @@ pub struct Boot {
     pub time_limit: Option<TimeLimit>,
     pub folders: SharedFolders,
     pub trace: Option<Report>,
+    /// That of a verified image. The config names it by its descriptor.
+    #[serde(skip)]
+    pub kernel: Option<SealedKernel>,
 }
 
 impl Boot {
+    pub fn run_on_emulated_host(self, folder: &Path) -> Result<u8> {
+        let socket = folder.join(super::root::SOCKET);
+        let bridge = || Bridge::listen()?.open(&socket, &socket);
+        let _root = self.config.is_root_served.then(bridge).transpose()?;
+        self.run(folder, None)
+    }
+
     /// `folder` holds the initramfs. `boot_files` is its owner, unless that is another process.
     pub fn run(self, folder: &Path, boot_files: Option<TempFolder>) -> Result<u8> {
         let session = Session {
             setup: self.setup,
             process: self.process,
             forwards: Vec::new(),
+            offers: None,
             boot_files,
             time_limit: self.time_limit,
             helpers: self.folders.serve(folder)?,
@@ -50,6 +63,7 @@ impl Boot {
         let mut recording = None;
         let status = session.run(|| {
             let mut cell = Cell::in_folder(self.monitor.as_ref(), folder);
+            self.kernel.iter().for_each(|it| cell.pass(it));
             if self.trace.is_some() {
                 recording = Some(Recording::start(&mut cell.command)?);
             }

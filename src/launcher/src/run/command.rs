@@ -5,7 +5,7 @@ use std::env;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use jumpjack_image::Image;
+use jumpjack_image::Settings;
 use jumpjack_sandbox::TimeLimit;
 use jumpjack_sandbox::protocol::{Process, User};
 
@@ -32,9 +32,9 @@ pub struct CommandOptions {
 }
 
 impl CommandOptions {
-    pub fn process(&self, root: &Image, variables: Vec<Variable>) -> Process {
+    pub fn process(&self, root: &Settings, variables: Vec<Variable>) -> Process {
         let named = |text: &String| (!text.is_empty()).then(|| without_nul(text));
-        let user = self.user.clone().or_else(|| named(&root.settings.user));
+        let user = self.user.clone().or_else(|| named(&root.user));
         // The host's environment stays out of the guest, but for the kind of terminal.
         let mut environment = BTreeMap::from([("PATH".into(), Some(GUEST_PATH.into()))]);
         environment.extend(
@@ -55,19 +55,15 @@ impl CommandOptions {
             environment: set.collect(),
             user: user.map_or(User::Root, User::Named),
             folder: (self.workdir.clone().map(Into::into))
-                .or_else(|| named(&root.settings.working_dir).map(Into::into)),
+                .or_else(|| named(&root.working_dir).map(Into::into)),
             ..Process::default()
         }
     }
 
-    fn words(&self, root: &Image) -> Vec<OsString> {
+    fn words(&self, root: &Settings) -> Vec<OsString> {
         // An entry point of one empty word is how an image clears that of its base.
-        let entry_point = root
-            .settings
-            .entrypoint
-            .iter()
-            .skip_while(|it| it.is_empty());
-        let own: Vec<_> = (entry_point.chain(&root.settings.cmd))
+        let entry_point = root.entrypoint.iter().skip_while(|it| it.is_empty());
+        let own: Vec<_> = (entry_point.chain(&root.cmd))
             .map(|it| without_nul(it).into())
             .collect();
         let given = [self.command.clone(), own]

@@ -4,6 +4,7 @@ mod boot;
 mod command;
 mod environment;
 mod network;
+mod root;
 
 use std::fs;
 use std::path::PathBuf;
@@ -11,8 +12,7 @@ use std::path::PathBuf;
 pub use boot::Boot;
 use command::CommandOptions;
 use jumpjack_base::{MemorySize, TempFolder};
-use jumpjack_error::{Context, Error, Result};
-use jumpjack_image::{Image, Pull};
+use jumpjack_error::{Error, Result};
 use jumpjack_rando::Seed;
 use jumpjack_sandbox::drives::{self, Drive, DriveOption};
 use jumpjack_sandbox::emulated::{HandOff, Task};
@@ -20,12 +20,12 @@ use jumpjack_sandbox::folders::{FolderOption, SharedFolders};
 use jumpjack_sandbox::kernel::{GuestKernel, Needs, Randomization};
 use jumpjack_sandbox::network::Uplink;
 use jumpjack_sandbox::protocol::{self, BootOptions, Process, Setup, User, disk_device};
-use jumpjack_sandbox::terminal::{say, warn};
-use jumpjack_sandbox::{
-    Console, RootWatch, Scratch, ScratchSize, VmConfig, initramfs, kvm, places,
-};
+use jumpjack_sandbox::terminal::say;
+use jumpjack_sandbox::verified::SealedKernel;
+use jumpjack_sandbox::{Console, Scratch, ScratchSize, VmConfig, initramfs, kvm, places};
 use jumpjack_trace::Report;
 use network::{Network, NetworkOptions};
+use root::{Root, RootOptions};
 
 use crate::seed::SeedOptions;
 
@@ -34,12 +34,8 @@ const MMIO_DEVICES: usize = 14;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A folder, a tar, a container image, docker://REGISTRY/NAME:TAG or an ext4 file; it is never changed [default: the BusyBox root]
-    #[arg(long, value_name = "FOLDER|IMAGE")]
-    rootfs: Option<PathBuf>,
-    /// When to ask the registry for a docker:// image
-    #[arg(long, value_name = "WHEN", default_value = "missing")]
-    pull: PullOption,
+    #[command(flatten)]
+    root: RootOptions,
     /// Share a folder of this host with the guest; may be repeated
     #[arg(short, long, value_name = "HOST:GUEST[:ro]")]
     volume: Vec<FolderOption>,
@@ -83,16 +79,6 @@ pub struct Options {
     report: Report,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum PullOption {
-    /// If the cache lacks it
-    Missing,
-    /// Each time, for what its tag names now
-    Always,
-    /// Fail if the cache lacks it
-    Never,
-}
-
 impl Options {
     /// What is quick to check comes before the root, which may have to be pulled.
     pub fn run(self) -> Result<u8> {
@@ -108,14 +94,15 @@ impl Options {
             pci: self.drive.len() + self.volume.len() + usize::from(network.is_some())
                 > MMIO_DEVICES,
         };
-        let kernel = GuestKernel::get(self.kernel.as_deref(), self.modules.as_deref(), needs)?;
+        let folder = TempFolder::new()?;
+        let served = self.root.served(&folder)?;
+        let (kernel, sealed) = self.kernel(served.as_ref(), needs)?;
         let scratch = self.scratch(&kernel)?;
-        let root = self.root()?;
-        let root_watch = RootWatch::begin(&root.disk)?;
-        let drives = drives::open_all(&self.drive, &root.disk)?;
-        let process = self.command.process(&root, variables);
+        let root = served.map_or_else(|| self.root.file(), Ok)?;
+        let drives = drives::open_all(&self.drive, root.path())?;
+        let process = self.command.process(root.settings(), variables);
         if let User::Named(user) = &process.user {
-            folders.give_to(user, &root.disk)?;
+            folders.give_to(user, root.disk())?;
         }
 
         let uplink = network.as_ref().map(Network::uplink);
@@ -135,12 +122,12 @@ impl Options {
             time_limit: self.command.timeout,
             folders,
             trace: (self.trace || self.report.is_asked_for()).then(|| self.report.clone()),
+            kernel: sealed,
         };
         let options = BootOptions {
             uses_serial_port: false,
             is_traced: boot.trace.is_some(),
         };
-        let folder = TempFolder::new()?;
         initramfs::write(folder.path(), options, &kernel.modules)?;
         let status = match kvm::check() {
             Ok(()) => {
@@ -150,12 +137,16 @@ impl Options {
                     _ => network = None,
                 }
                 let path = folder.path().to_owned();
-                boot.run(&path, Some(folder))
+                // The monitor needs the socket of a reader that starts again.
+                match root.is_served() {
+                    true => boot.run(&path, None),
+                    false => boot.run(&path, Some(folder)),
+                }
             }
-            Err(reason) => self.hand_off(boot, network.as_mut(), &folder, &reason),
+            Err(reason) => self.hand_off(boot, &root, network.as_mut(), &folder, &reason),
         };
         drop(network);
-        root_watch.end().and(status)
+        root.end().and(status)
     }
 
     fn scratch(&self, kernel: &GuestKernel) -> Result<Option<Scratch>> {
@@ -168,17 +159,26 @@ impl Options {
         (kernel.has_overlay.then(|| Scratch::new(self.scratch))).transpose()
     }
 
-    fn root(&self) -> Result<Image> {
-        let named = (self.rootfs.clone()).map_or_else(|| places::GUEST_ROOT.find(), Ok)?;
-        let pull = match self.pull {
-            PullOption::Missing => Pull::Missing,
-            PullOption::Always => Pull::Always,
-            PullOption::Never => Pull::Never,
-        };
-        let image =
-            Image::pulled(&named, pull).context(|| format!("cannot use {named:?} as the root"))?;
-        image.warning.iter().for_each(warn);
-        Ok(image)
+    /// A verified image's own comes before any other.
+    fn kernel(
+        &self,
+        root: Option<&Root>,
+        needs: Needs,
+    ) -> Result<(GuestKernel, Option<SealedKernel>)> {
+        if let Some(Root::Verified(image, _)) = root
+            && let Some((kernel, sealed)) = image.kernel(needs)?
+        {
+            if self.kernel.is_some() || self.modules.is_some() {
+                return Err(Error::new(format!(
+                    "{} is signed with a kernel, and boots with no other",
+                    image.address
+                ))
+                .help("leave --kernel and --modules out"));
+            }
+            return Ok((kernel, Some(sealed)));
+        }
+        let kernel = GuestKernel::get(self.kernel.as_deref(), self.modules.as_deref(), needs)?;
+        Ok((kernel, None))
     }
 
     /// Unless the user asks for it, the seed is left to the monitor and exists nowhere else.
@@ -198,7 +198,7 @@ impl Options {
     fn config(
         &self,
         kernel: PathBuf,
-        root: &Image,
+        root: &Root,
         drives: &[Drive],
         uplink: Option<&Uplink>,
     ) -> Result<VmConfig> {
@@ -212,10 +212,16 @@ impl Options {
         source.randomization_seed = self.seed()?.map(|seed| hex::encode(seed.reveal()).into());
         // Init then restricts /proc/kallsyms to root.
         source.expose_symbols = Some(true);
-        let drives = drives.iter().map(|it| (&it.path, it.is_read_only));
-        for (image, is_read_only) in [(&root.disk, true)].into_iter().chain(drives) {
+        config.is_root_served = root.is_served();
+        let root = if root.is_served() {
+            root::SOCKET.as_ref()
+        } else {
+            root.path()
+        };
+        let drives = drives.iter().map(|it| (&*it.path, it.is_read_only));
+        for (image, is_read_only) in [(root, true)].into_iter().chain(drives) {
             // We hold the locks.
-            config.add_drive(image.clone(), is_read_only).shared = Some(true);
+            config.add_drive(image.into(), is_read_only).shared = Some(true);
         }
         uplink.iter().for_each(|it| config.set_uplink(it));
         Ok(config)
@@ -224,12 +230,17 @@ impl Options {
     fn hand_off(
         &self,
         mut boot: Boot,
+        root: &Root,
         network: Option<&mut Network>,
         folder: &TempFolder,
         reason: &Error,
     ) -> Result<u8> {
         let wire = network.map(Network::wire).transpose()?;
         let mut hand_off = HandOff::announce(reason, self.memory.mib);
+        if let Some(kernel) = boot.kernel.take() {
+            boot.config.description.boot_source.kernel_image_path = kernel.copy_into(folder)?;
+        }
+        hand_off.host.offers = root.offers();
         hand_off.carry(&mut boot.config, wire)?;
         hand_off.carry_folders(&mut boot.folders);
         hand_off.host.needed_files.push(boot.monitor.clone().into());

@@ -7,6 +7,7 @@ mod jail;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{chown, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -63,6 +64,11 @@ impl Cell {
             folder: folder.into(),
             lease: None,
         }
+    }
+
+    /// Lets a monitor that is not jailed keep `file`, under the same number. It must stay open until that has started.
+    pub fn pass(&mut self, file: impl AsFd) {
+        crate::child::inherit(&mut self.command, file.as_fd());
     }
 
     fn jail_user(&self) -> Option<u32> {

@@ -1,6 +1,7 @@
 //! The emulated host: a QEMU whose KVM works, and that runs commands of this host.
 
 mod apt;
+mod bridge;
 mod emulator;
 mod hand_off;
 pub mod host_kernel;
@@ -12,6 +13,7 @@ use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
+pub use bridge::{Bridge, Bridged, Offers};
 pub use emulator::Emulator;
 pub use hand_off::{HandOff, Task, received};
 use host_kernel::HostKernel;
@@ -46,6 +48,8 @@ pub struct EmulatedHost {
     pub needed_files: Vec<PathBuf>,
     /// TCP ports that lead to its loopback.
     pub forwards: Vec<Forward>,
+    /// Sockets of the real host's that a [`Bridge`] can reach from there.
+    pub offers: Option<Offers>,
     /// Images of the real host's. As disks, they take writes without their folders being shared.
     pub disks: Vec<Disk>,
     /// Without one, it has no network card.
@@ -108,6 +112,7 @@ impl EmulatedHost {
                 ..Process::default()
             },
             forwards: self.forwards,
+            offers: self.offers,
             time_limit: None,
             helpers: self.folders.serve(folder.path())?,
             boot_files: Some(folder),

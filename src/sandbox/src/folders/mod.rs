@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use jumpjack_error::{Context, Error, ErrorKind, Result};
 use jumpjack_init::protocol::Share;
 pub use option::FolderOption;
+pub use owner::RootDisk;
 use serde::{Deserialize, Serialize};
 
 use crate::drives::DriveOption;
@@ -70,7 +71,7 @@ impl SharedFolders {
 
     /// Has the files appear as those of `USER[:GROUP]` in the ext4 image `root`. Otherwise that user
     /// could not write to them, and git would distrust them.
-    pub fn give_to(&mut self, user: &str, root: &Path) -> Result<()> {
+    pub fn give_to(&mut self, user: &str, root: RootDisk) -> Result<()> {
         if !self.is_empty() {
             self.owner = owner::find(user, root)?;
         }

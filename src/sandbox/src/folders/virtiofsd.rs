@@ -15,7 +15,7 @@ use seccompiler::{
 use super::FolderOption;
 use crate::child;
 use crate::helper::Helper;
-use crate::socket::with_short_path;
+use jumpjack_base::with_short_path;
 
 /// What it would keep as root, and has no use for when it only ever acts as one user. Without `fsetid`,
 /// writing to a file clears its set-ID bits.

@@ -37,29 +37,49 @@ pub fn has_overlay(kernel: &KernelFacts, modules: &[Module]) -> bool {
     kernel.built_in.contains(OVERLAY.0) || modules.iter().any(|it| it.name == OVERLAY.1)
 }
 
+fn not_built_in(kernel: &KernelFacts, drivers: &[Driver]) -> Vec<&'static str> {
+    let lacking = drivers.iter().filter(|it| !kernel.built_in.contains(it.0));
+    lacking.map(|(_, module)| *module).collect()
+}
+
+fn needed_modules(kernel: &KernelFacts, needs: Needs) -> Result<Vec<&'static str>> {
+    if !kernel.built_in.contains("CONFIG_BLK_DEV_INITRD") {
+        return Err(
+            Error::new("it cannot take an initramfs").help("build it with CONFIG_BLK_DEV_INITRD=y")
+        );
+    }
+    let mut names = not_built_in(kernel, &REQUIRED);
+    for (is_needed, driver) in [
+        (needs.network, NETWORK),
+        (needs.folders, FOLDERS),
+        (needs.pci, PCI),
+    ] {
+        names.extend(not_built_in(kernel, is_needed.then_some(driver).as_slice()));
+    }
+    Ok(names)
+}
+
+pub fn check_built_in(kernel: &KernelFacts, needs: Needs) -> Result<()> {
+    match needed_modules(kernel, needs)?.join(", ") {
+        names if names.is_empty() => Ok(()),
+        names => Err(
+            Error::new(format!("it needs modules, which are not signed: {names}"))
+                .with_kind(ErrorKind::Unsupported)
+                .help("publish a kernel that has them built in, as from kernels/build microvm"),
+        ),
+    }
+}
+
 /// Reads the modules from `named_folder`, else from where the kernel's package installs them.
 pub fn modules_for(
     kernel: &KernelFacts,
     named_folder: Option<&Path>,
     needs: Needs,
 ) -> Result<Vec<Module>> {
-    if !kernel.built_in.contains("CONFIG_BLK_DEV_INITRD") {
-        return Err(
-            Error::new("it cannot take an initramfs").help("build it with CONFIG_BLK_DEV_INITRD=y")
-        );
-    }
-    let not_built_in = |drivers: &[Driver]| -> Vec<&str> {
-        let lacking = drivers.iter().filter(|it| !kernel.built_in.contains(it.0));
-        lacking.map(|(_, module)| *module).collect()
-    };
-    let (mut names, optional) = (not_built_in(&REQUIRED), not_built_in(&[OVERLAY]));
-    for (is_needed, driver) in [
-        (needs.network, NETWORK),
-        (needs.folders, FOLDERS),
-        (needs.pci, PCI),
-    ] {
-        names.extend(not_built_in(is_needed.then_some(driver).as_slice()));
-    }
+    let (mut names, optional) = (
+        needed_modules(kernel, needs)?,
+        not_built_in(kernel, &[OVERLAY]),
+    );
     if names.is_empty() && optional.is_empty() {
         return Ok(Vec::new());
     }

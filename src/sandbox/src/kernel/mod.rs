@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 pub use drivers::Needs;
 use jumpjack_error::{Context, Result};
 pub use modules::Module;
+pub(crate) use prepared::{KernelFacts, prepare_afresh};
 
 use crate::places;
 
@@ -59,6 +60,20 @@ impl GuestKernel {
             path: kernel.canonicalize()?,
             has_overlay: drivers::has_overlay(&facts, &modules),
             modules,
+        })
+    }
+
+    /// One that is signed. Modules would not be, so it must need none.
+    pub(crate) fn without_modules(
+        path: PathBuf,
+        facts: &KernelFacts,
+        needs: Needs,
+    ) -> Result<Self> {
+        drivers::check_built_in(facts, needs)?;
+        Ok(Self {
+            path,
+            modules: Vec::new(),
+            has_overlay: drivers::has_overlay(facts, &[]),
         })
     }
 }

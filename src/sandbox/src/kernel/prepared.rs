@@ -24,6 +24,28 @@ pub struct KernelFacts {
     pub built_in: BTreeSet<String>,
 }
 
+impl KernelFacts {
+    pub fn read(kernel: &Path) -> Result<Self> {
+        let Facts {
+            release, built_in, ..
+        } = Facts::read(kernel)?;
+        let built_in = built_in.iter().map(|option| option.name.into()).collect();
+        Ok(Self { release, built_in })
+    }
+}
+
+fn is_prepared(file: InputFile) -> Result<bool> {
+    Ok(Format::read(&file)? == Format::Elf && Kernel::read(file, None, Mode::None)?.is_prepared())
+}
+
+/// The bytes of a prepared kernel, from anything that [`get`] takes.
+pub fn prepare_afresh(path: &Path) -> Result<Vec<u8>> {
+    match !path.is_dir() && is_prepared(InputFile::open(path)?)? {
+        true => Ok(fs::read(path)?),
+        false => Ok(prepare(path, &Options::default())?),
+    }
+}
+
 /// Takes a prepared kernel, a bzImage, a vmlinux or a build folder. The path that it returns is that
 /// of a prepared kernel, unless the kernel has no relocation table; the monitor then says so.
 pub fn get(path: &Path) -> Result<(PathBuf, KernelFacts)> {
@@ -40,10 +62,7 @@ pub fn get(path: &Path) -> Result<(PathBuf, KernelFacts)> {
     // If this fails, so does the write that needs it, and that says why.
     let _ = fs::create_dir_all(base.with_file_name(""));
 
-    let is_prepared = !path.is_dir()
-        && Format::read(&file)? == Format::Elf
-        && Kernel::read(file, None, Mode::None)?.is_prepared();
-    let ready = match is_prepared {
+    let ready = match !path.is_dir() && is_prepared(file)? {
         true => path.to_owned(),
         false => prepared(path, base.with_added_extension("kernel"))?,
     };
@@ -70,11 +89,7 @@ fn facts(kernel: &Path, cached: &Path) -> Result<KernelFacts> {
     if let Ok(facts) = serde_json::from_slice(&fs::read(cached).unwrap_or_default()) {
         return Ok(facts);
     }
-    let Facts {
-        release, built_in, ..
-    } = Facts::read(kernel)?;
-    let built_in = built_in.iter().map(|option| option.name.into()).collect();
-    let facts = KernelFacts { release, built_in };
+    let facts = KernelFacts::read(kernel)?;
     // With a read-only cache, each run just looks again.
     if write_atomically(
         cached,

@@ -16,12 +16,14 @@ use jumpjack_error::{Error, ErrorKind, Result};
 use jumpjack_init::protocol::{Process, Report, Request, Role, Setup, Status};
 use relay::{Interruption, MORE_MEMORY, OUTPUT_TIMEOUT, Relay, out_of_turn};
 use signals::Signals;
+pub use signals::await_stop;
 use time_limit::Countdown;
 pub use time_limit::TimeLimit;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{sleep, timeout};
 
 use crate::connection::{Connection, Event, GuestProcess};
+use crate::emulated::Offers;
 use crate::helper::Helper;
 use crate::terminal::{RawMode, say};
 use crate::vm::{Vm, runtime};
@@ -49,6 +51,8 @@ pub struct Session {
     pub process: Process,
     /// TCP ports that lead into the guest.
     pub forwards: Vec<Forward>,
+    /// Sockets that the emulated host can reach.
+    pub offers: Option<Offers>,
     /// Files that are needed only until the guest is up.
     pub boot_files: Option<TempFolder>,
     /// How long the command may run, from when the guest is up.
@@ -118,6 +122,10 @@ impl Session {
         };
         let _raw_mode = (is_raw.then(RawMode::enter).transpose()).map_err(Interruption::Failed)?;
         let forwarded = forward::start(connection.link(), self.forwards);
+        if let Some(offers) = self.offers {
+            let link = connection.link().clone();
+            std::thread::spawn(|| offers.answer(link));
+        }
         let relay = Relay::start(&mut connection, process, is_raw, heartbeat);
         drop(self.boot_files);
         let mut countdown = Countdown::start(self.time_limit);

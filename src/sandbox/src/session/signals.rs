@@ -31,6 +31,15 @@ impl Signals {
     }
 }
 
+/// Keeps what `start` gives until a signal comes that would have ended this process.
+pub fn await_stop<T>(start: impl FnOnce() -> Result<T>) -> Result<()> {
+    let runtime = crate::runtime()?;
+    let mut signals = runtime.block_on(async { Signals::catch() })?;
+    let _started = start()?;
+    runtime.block_on(signals.next());
+    Ok(())
+}
+
 #[expect(unsafe_code, reason = "rustix cannot read a signal's action")]
 fn is_under_nohup() -> bool {
     // SAFETY: all zeros is a valid sigaction, and with no new action the call only fills it in.

@@ -33,7 +33,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::Uplink;
 use crate::helper::Helper;
-use crate::socket::with_short_path;
+use jumpjack_base::with_short_path;
 
 const GUEST: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
 /// It also stands for the host's 127.0.0.1.
