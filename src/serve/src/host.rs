@@ -9,7 +9,6 @@ use std::time::Duration;
 use jumpjack_base::{TempFolder, lock};
 use jumpjack_error::{Error, ErrorKind, Result};
 use jumpjack_sandbox::{Cells, HeldFile, Jailer, ScratchFolder, has_landlock};
-use rustix::process::{Resource, getrlimit, setrlimit};
 use serde_json::json;
 use tokio::sync::watch;
 
@@ -37,9 +36,7 @@ pub struct Host {
 impl Host {
     pub fn new(plan: Plan, config: &Config, state: TempFolder) -> Result<Self> {
         // Each client and each sandbox takes some descriptors.
-        let mut limit = getrlimit(Resource::Nofile);
-        limit.current = limit.maximum;
-        let _ = setrlimit(Resource::Nofile, limit);
+        jumpjack_sandbox::raise_file_limit();
         let metrics = Metrics::new();
         let log = Log::start(metrics.dropped_lines.clone());
         let cells = make_cells(&plan, config, state, &log)?;

@@ -1,5 +1,6 @@
 //! What to serve, with every default filled in and every file made.
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -64,18 +65,50 @@ pub struct Config {
 
 pub type Variables = BTreeMap<String, String>;
 
+/// A sandbox's first disk.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Root {
+    /// An ext4 image, or the socket of a verified image's reader.
+    pub disk: PathBuf,
+    /// Only a verified image has it.
+    pub signed: Option<Signed>,
+    /// Keeps the image in the cache, or its reader running.
+    #[serde(skip)]
+    pub hold: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+/// What a verified image's manifest adds.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Signed {
+    /// For the log.
+    pub version: u64,
+    /// Its own kernel, and the initramfs for that.
+    pub boot_files: Option<[PathBuf; 2]>,
+}
+
+impl Root {
+    /// Those that take the place of the plan's.
+    pub fn boot_files(&self) -> Option<&[PathBuf; 2]> {
+        self.signed.as_ref()?.boot_files.as_ref()
+    }
+
+    /// The regular files that its sandboxes boot from.
+    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        let disk = self.signed.is_none().then_some(&self.disk);
+        disk.into_iter()
+            .chain(self.boot_files().into_iter().flatten())
+    }
+}
+
 /// A root for zips.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Runtime {
-    /// An ext4 image.
-    pub disk: PathBuf,
+    /// Its disk.
+    pub root: Root,
     /// It gets the handler as its argument. If it is empty, one of Lambda's bootstraps runs.
     pub entry_point: Vec<String>,
     /// The image's own.
     pub environment: Variables,
-    /// Keeps `disk` in the cache.
-    #[serde(skip)]
-    pub image: Option<Arc<Image>>,
 }
 
 /// What is on `/var/task`.
@@ -126,15 +159,15 @@ pub struct Function {
     pub name: String,
     /// Its image as that was named, from any folder.
     pub source: String,
-    /// Its root, an ext4 image.
-    pub disk: PathBuf,
+    /// Its own, or its runtime's.
+    pub root: Root,
     /// Only a zip has any.
     pub code: Option<Code>,
     /// What that zip runs on.
     pub runtime: Option<String>,
-    /// Keep its disks in the cache.
+    /// Keeps the disk of that zip in the cache.
     #[serde(skip)]
-    pub images: Vec<Arc<Image>>,
+    pub code_image: Option<Arc<Image>>,
     /// If it is empty, one of Lambda's bootstraps.
     pub command: Vec<String>,
     /// If it is empty, Lambda's.
@@ -183,8 +216,7 @@ pub struct Rules {
 impl Function {
     /// Gives it the root `runtime`, whose variables go under its own.
     pub fn run_on(&mut self, name: &str, runtime: &Runtime) {
-        (self.runtime, self.disk) = (Some(name.into()), runtime.disk.clone());
-        self.images.extend(runtime.image.clone());
+        (self.runtime, self.root) = (Some(name.into()), runtime.root.clone());
         self.working_folder = "/var/task".into();
         if self.command.is_empty() && !runtime.entry_point.is_empty() {
             let handler = self.environment.get("_HANDLER");
@@ -211,6 +243,13 @@ impl Config {
     /// Its own functions, and the templates of the deployed ones.
     pub fn all(&self) -> impl Iterator<Item = &Function> {
         (self.functions.iter().chain(&self.templates)).chain([&self.template])
+    }
+
+    /// Of its functions and its runtimes.
+    pub fn verified_roots(&mut self) -> impl Iterator<Item = &mut Root> {
+        let functions = self.functions.iter_mut().map(|it| &mut it.root);
+        let runtimes = self.runtimes.values_mut().map(|it| &mut it.root);
+        functions.chain(runtimes).filter(|it| it.signed.is_some())
     }
 
     /// A name is the config's or a deployer's, and never both.

@@ -30,7 +30,7 @@ impl Revision {
             Some(Code::Disk(disk)) => Some(disk),
             _ => None,
         };
-        let disks = [&function.disk].into_iter().chain(code);
+        let disks = function.root.files().chain(code);
         let disks = disks.map(|it| cells.hold(it)).collect();
         Self::with(function, disks)
     }

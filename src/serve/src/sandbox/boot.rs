@@ -41,7 +41,10 @@ impl Sandbox {
         (timeout_at(deadline, self.await_runtime()).await).map_err(|_| Fault::Overran(limit))??;
         (deployment.metrics.start_seconds).observe(began.elapsed().as_secs_f64());
         let pid = self.vm.as_ref().and_then(Vm::pid);
-        let details = json!({"sandbox": self.id, "pid": pid, "start_ms": millis(began.elapsed()), "randomization": layout.mode, "fingerprint": layout.fingerprint});
+        let mut details = json!({"sandbox": self.id, "pid": pid, "start_ms": millis(began.elapsed()), "randomization": layout.mode, "fingerprint": layout.fingerprint});
+        if let Some(signed) = &function.root.signed {
+            details["image_version"] = signed.version.into();
+        }
         deployment.log(Level::Info, "sandbox_ready", details);
         Ok(())
     }

@@ -15,10 +15,13 @@ const PATH: &str = "/var/lang/bin:/usr/local/bin:/usr/bin:/bin:/opt/bin";
 const LIBRARY_PATH: &str = "/var/lang/lib:/lib64:/usr/lib64:/var/runtime:/var/runtime/lib:/var/task:/var/task/lib:/opt/lib";
 
 pub fn config(plan: &Plan, function: &Function, uplink: Option<&Uplink>) -> VmConfig {
-    let mut config = VmConfig::new(plan.kernel.clone(), plan.initramfs.clone(), Console::Absent);
+    let own = function.root.boot_files().map(<[_; 2]>::each_ref);
+    let [kernel, initramfs] = own.unwrap_or([&plan.kernel, &plan.initramfs]);
+    let mut config = VmConfig::new(kernel.clone(), initramfs.clone(), Console::Absent);
     config.set_size(function.cpus, function.memory_mib);
     config.set_randomization(plan.randomization);
-    config.add_drive(function.disk.clone(), true);
+    config.add_drive(function.root.disk.clone(), true);
+    config.is_root_served = function.root.signed.is_some();
     uplink.iter().for_each(|it| config.set_uplink(it));
     config.has_api = true;
     config

@@ -11,6 +11,7 @@ use jumpjack_base::InputFile;
 use jumpjack_error::{Context, Error, Result, suggestion_for};
 use jumpjack_image::is_in_registry;
 use jumpjack_sandbox::kernel::Randomization;
+use jumpjack_sandbox::verified::Address;
 use serde::Deserialize;
 use values::{Count, Listen, from_home, parse_function};
 pub use values::{Parsed, Time};
@@ -23,7 +24,7 @@ const MAX_FILE_MIB: u64 = 1;
 #[derive(Clone, clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct CommandLine {
-    /// A function, and its zip, root folder, tar, OCI layout, `docker save` archive, ext4 file or docker://REGISTRY/NAME:TAG; may be repeated
+    /// A function, and its zip, root folder, tar, OCI layout, `docker save` archive, ext4 file, docker://REGISTRY/NAME:TAG or verified:URL/NAME; may be repeated
     #[arg(long, value_name = "NAME=IMAGE", value_parser = parse_function)]
     function: Vec<(String, PathBuf)>,
     /// A TOML file of settings, also for each function by itself; SIGHUP reads it again
@@ -44,6 +45,13 @@ pub struct Settings {
     /// The kernel's modules, if its drivers are not built in [default: /lib/modules/RELEASE]
     #[arg(long, value_name = "FOLDER")]
     pub(crate) modules: Option<PathBuf>,
+    /// The public key of a verified: image's publisher; may be repeated
+    #[arg(long, value_name = "KEY.pub")]
+    #[serde(deserialize_with = "values::one_or_many")]
+    pub(crate) trust: Vec<PathBuf>,
+    /// How often the stores of verified: images are asked for a new version [default: 30s]
+    #[arg(long, value_name = "TIME")]
+    pub(crate) refresh: Option<Parsed<Time>>,
     /// How each sandbox's layout is randomized [default: auto]
     #[arg(long, value_name = "MODE")]
     pub(crate) randomization: Option<Randomization>,
@@ -86,6 +94,11 @@ pub struct Role {
     pub access_key_id: String,
     pub secret_access_key: String,
     pub session_token: Option<String>,
+}
+
+/// Whether `image` is in a registry or a store, and so no path.
+pub fn is_url(image: &Path) -> bool {
+    is_in_registry(image) || Address::is_meant(image)
 }
 
 fn jailing(text: &str) -> Result<Jailing, &'static str> {
@@ -164,9 +177,11 @@ impl Settings {
             &mut settings.state_dir,
         ];
         let images = functions.into_iter().flat_map(|it| &mut it.image);
-        let images =
-            (images.chain(settings.runtimes.values_mut())).filter(|it| !is_in_registry(it));
-        for file in images.chain(own.into_iter().flatten()) {
+        let images = (images.chain(settings.runtimes.values_mut())).filter(|it| !is_url(it));
+        for file in images
+            .chain(&mut settings.trust)
+            .chain(own.into_iter().flatten())
+        {
             *file = path.with_file_name("").join(from_home(file.clone()));
         }
         Ok(settings)
@@ -177,6 +192,8 @@ impl Settings {
         Self {
             kernel: self.kernel.or(file.kernel),
             modules: self.modules.or(file.modules),
+            trust: [self.trust, file.trust].concat(),
+            refresh: self.refresh.or(file.refresh),
             randomization: self.randomization.or(file.randomization),
             listen: self.listen.or(file.listen),
             state_dir: self.state_dir.or(file.state_dir),

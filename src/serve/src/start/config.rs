@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use jumpjack_error::{Context, Error, Result};
+use jumpjack_sandbox::verified::Address;
 
 use super::runtimes::Runtimes;
+use super::sources::Sources;
 use super::{fallback, function};
 use crate::plan::{Config, Credentials, Variables};
 use crate::settings::{FunctionSettings, Role, Settings};
@@ -39,6 +41,14 @@ pub fn check(settings: &Settings, has_kvm: bool) -> Result<Taps> {
             .help("leave it out"));
         }
     }
+    let mut images =
+        (settings.functions.values().flat_map(|it| &it.image)).chain(settings.runtimes.values());
+    if !settings.trust.is_empty() && !images.any(|it| Address::is_meant(it)) {
+        return Err(Error::new(
+            "a key is trusted, but no image is a verified one, so nothing would be checked",
+        )
+        .help("name an image as verified:URL/NAME, or leave trust out"));
+    }
     check_credentials(&settings.auth)?;
     let address = address(settings);
     if !address.ip().to_canonical().is_loopback() && settings.auth.is_empty() {
@@ -68,12 +78,17 @@ pub fn address(settings: &Settings) -> SocketAddr {
 
 /// For settings that have been checked. Every runtime is converted only if the server `has_deployed`
 /// functions, or may get some.
-pub fn make(settings: &Settings, in_use: &Taps, has_deployed: bool) -> Result<Config> {
+pub fn make(
+    settings: &Settings,
+    sources: &mut Sources,
+    in_use: &Taps,
+    has_deployed: bool,
+) -> Result<Config> {
     let roles = settings.roles.iter();
     let roles: BTreeMap<_, _> = roles
         .map(|(name, it)| (name.clone(), variables(it)))
         .collect();
-    let (mut runtimes, mut functions) = (Runtimes::find(&settings.runtimes), Vec::new());
+    let (mut runtimes, mut functions) = (Runtimes::find(&settings.runtimes, sources), Vec::new());
     for (name, own) in &settings.functions {
         let mut make = || {
             let mut function = function::template(name, own, in_use)?;

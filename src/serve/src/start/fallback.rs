@@ -2,16 +2,18 @@
 //!
 //! The two halves leave each other files in a mailbox, which each looks into now and then.
 
+use std::collections::HashMap;
 use std::fs;
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
 
 use jumpjack_base::TempFolder;
 use jumpjack_base::output::{PRIVATE, write_atomically};
 use jumpjack_error::{Context, Error, Result};
-use jumpjack_sandbox::emulated::{HandOff, Task, received};
+use jumpjack_sandbox::emulated::{Bridge, Bridged, HandOff, Task, received};
 use jumpjack_sandbox::{Forward, terminal};
 use rustix::mount::{MountFlags, mount};
 use tokio::sync::mpsc;
@@ -25,7 +27,7 @@ use crate::server::{self, Control};
 /// The second half makes these files, once it listens and once it is ready.
 const LISTENING_FILE: &str = "listening";
 const READY_FILE: &str = "ready";
-/// The first half makes this one at each SIGHUP.
+/// The first half makes this one for each new config.
 const CONFIG_FILE: &str = "reload";
 const MAIL_PAUSE: Duration = Duration::from_millis(500);
 /// For the sandboxes of functions that are deployed, or that a SIGHUP adds.
@@ -46,16 +48,21 @@ pub fn check(function: &str, has_network: bool) -> Result<()> {
 }
 
 pub fn run(
-    work: (Plan, Config),
+    mut work: (Plan, Config),
     listener: TcpListener,
     state: &TempFolder,
     reason: &Error,
     (reloader, hangups): (Reloader, Hangups),
 ) -> Result<u8> {
+    // The second half holds the readers, so that each ends with the last sandbox of its version.
+    work.1.verified_roots().for_each(|it| it.hold = None);
     let (plan, config) = &work;
     let mut hand_off = HandOff::announce(reason, guest_mib(plan, config));
     let (host, mailbox) = (&mut hand_off.host, mailbox(plan, state.path()));
-    let disks = config.functions.iter().map(|function| &function.disk);
+    let disks = config
+        .functions
+        .iter()
+        .flat_map(|function| function.root.files());
     let files = disks
         .chain([&plan.kernel, &plan.monitor])
         .chain(&plan.jailer);
@@ -78,6 +85,7 @@ pub fn run(
         }
         super::tell_systemd(Phase::Ready);
     });
+    host.offers = Some(reloader.sources.offers.clone());
     reloader.start(hangups, move |config| {
         while reload.exists() {
             thread::sleep(MAIL_PAUSE);
@@ -140,6 +148,12 @@ pub fn second_half(folder: &Path) -> Result<u8> {
     // A shared folder can hold no sockets and no devices. This one is in memory, and not
     // beside the first half's, whose lock does not show here and which a sweep would take.
     let state = super::make_state_folder("/dev/shm/serve".as_ref())?;
+    let mut readers = Readers {
+        bridge: Bridge::listen()?,
+        folder: state.path().into(),
+        open: HashMap::new(),
+    };
+    let config = readers.reach(config)?;
     let [main, other] = PORTS.map(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)));
     let listeners = Listeners {
         main: main?,
@@ -149,7 +163,7 @@ pub fn second_half(folder: &Path) -> Result<u8> {
     fs::write(mailbox.join(LISTENING_FILE), "")?;
     let (ready, configs) = (
         mailbox.join(READY_FILE),
-        receive_configs(mailbox.join(CONFIG_FILE)),
+        receive_configs(mailbox.join(CONFIG_FILE), readers),
     );
     let notify = Box::new(move |phase| {
         if phase == Phase::Ready {
@@ -165,14 +179,42 @@ pub fn second_half(folder: &Path) -> Result<u8> {
     .map(|()| 0)
 }
 
-fn receive_configs(file: PathBuf) -> mpsc::Receiver<Result<Config>> {
+/// The readers of verified images, which run on the real host.
+struct Readers {
+    bridge: Bridge,
+    folder: PathBuf,
+    open: HashMap<PathBuf, Weak<Bridged>>,
+}
+
+impl Readers {
+    /// Has `config` name sockets of this host that lead to them.
+    fn reach(&mut self, mut config: Config) -> Result<Config> {
+        self.open.retain(|_, it| it.strong_count() > 0);
+        for root in config.verified_roots() {
+            // Each reader has a folder of its own.
+            let socket = self
+                .folder
+                .join(root.disk.iter().nth_back(1).unwrap_or_default());
+            let bridged = match self.open.get(&socket).and_then(Weak::upgrade) {
+                Some(bridged) => bridged,
+                None => Arc::new(self.bridge.open(&root.disk, &socket)?),
+            };
+            self.open.insert(socket.clone(), Arc::downgrade(&bridged));
+            root.disk = socket;
+            root.hold = Some(bridged);
+        }
+        Ok(config)
+    }
+}
+
+fn receive_configs(file: PathBuf, mut readers: Readers) -> mpsc::Receiver<Result<Config>> {
     let (deliver, configs) = mpsc::channel(1);
     thread::spawn(move || {
         while !deliver.is_closed() {
             if let Ok(text) = fs::read(&file) {
                 let _ = fs::remove_file(&file);
                 let config = serde_json::from_slice(&text).map_err(Error::new);
-                let _ = deliver.blocking_send(config.flatten());
+                let _ = deliver.blocking_send(config.flatten().and_then(|it| readers.reach(it)));
             }
             thread::sleep(MAIL_PAUSE);
         }

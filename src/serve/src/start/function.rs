@@ -1,18 +1,16 @@
 //! From one function's settings to its place in the plan.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
 use std::time::Duration;
 
-use jumpjack_error::{Context, Error, Result};
-use jumpjack_image::Image;
+use jumpjack_error::{Error, Result};
 use jumpjack_sandbox::ScratchSize;
 use jumpjack_sandbox::network::{Addressing, OrNone, Uplink, parse_name};
 
 use super::runtimes::{self, Runtimes};
-use crate::plan::{Code, Function, MAX_NAME, Rules, Variables, is_name};
-use crate::settings::{FunctionSettings, Network, Parsed, Time};
+use crate::plan::{Code, Function, MAX_NAME, Root, Rules, Variables, is_name};
+use crate::settings::{FunctionSettings, Network, Parsed, Time, is_url};
 
 /// Below this, the kernel leaves nothing for a runtime.
 const MIN_MEMORY_MIB: u32 = 64;
@@ -124,10 +122,10 @@ pub fn template(
     let function = Function {
         name: name.into(),
         source: String::new(),
-        disk: PathBuf::new(),
+        root: Root::default(),
         code: None,
         runtime: None,
-        images: Vec::new(),
+        code_image: None,
         command: settings.command.clone().unwrap_or_default(),
         working_folder: String::new(),
         environment,
@@ -156,29 +154,28 @@ pub fn add_code(
     settings: &FunctionSettings,
     runtimes: &mut Runtimes,
 ) -> Result<()> {
-    let source = match jumpjack_image::is_in_registry(named) {
+    let source = match is_url(named) {
         true => named.into(),
         false => std::path::absolute(named)?,
     };
     function.source = source.to_string_lossy().into();
-    if jumpjack_image::is_zip(named) {
-        let runtime = settings.runtime.as_deref().ok_or_else(|| {
+    if settings.runtime.is_none() && jumpjack_image::is_zip(named) {
+        return Err(
             Error::new(format!("{named:?} is a zip, and has no runtime"))
-                .help("give one with --runtime, such as python3.13, nodejs22.x or provided.al2023")
-        })?;
-        let image = Image::of_zip(named).context(|| format!("cannot use {named:?} as its code"))?;
+                .help("give one with --runtime, such as python3.13, nodejs22.x or provided.al2023"),
+        );
+    }
+    if let (Some(runtime), Some(image)) = (&settings.runtime, runtimes.sources.zip(named)?) {
         function.code = Some(Code::Disk(image.disk.clone()));
-        function.images.push(Arc::new(image));
+        function.code_image = Some(image);
         function.run_on(runtime, runtimes.get(runtime)?);
     } else {
-        let image =
-            runtimes::root(named).context(|| format!("cannot use {named:?} as its image"))?;
+        let (root, image) = runtimes.sources.root(named, "its image")?;
         let own = std::mem::replace(&mut function.environment, runtimes::variables(&image));
         function.environment.extend(own);
-        function.disk = image.disk.clone();
-        function.command = command(settings, &image.settings);
-        function.working_folder = image.settings.working_dir.clone();
-        function.images.push(Arc::new(image));
+        function.root = root;
+        function.command = command(settings, &image);
+        function.working_folder = image.working_dir;
     }
     check_size(function)
 }

@@ -5,14 +5,15 @@ mod fallback;
 mod function;
 mod reloader;
 mod runtimes;
+mod sources;
 
 use std::fs::{self, Permissions};
 use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 pub use fallback::second_half;
-use jumpjack_base::{TempFolder, path_from_env, xdg_folder};
+use jumpjack_base::{TempFolder, path_from_env, state_folder};
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_sandbox::kernel::{GuestKernel, Needs, Randomization};
 use jumpjack_sandbox::protocol::BootOptions;
@@ -20,6 +21,7 @@ use jumpjack_sandbox::terminal::{self, warn};
 use jumpjack_sandbox::{initramfs, kvm, places};
 use reloader::{Hangups, Reloader};
 use sd_notify::NotifyState;
+use sources::Sources;
 use tokio::sync::mpsc;
 
 use crate::catalog::{self, FunctionStore, Phase, Record};
@@ -64,7 +66,13 @@ pub fn run(command_line: CommandLine) -> Result<u8> {
     let store = store.transpose()?.flatten();
     let deployed = store.as_ref().map(|it| catalog::read_all(it.path()));
     let deployed = deployed.transpose()?.unwrap_or_default();
-    let config = config::make(&settings, &Default::default(), !deployed.is_empty())?;
+    let mut sources = Sources::new(state.path(), needs).anew(&settings.trust);
+    let config = config::make(
+        &settings,
+        &mut sources,
+        &Default::default(),
+        !deployed.is_empty(),
+    )?;
     config.check_names(|name| deployed.iter().any(|it| it.name == name))?;
 
     let initramfs = initramfs::write(state.path(), BootOptions::default(), &modules)
@@ -92,7 +100,8 @@ pub fn run(command_line: CommandLine) -> Result<u8> {
         has_networks: config.has_networks(),
         has_cgroups: config.has_cgroups(),
         has_deployed: !deployed.is_empty() || !settings.auth.is_empty(),
-        first: settings,
+        settings,
+        sources,
         known_taps: taps.clone(),
         taps,
     };
@@ -139,13 +148,6 @@ fn make_state_folder(parent: &Path) -> Result<TempFolder> {
         .help("give --state-dir a local folder that you can write to")
 }
 
-fn lasting_folder() -> Result<PathBuf> {
-    xdg_folder("XDG_STATE_HOME", ".local/state").ok_or_else(|| {
-        Error::new("there is no home folder for what must last")
-            .help("point XDG_STATE_HOME at a folder that you can write to")
-    })
-}
-
 /// A server can do without its store only if that has no functions.
 fn claim_store(settings: &Settings, config: &Path) -> Result<Option<FunctionStore>> {
     let name = match &settings.store {
@@ -156,7 +158,7 @@ fn claim_store(settings: &Settings, config: &Path) -> Result<Option<FunctionStor
         }
         None => FunctionStore::name_for(config)?,
     };
-    let path = lasting_folder().map(|it| it.join("functions").join(name));
+    let path = state_folder().map(|it| it.join("functions").join(name));
     match path.clone().and_then(|it| FunctionStore::claim(&it)) {
         Ok(store) => {
             store.orphans().iter().for_each(warn);
@@ -176,7 +178,7 @@ fn claim_events(plan: &Plan, config: &Config, deployed: &[Record]) -> Result<Eve
     let functions: Vec<_> = own
         .chain(deployed.iter().map(Identity::of_deployed))
         .collect();
-    let folder = EventFolder::claim(&lasting_folder()?.join("events"), &functions)?;
+    let folder = EventFolder::claim(&state_folder()?.join("events"), &functions)?;
     folder.warnings.iter().for_each(warn);
     Ok(folder)
 }

@@ -1,14 +1,20 @@
-//! Reading the config file again at each SIGHUP, on a thread of its own, since images take long.
+//! Making new configs: at each SIGHUP, and when a store has a new version. Images take long, so this has
+//! a thread of its own.
+
+use std::time::Duration;
 
 use jumpjack_error::{Context, Error, Result};
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::time::timeout;
 
 use super::config::{self, Taps};
+use super::sources::Sources;
 use crate::plan::Config;
 use crate::settings::{CommandLine, Settings};
 
 const RESTART: &str = "start the server again for that";
+const REFRESH: Duration = Duration::from_secs(30);
 
 /// A SIGHUP is kept from when this is made.
 pub struct Hangups(Runtime, Signal);
@@ -19,12 +25,22 @@ impl Hangups {
         let signal = runtime.block_on(async { signal(SignalKind::hangup()) });
         Ok(Self(runtime, signal.context(|| "cannot catch SIGHUP")?))
     }
+
+    /// Says whether one has come before the time was over.
+    fn wait(&mut self, time: Duration) -> bool {
+        (self
+            .0
+            .block_on(async { timeout(time, self.1.recv()).await }))
+        .is_ok()
+    }
 }
 
 /// What the server was started with, and so what it can change.
 pub struct Reloader {
     pub command_line: CommandLine,
-    pub first: Settings,
+    /// Those of the last config.
+    pub settings: Settings,
+    pub sources: Sources,
     pub has_kvm: bool,
     pub has_networks: bool,
     pub has_cgroups: bool,
@@ -42,17 +58,33 @@ impl Reloader {
         deliver: impl Fn(Result<Config>) + Send + 'static,
     ) {
         std::thread::spawn(move || {
-            // On the emulated host nothing else keeps its images in the cache.
-            let mut _last = None;
-            while hangups.0.block_on(hangups.1.recv()).is_some() {
-                deliver(self.read().inspect(|it| _last = Some(it.clone())));
+            loop {
+                let period = self.settings.refresh.map_or(REFRESH, |it| it.0.0);
+                if hangups.wait(if self.sources.has_verified() {
+                    period
+                } else {
+                    Duration::MAX
+                }) {
+                    deliver(self.read());
+                } else if self.sources.refresh() {
+                    let Self {
+                        settings,
+                        sources,
+                        known_taps,
+                        has_deployed,
+                        ..
+                    } = &mut self;
+                    deliver(config::make(settings, sources, known_taps, *has_deployed));
+                }
             }
         });
     }
 
     fn read(&mut self) -> Result<Config> {
         let settings = self.command_line.settings()?;
-        if let Some(name) = settings.fixed_difference(&self.first) {
+        // Whatever else is wrong with them, a key that is withdrawn brings no more versions.
+        self.sources.trusted.clone_from(&settings.trust);
+        if let Some(name) = settings.fixed_difference(&self.settings) {
             return Err(
                 Error::new(format!("{name} cannot change while the server runs")).help(RESTART),
             );
@@ -68,7 +100,8 @@ impl Reloader {
             );
         }
         self.has_deployed |= !settings.auth.is_empty();
-        let config = config::make(&settings, &self.known_taps, self.has_deployed)?;
+        let mut sources = self.sources.anew(&settings.trust);
+        let config = config::make(&settings, &mut sources, &self.known_taps, self.has_deployed)?;
         let is_first = [
             ("network", config.has_networks() && !self.has_networks),
             ("cgroup", config.has_cgroups() && !self.has_cgroups),
@@ -80,7 +113,7 @@ impl Reloader {
             );
         }
         self.known_taps.extend(taps.clone());
-        self.taps = taps;
+        (self.taps, self.settings, self.sources) = (taps, settings, sources);
         Ok(config)
     }
 }

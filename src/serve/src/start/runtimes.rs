@@ -2,27 +2,28 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::PathBuf;
 
-use jumpjack_error::{Context, Error, Result};
-use jumpjack_image::Image;
+use jumpjack_error::{Error, Result};
+use jumpjack_image::Settings;
+use jumpjack_sandbox::places;
 use jumpjack_sandbox::terminal::warn;
-use jumpjack_sandbox::{drives, places};
 
+use super::sources::Sources;
 use crate::plan::{Runtime, Variables};
 
 /// Their zips bring all that they need. The first has a root of its own, if that has been built.
 const PROVIDED: [&str; 2] = ["provided.al2023", "provided.al2"];
 
 /// Each is converted when it is first asked for.
-pub struct Runtimes {
+pub struct Runtimes<'a> {
+    pub sources: &'a mut Sources,
     images: BTreeMap<String, PathBuf>,
     converted: BTreeMap<String, Runtime>,
 }
 
-impl Runtimes {
-    pub fn find(named: &BTreeMap<String, PathBuf>) -> Self {
+impl<'a> Runtimes<'a> {
+    pub fn find(named: &BTreeMap<String, PathBuf>, sources: &'a mut Sources) -> Self {
         let mut images = named.clone();
         let folders = places::data_folders().flat_map(|it| it.join("runtimes").read_dir());
         for path in folders.flatten().flatten().map(|it| it.path()) {
@@ -41,6 +42,7 @@ impl Runtimes {
             images.entry(name.into()).or_insert(root);
         }
         Self {
+            sources,
             images,
             converted: BTreeMap::new(),
         }
@@ -55,13 +57,11 @@ impl Runtimes {
             Error::new(format!("there is no runtime {name:?}"))
                 .help("build it with runtimes/build, or name an image for it under [runtimes]")
         })?;
-        let image =
-            root(named).context(|| format!("cannot use {named:?} as the runtime {name:?}"))?;
+        let (root, image) = self.sources.root(named, &format!("the runtime {name:?}"))?;
         Ok(place.insert(Runtime {
-            disk: image.disk.clone(),
-            entry_point: image.settings.entrypoint.clone(),
+            root,
             environment: variables(&image),
-            image: Some(Arc::new(image)),
+            entry_point: image.entrypoint,
         }))
     }
 
@@ -81,13 +81,6 @@ impl Runtimes {
     }
 }
 
-/// It must be kept for as long as it is served.
-pub fn root(named: &Path) -> Result<Image> {
-    let image = Image::immutable(named, |file| drives::lock(file, true))?;
-    image.warning.iter().for_each(warn);
-    Ok(image)
-}
-
-pub fn variables(image: &Image) -> Variables {
+pub fn variables(image: &Settings) -> Variables {
     (image.environment().map(|it| (it.0.into(), it.1.into()))).collect()
 }
