@@ -36,6 +36,22 @@ unpacked_package() (
     echo "$folder"
 )
 
+# Prints NAME=VERSION for each PACKAGE and all that they depend on. Call it after use_suite.
+with_dependencies() {
+    apt-get install --simulate --no-install-recommends -o Dir::Cache::pkgcache="$apt_index" "$@" |
+        awk '$1 == "Inst" { print $2 "=" substr($3, 2) }' | sort || fail "apt cannot choose the packages" "$apt_advice"
+}
+
+# unpack_packages FOLDER PACKAGE...: apt checks each download against Debian's signed lists.
+unpack_packages() (
+    local file
+    downloads=$(mktemp -d "$1.debs-XXXXXX")
+    trap 'rm -rf "$downloads"' EXIT
+    cd "$downloads" || exit
+    apt-get download -qq "${@:2}" >&2 || fail "cannot download Debian's packages" "$apt_advice"
+    for file in *.deb; do dpkg-deb -x "$file" "$1"; done
+)
+
 # Points apt at SUITE of the system's Debian mirror until the calling subshell ends. The lists are
 # kept in the cache, so the system's own stay as they are. Returns 1 on any other system.
 use_suite() {

@@ -22,7 +22,18 @@ TEST_LIMIT_S = 15 * 60
 RETRY_BUDGET = 2
 REPEATED_LINES = 50
 # Only the order: the longest go first, so that the lanes end together.
-LONGEST = ["guests", "serve", "launcher", "bench", "safety", "packages", "images", "api", "clients"]
+LONGEST = [
+    "guests",
+    "serve",
+    "launcher",
+    "bench",
+    "safety",
+    "packages",
+    "images",
+    "verified",
+    "api",
+    "clients",
+]
 
 
 def built_suites() -> list[Suite]:

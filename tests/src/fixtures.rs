@@ -113,6 +113,17 @@ pub fn runtime_root(name: &str) -> PathBuf {
     made_by("runtimes/build", &[name])
 }
 
+/// Debian's nginx. It is only unpacked, since installing it would start a server on this host.
+pub fn nginx() -> PathBuf {
+    let unpack = ". scripts/lib/common.sh; unpacked_package nginx";
+    let folder = output_of(
+        Command::new("bash")
+            .args(["-ec", unpack])
+            .current_dir(checkout()),
+    );
+    Path::new(folder.trim()).join("usr/sbin/nginx")
+}
+
 /// Makes the folder `python` on the stage: an image with the example function, which needs no `handler`.
 pub fn python_example(stage: &crate::Stage) {
     let script = r#"mkdir "$1"; tar -xf "$2" -C "$1"; cp examples/python/app.py "$1/var/task"
