@@ -19,6 +19,7 @@ mod serve;
 mod startup;
 mod stopwatch;
 mod throughput;
+mod verified;
 mod watch;
 mod whole_boot;
 mod workload;
@@ -47,6 +48,8 @@ enum Benchmark {
     Throughput(throughput::Options),
     /// Measure the function server; with --instructions, exits with 1 if the target is missed
     Serve(serve::Options),
+    /// Measure verified images; exits with 1 if a target is missed
+    Verified(verified::Options),
     /// Boot guests for bench/run
     Boots(boots::Options),
     /// Copy a kernel, with a first instruction that stops the clock
@@ -65,6 +68,7 @@ fn main() -> ExitCode {
         Benchmark::Memory(options) => memory::run(&options),
         Benchmark::Throughput(options) => throughput::run(&options),
         Benchmark::Serve(options) => serve::run(&options),
+        Benchmark::Verified(options) => verified::run(&options),
         Benchmark::Boots(options) => boots::run(&options),
         Benchmark::MarkKernel { kernel, copy } => {
             std::fs::write(copy, stopwatch::marking_file(&kernel)).expect("the folder is writable");
