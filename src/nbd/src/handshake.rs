@@ -6,7 +6,7 @@ use jumpjack_error::{Error, ErrorKind, Result};
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::Export;
+use crate::{Export, Lease};
 
 /// What a server sends first: two magic numbers, and the flag for fixed newstyle.
 pub const GREETING: &[u8; 18] = b"NBDMAGICIHAVEOPT\0\x01";
@@ -28,6 +28,8 @@ const ERROR_INVALID: u32 = ERROR | 3;
 const ERROR_TLS_REQUIRED: u32 = ERROR | 5;
 const ERROR_UNKNOWN_EXPORT: u32 = ERROR | 6;
 const INFO_EXPORT: [u8; 2] = [0, 0];
+/// The protocol has not assigned it.
+const INFO_LEASE: [u8; 2] = *b"jj";
 
 /// A string has at most 4096 bytes, and a server has a few kinds of information.
 const MAX_REPLY_SIZE: u32 = 8192;
@@ -50,16 +52,24 @@ struct OptionRequest {
     length: U32,
 }
 
-/// All that a client sends, after the greeting, to choose the export `name`.
+/// All that a client sends, after the greeting, to choose the export `name` and ask for a lease.
 pub fn choose(name: &str) -> Vec<u8> {
+    choose_asking(name, &[INFO_LEASE])
+}
+
+fn choose_asking(name: &str, asked: &[[u8; 2]]) -> Vec<u8> {
     let length = u32::try_from(name.len()).expect("a URI's export name is short");
+    let count = u16::try_from(asked.len()).expect("they are few");
     [
         U32::new(FIXED_NEWSTYLE.into()).as_bytes(),
         OPTION_MAGIC,
-        [OPTION_GO, length + 6, length].map(U32::new).as_bytes(),
+        [OPTION_GO, length + 6 + 2 * u32::from(count), length]
+            .map(U32::new)
+            .as_bytes(),
         name.as_bytes(),
         // It asks for no block sizes, so the server must take any whole sectors, up to 32 MiB.
-        U16::ZERO.as_bytes(),
+        U16::new(count).as_bytes(),
+        asked.as_bytes(),
     ]
     .concat()
 }
@@ -85,7 +95,12 @@ fn reply_to(option: u32, kind: u32, data: &[u8]) -> Vec<u8> {
 }
 
 /// The side of a server whose one export has the empty name. Says whether the client has chosen that.
-pub fn accept(mut client: impl Read + Write, export: Export) -> io::Result<bool> {
+/// `lease` is called if it asks for one.
+pub fn accept(
+    mut client: impl Read + Write,
+    export: Export,
+    mut lease: impl FnMut() -> io::Result<Option<Lease>>,
+) -> io::Result<bool> {
     client.write_all(GREETING)?;
     if U32::read_from_io(&mut client)? > u32::from(FIXED_NEWSTYLE) {
         return Ok(false);
@@ -104,6 +119,15 @@ pub fn accept(mut client: impl Read + Write, export: Export) -> io::Result<bool>
             (OPTION_EXPORT_NAME, _) => break,
             (OPTION_ABORT, _) => (reply(ACK, &[]), Some(false)),
             (OPTION_LIST, []) => ([reply(SERVER, &[0; 4]), reply(ACK, &[])].concat(), None),
+            (OPTION_GO, [0, 0, 0, 0, _, _, asked @ ..])
+                if asked.as_chunks().0.contains(&INFO_LEASE) =>
+            {
+                let info = lease()?.map(|it| reply(INFO, &[&INFO_LEASE, it.as_bytes()].concat()));
+                (
+                    [info.unwrap_or_default(), grant(export)].concat(),
+                    Some(true),
+                )
+            }
             (OPTION_INFO | OPTION_GO, [0, 0, 0, 0, _, _, ..]) => (
                 describe(option, export),
                 (option == OPTION_GO).then_some(true),
@@ -124,14 +148,27 @@ pub fn accept(mut client: impl Read + Write, export: Export) -> io::Result<bool>
 }
 
 /// The client's side. It reads nothing past the handshake.
-pub fn open(mut server: impl Read + Write, name: &str) -> Result<Export> {
+pub fn open(server: impl Read + Write, name: &str) -> Result<Export> {
+    exchange(server, name, &choose_asking(name, &[])).map(|it| it.0)
+}
+
+/// As [`open`], with a lease if the server has those.
+pub fn open_leased(server: impl Read + Write, name: &str) -> Result<(Export, Option<Lease>)> {
+    exchange(server, name, &choose(name))
+}
+
+fn exchange(
+    mut server: impl Read + Write,
+    name: &str,
+    choice: &[u8],
+) -> Result<(Export, Option<Lease>)> {
     let mut greeting = [0; GREETING.len()];
     server.read_exact(&mut greeting).map_err(hung_up)?;
     if greeting[..16] != GREETING[..16] || greeting[17] & FIXED_NEWSTYLE == 0 {
         return Err(not_nbd());
     }
-    server.write_all(&choose(name))?;
-    let mut export = None;
+    server.write_all(choice)?;
+    let (mut export, mut lease) = (None, None);
     for _ in 0..MAX_REPLIES {
         let header = OptionReply::read_from_io(&mut server).map_err(hung_up)?;
         let length = header.length.get();
@@ -140,10 +177,13 @@ pub fn open(mut server: impl Read + Write, name: &str) -> Result<Export> {
         }
         let mut data = vec![0; length as usize];
         server.read_exact(&mut data).map_err(hung_up)?;
-        match (header.kind.get(), data.strip_prefix(&INFO_EXPORT)) {
-            (INFO, Some(fields)) => export = Export::read_from_bytes(fields).ok(),
-            (INFO, None) => {}
-            (ACK, _) => return export.ok_or_else(not_nbd),
+        match (header.kind.get(), data.split_first_chunk()) {
+            (INFO, Some((&INFO_EXPORT, fields))) => export = Export::read_from_bytes(fields).ok(),
+            (INFO, Some((&INFO_LEASE, fields))) => {
+                lease = Some(Lease::read_from_bytes(fields).map_err(|_| not_nbd())?);
+            }
+            (INFO, _) => {}
+            (ACK, _) => return export.map(|it| (it, lease)).ok_or_else(not_nbd),
             (kind @ ERROR.., _) => return Err(refusal(kind, name, &data)),
             _ => break,
         }
@@ -200,11 +240,11 @@ mod tests {
     fn our_server_grants_only_the_empty_name() {
         let export = Export::new(4096, Export::READ_ONLY);
         let (client, server) = UnixStream::pair().unwrap();
-        let accepted = std::thread::spawn(move || accept(server, export).unwrap());
+        let accepted = std::thread::spawn(move || accept(server, export, || Ok(None)).unwrap());
         assert_eq!(open(&client, ""), Ok(export));
         assert!(accepted.join().unwrap());
         let (client, server) = UnixStream::pair().unwrap();
-        std::thread::spawn(move || accept(server, export));
+        std::thread::spawn(move || accept(server, export, || Ok(None)));
         assert_eq!(
             open(&client, "other").unwrap_err().kind(),
             ErrorKind::NotFound

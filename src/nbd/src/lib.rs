@@ -5,9 +5,11 @@
 #![forbid(unsafe_code)]
 
 pub mod handshake;
+mod lease;
 pub mod server;
 mod transmission;
 mod uri;
 
+pub use lease::{Lease, Token};
 pub use transmission::{Command, Export, Reply, Request};
 pub use uri::Uri;

@@ -1,4 +1,4 @@
-//! A server for one read-only export, with a few threads for each connection.
+//! A server for one export, with a few threads for each connection.
 
 use std::io::{self, BufReader, Read, Write};
 use std::net::Shutdown;
@@ -11,7 +11,7 @@ use std::time::Duration;
 use jumpjack_base::lock;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::{Command, Export, Reply, Request, handshake};
+use crate::{Command, Export, Lease, Reply, Request, handshake};
 
 /// More wait in the listener's backlog.
 const MAX_CONNECTIONS: usize = 16_384;
@@ -26,15 +26,37 @@ const PAUSE: Duration = Duration::from_millis(10);
 const NOT_PERMITTED: u32 = 1;
 const INPUT_OUTPUT: u32 = 5;
 const INVALID: u32 = 22;
+const NO_SPACE: u32 = 28;
 
-/// What a server exports.
+/// What a server exports. An error reaches the client as an I/O error, except that `StorageFull` is
+/// passed on, and `NotConnected` says that the server is shutting down.
 pub trait Disk: Sync {
     /// In bytes.
     fn size(&self) -> u64;
-    /// Fills `buffer` from a range within the size. Any error reaches the client as an I/O error.
+    /// Fills `buffer` from a range within the size.
     fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
     /// For work that a client need not wait for. It follows each reply to a read.
     fn answered(&self) {}
+    /// Whether it has [`Disk::write`] and [`Disk::flush`].
+    fn is_writable(&self) -> bool {
+        false
+    }
+    /// Writes to a range within the size, unless the lease has lapsed. It may leave anything in `data`.
+    fn write(&self, _data: &mut [u8], _offset: u64, _lease: Option<&Lease>) -> io::Result<()> {
+        Err(io::ErrorKind::ReadOnlyFilesystem.into())
+    }
+    /// Makes the finished writes of all connections durable.
+    fn flush(&self) -> io::Result<()> {
+        Ok(())
+    }
+    /// A new lease, if it has those.
+    fn lease(&self) -> io::Result<Option<Lease>> {
+        Ok(None)
+    }
+    /// Fails if the lease has lapsed. It follows each read and flush under one.
+    fn check(&self, _lease: &Lease) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Serves clients until the listener is shut down and they have left.
@@ -64,10 +86,19 @@ pub fn serve(listener: &UnixListener, disk: &impl Disk) {
 
 /// Serves one client until it leaves or breaks the protocol, which concerns nobody else.
 pub fn serve_client(client: &UnixStream, disk: &impl Disk) {
-    let export = Export::new(disk.size(), Export::READ_ONLY | Export::MULTI_CONNECTION);
-    if handshake::accept(client, export).unwrap_or(false) {
+    let (flag, buffer) = match disk.is_writable() {
+        true => (Export::SEND_FLUSH, 64 << 10),
+        false => (Export::READ_ONLY, 1 << 10),
+    };
+    let (export, mut lease) = (
+        Export::new(disk.size(), flag | Export::MULTI_CONNECTION),
+        None,
+    );
+    if handshake::accept(client, export, || disk.lease().inspect(|it| lease = *it)).unwrap_or(false)
+    {
         let connection = Connection {
-            requests: Mutex::new(Some(BufReader::with_capacity(1024, client))),
+            requests: Mutex::new(Some(BufReader::with_capacity(buffer, client))),
+            lease,
             replies: Mutex::new(client),
             workers: 1.into(),
             busy: 0.into(),
@@ -81,6 +112,7 @@ struct Connection<'a, D> {
     /// Nothing, once no more are taken.
     requests: Mutex<Option<BufReader<&'a UnixStream>>>,
     replies: Mutex<&'a UnixStream>,
+    lease: Option<Lease>,
     workers: AtomicUsize,
     busy: AtomicUsize,
     disk: &'a D,
@@ -89,7 +121,8 @@ struct Connection<'a, D> {
 impl<D: Disk> Connection<'_, D> {
     /// The workers take turns to read a request. The last idle one starts another before it answers.
     fn work<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>) {
-        while let Some(request) = self.next_request() {
+        let mut data = Vec::new();
+        while let Some(request) = self.next_request(&mut data) {
             let busy = self.busy.fetch_add(1, SeqCst) + 1;
             let grow = |workers| (workers <= busy && workers < MAX_WORKERS).then_some(workers + 1);
             if self.workers.try_update(SeqCst, SeqCst, grow).is_ok() {
@@ -104,37 +137,92 @@ impl<D: Disk> Connection<'_, D> {
         }
     }
 
-    fn next_request(&self) -> Option<Request> {
+    /// The next one that is no write. A disk takes one write at a time, so each is done here, with no
+    /// other thread to wake.
+    fn next_request(&self, data: &mut Vec<u8>) -> Option<Request> {
         let mut requests = lock(&self.requests);
         let mut stream = requests.take()?;
-        let request = Request::read_from_io(&mut stream).ok()?;
-        match request.command() {
-            Some(Command::Disconnect) => return None,
-            None if !request.is_whole() => return None,
-            Some(Command::Write) => {
-                let mut data = (&mut stream).take(request.length.get().into());
-                io::copy(&mut data, &mut io::sink()).ok()?;
+        loop {
+            let request = Request::read_from_io(&mut stream).ok()?;
+            match request.command() {
+                Some(Command::Disconnect) => return None,
+                None if !request.is_whole() => return None,
+                Some(Command::Write) => {
+                    let error = self.write(&request, &mut stream, data).ok()?;
+                    self.reply(&request, error).ok()?;
+                }
+                _ => {
+                    *requests = Some(stream);
+                    return Some(request);
+                }
             }
-            _ => {}
         }
-        *requests = Some(stream);
-        Some(request)
+    }
+
+    fn fits(&self, request: &Request) -> bool {
+        let end = request
+            .offset
+            .get()
+            .checked_add(request.length.get().into());
+        request.length.get() as usize <= MAX_REQUEST && end.is_some_and(|it| it <= self.disk.size())
+    }
+
+    /// Takes all of its data from the `stream`, and gives the reply's error.
+    fn write(
+        &self,
+        request: &Request,
+        mut stream: impl Read,
+        data: &mut Vec<u8>,
+    ) -> io::Result<u32> {
+        let mut error = match (self.disk.is_writable(), self.fits(request)) {
+            (false, _) => NOT_PERMITTED,
+            (true, false) => NO_SPACE,
+            (true, true) => 0,
+        };
+        let length = request.length.get() as usize;
+        for done in (0..length).step_by(CHUNK) {
+            let size = CHUNK.min(length - done);
+            data.resize(size.max(data.len()), 0);
+            stream.read_exact(&mut data[..size])?;
+            if error == 0 {
+                let offset = request.offset.get() + done as u64;
+                error = number(
+                    self.disk
+                        .write(&mut data[..size], offset, self.lease.as_ref()),
+                );
+            }
+        }
+        Ok(error)
     }
 
     fn answer(&self, request: &Request) -> io::Result<()> {
         let (offset, length) = (request.offset.get(), request.length.get() as usize);
-        let end = offset.checked_add(length as u64);
-        let fits = length <= MAX_REQUEST && end.is_some_and(|end| end <= self.disk.size());
         let error = match request.command() {
-            Some(Command::Read) if fits => match self.read(request.cookie.get(), offset, length) {
-                Ok(sent) => return sent,
-                Err(_) => INPUT_OUTPUT,
-            },
-            Some(Command::Write | Command::Trim) => NOT_PERMITTED,
-            Some(Command::Flush) => 0,
+            Some(Command::Read) if self.fits(request) => {
+                match self.read(request.cookie.get(), offset, length) {
+                    Ok(sent) => return sent,
+                    Err(error) => number(Err(error)),
+                }
+            }
+            Some(Command::Trim) if !self.disk.is_writable() => NOT_PERMITTED,
+            Some(Command::Flush) => number(self.disk.flush().and_then(|()| self.check_lease())),
             _ => INVALID,
         };
+        self.reply(request, error)
+    }
+
+    fn reply(&self, request: &Request, error: u32) -> io::Result<()> {
         lock(&self.replies).write_all(Reply::new(request.cookie.get(), error).as_bytes())
+    }
+
+    fn check_lease(&self) -> io::Result<()> {
+        self.lease.iter().try_for_each(|it| self.disk.check(it))
+    }
+
+    fn read_chunk(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.disk
+            .read(buffer, offset)
+            .and_then(|()| self.check_lease())
     }
 
     /// The outer error is the disk's, before anything was sent.
@@ -146,17 +234,27 @@ impl<D: Disk> Connection<'_, D> {
         let later = (CHUNK..length).step_by(CHUNK);
         let mut later = later.map(|done| (offset + done as u64, CHUNK.min(length - done)));
         for (offset, size) in later.clone() {
-            self.disk.read(&mut reply[..size], offset)?;
+            self.read_chunk(&mut reply[..size], offset)?;
         }
         reply[..HEADER].copy_from_slice(Reply::new(cookie, 0).as_bytes());
-        self.disk.read(&mut reply[HEADER..], offset)?;
+        self.read_chunk(&mut reply[HEADER..], offset)?;
         let mut client = lock(&self.replies);
         Ok(client.write_all(&reply).and_then(|()| {
             later.try_for_each(|(offset, size)| {
-                self.disk.read(&mut reply[..size], offset)?;
+                self.read_chunk(&mut reply[..size], offset)?;
                 client.write_all(&reply[..size])
             })
         }))
+    }
+}
+
+/// As a reply gives it.
+fn number(result: io::Result<()>) -> u32 {
+    match result.map_err(|error| error.kind()) {
+        Ok(()) => 0,
+        Err(io::ErrorKind::StorageFull) => NO_SPACE,
+        Err(io::ErrorKind::NotConnected) => Reply::SHUTDOWN,
+        Err(_) => INPUT_OUTPUT,
     }
 }
 

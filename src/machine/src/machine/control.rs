@@ -52,6 +52,12 @@ impl Machine {
 
     /// Lets a paused machine go on, unless another has used its drives since a snapshot.
     pub fn resume(&mut self) -> Result<()> {
+        for drive in self.parts().transports().iter().map(|it| it.device()) {
+            if drive.group() == block::GROUP {
+                block::check_lease(drive)
+                    .context(|| format!("the guest cannot resume: {}", drive.id()))?;
+            }
+        }
         (self.drive_locks.take_back()).context(|| "the guest cannot resume")?;
         self.parts().proceed();
         Ok(())

@@ -71,6 +71,7 @@ pub(crate) enum Device {
     Pmem(Pmem),
     /// A vhost-user drive's configuration space.
     Vhost(Vec<u8>),
+    Volume(Volume),
     /// The last port that a connection from the host was given.
     Vsock(u32),
 }
@@ -98,6 +99,14 @@ pub(crate) struct Pmem {
     pub start: u64,
     pub size: u64,
     pub limiter: Limiter,
+}
+
+/// A drive whose NBD server gives leases.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Volume {
+    pub limiter: Limiter,
+    /// Of its contents.
+    pub version: [u8; 16],
 }
 
 /// For bytes, and for operations.

@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::{Arc, Weak};
 
+use jumpjack_nbd::Token;
 use jumpjack_telemetry::Stopwatch;
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
@@ -66,6 +67,8 @@ pub(super) struct Handover {
     pub submissions: Vec<(Tag, Operation)>,
     /// For new storage. Nothing is in flight on the former one.
     pub new_engine: Option<NewEngine>,
+    /// Before the submissions.
+    pub renews_lease: bool,
 }
 
 /// The main thread's wish to have the storage idle and flushed. No request is taken until it is `Off`.
@@ -99,6 +102,8 @@ enum Kind {
     /// A driver that has declined the flush feature counts on every write being durable.
     WriteThenFlush,
     Flush,
+    /// A drain's second flush, under a new lease, whose version names what the first has left.
+    Renewal,
     Discard,
 }
 
@@ -120,6 +125,11 @@ impl Block {
 
     pub fn is_remote(&self) -> bool {
         self.drive.storage.socket().is_some()
+    }
+
+    /// That of a volume's contents, as of the last drain or connection.
+    pub fn version(&self) -> Option<Token> {
+        (self.drive.storage.lease.as_deref()).map(|it| crate::lock(it).version)
     }
 
     pub fn has_ring(&self) -> bool {
@@ -241,7 +251,15 @@ impl Block {
         } = request;
         if issuer == Issuer::Drain {
             // The main thread may have given up on it.
-            if matches!(self.drain, Drain::Flushing) {
+            if !matches!(self.drain, Drain::Flushing) {
+                return Ok(());
+            }
+            // If the first flush has failed, so does the second, and it knows whether the lease has lapsed.
+            if kind == Kind::Flush && self.version().is_some() {
+                let kind = Kind::Renewal;
+                self.handover.renews_lease = true;
+                self.submit(InFlight { kind, ..request }, Operation::Flush);
+            } else {
                 self.drain = Drain::Done(result);
             }
             return Ok(());
@@ -288,7 +306,7 @@ impl Block {
                 self.counters.write_agg.record(stopwatch);
             }
             Kind::Flush => self.counters.flush_count.bump(),
-            Kind::Discard => {}
+            Kind::Renewal | Kind::Discard => {}
         }
         0
     }
@@ -301,7 +319,8 @@ impl Block {
             return;
         }
         // A clone cannot send writes again that a server has lost, so those are flushed in any mode.
-        if self.honours_flushes() || self.is_remote() && !self.drive.storage.is_read_only {
+        let writes_to_server = self.is_remote() && !self.drive.storage.is_read_only;
+        if self.honours_flushes() || writes_to_server || self.version().is_some() {
             let (issuer, kind) = (Issuer::Drain, Kind::Flush);
             self.submit(
                 InFlight {
@@ -396,12 +415,18 @@ impl Device for Block {
     }
 
     fn save(&self) -> schema::Device {
-        schema::Device::Block(self.limiter.save())
+        let limiter = self.limiter.save();
+        match self.version() {
+            Some(version) => schema::Device::Volume(schema::Volume { limiter, version }),
+            None => schema::Device::Block(limiter),
+        }
     }
 
     fn restore(&mut self, saved: &schema::Device) -> Option<()> {
-        let schema::Device::Block(limiter) = saved else {
-            return None;
+        let limiter = match (saved, self.version()) {
+            (schema::Device::Block(limiter), None) => limiter,
+            (schema::Device::Volume(volume), _) => &volume.limiter,
+            _ => return None,
         };
         self.limiter.restore(limiter);
         Some(())

@@ -48,6 +48,7 @@ pub(super) fn open(path: &Path, read_only: bool) -> Result<Storage> {
             size,
             is_read_only: read_only,
             can_discard: false,
+            lease: None,
             place: if is_null {
                 Place::Nowhere
             } else {

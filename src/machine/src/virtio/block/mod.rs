@@ -55,6 +55,7 @@ impl Storage {
             size: 0,
             is_read_only: back_end.is_read_only(),
             can_discard: false,
+            lease: None,
             place: Place::BackEnd(Arc::new(back_end)),
             new_engine: Arc::new(|| unreachable!("the back end serves the queue itself")),
         }
@@ -78,6 +79,18 @@ fn engine_for(drive: &Drive) -> NewEngine {
 /// Returns once all that the guest has written to a drive is as durable as the drive's cache mode promises.
 pub(crate) fn flush(drive: &VirtioDevice) -> Result<()> {
     drain(drive, |_, flushed| Ok(flushed?))
+}
+
+/// Fails if the drive is a volume that another client has written to.
+pub(crate) fn check_lease(drive: &VirtioDevice) -> Result<()> {
+    match drive.control(|block: &mut Block| block.version())? {
+        // A flush that failed earlier is no reason, if the server has done this one.
+        Some(_) => drain(drive, |_, flushed| match flushed {
+            Err(error) if error.kind() != io::ErrorKind::InvalidData => Err(error.into()),
+            _ => Ok(()),
+        }),
+        None => Ok(()),
+    }
 }
 
 /// Swaps a drive's storage between two requests. The old one gets the flush that the guest can no

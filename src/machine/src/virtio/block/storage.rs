@@ -4,9 +4,10 @@ use std::fs::File;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use jumpjack_nbd::Lease;
 use rustix::event::PollFlags;
 
 use crate::virtio::buffers::OwnedBuffers;
@@ -20,6 +21,8 @@ pub struct Storage {
     pub(super) is_read_only: bool,
     pub(super) can_discard: bool,
     pub(super) place: Place,
+    /// That of a volume, which its engine replaces at each connection.
+    pub(super) lease: Option<Arc<Mutex<Lease>>>,
     pub(super) new_engine: NewEngine,
 }
 
@@ -90,6 +93,10 @@ pub(super) type Completion = (Tag, io::Result<()>);
 /// holds no lock while it calls it. Draining is completing all that was submitted.
 pub(super) trait Engine: Send {
     fn submit(&mut self, tag: Tag, operation: Operation);
+
+    /// Has the next operation take a new lease, or fail if another client has written. Nothing may be
+    /// in flight or unflushed.
+    fn renew_lease(&mut self) {}
 
     /// Makes what progress it can, and adds the operations that have finished to `completions`.
     fn complete(&mut self, completions: &mut Vec<Completion>);

@@ -137,6 +137,7 @@ impl Manual {
             size: 1 << 40,
             is_read_only: false,
             can_discard: true,
+            lease: None,
             place: Place::Nowhere,
             new_engine: Arc::new(move || Box::new(for_drive.clone())),
         };

@@ -26,14 +26,18 @@ impl BlockWorker {
             handover.completions.append(&mut self.completions);
         });
         let next = device.take_turn(false);
-        let (new_engine, submissions) = device.with(|block: &mut Block| {
+        let (new_engine, renews, submissions) = device.with(|block: &mut Block| {
             self.is_busy = !block.is_idle();
             (
                 block.handover.new_engine.take(),
+                std::mem::take(&mut block.handover.renews_lease),
                 std::mem::take(&mut block.handover.submissions),
             )
         });
         self.engine = new_engine.map(|new| new()).or(self.engine.take());
+        if let Some(engine) = self.engine.as_mut().filter(|_| renews) {
+            engine.renew_lease();
+        }
         for (tag, operation) in submissions {
             self.engine
                 .as_mut()

@@ -28,6 +28,14 @@ impl VirtioDevice {
         {
             return Err(Error::new("the snapshot has another device in its place"));
         }
+        if let schema::Device::Volume(then) = &saved.device
+            && !matches!(locked.device.save(), schema::Device::Volume(now) if now.version == then.version)
+        {
+            return Err(Error::new(
+                "its volume has moved on since the snapshot, or is another one",
+            )
+            .help("boot a new guest on it; this one would undo what was written since"));
+        }
         if are_agreed && saved.driver_features & !self.offered_features != 0 {
             return Err(
                 Error::new("the guest uses features that the host's side of it lacks").help(

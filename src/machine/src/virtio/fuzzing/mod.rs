@@ -172,7 +172,7 @@ pub(crate) fn restore(state: &Attached) -> bool {
         Device::Pmem(_) => Kind::Pmem,
         Device::Memory(_) => Kind::Memory,
         Device::Balloon(_) => Kind::Balloon,
-        Device::Block(_) => Kind::Block,
+        Device::Block(_) | Device::Volume(_) => Kind::Block,
         Device::Entropy(_) => Kind::Entropy,
         Device::Net(_) => Kind::Net,
         Device::Vsock(_) => Kind::Vsock,

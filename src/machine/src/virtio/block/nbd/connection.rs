@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use jumpjack_error::{Context, ErrorKind, Result};
-use jumpjack_nbd::{Command, Export, Reply, Request, Uri, handshake};
+use jumpjack_nbd::{Command, Export, Lease, Reply, Request, Uri, handshake};
 use rustix::event::PollFlags;
 use zerocopy::IntoBytes;
 
@@ -26,18 +26,18 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub fn open(uri: &Uri) -> Result<(Self, Export)> {
+    pub fn open(uri: &Uri) -> Result<(Self, Export, Option<Lease>)> {
         let stream = socket::connect(&uri.socket)
             .help("start the NBD server first, and check its socket's path")?;
         let deadline = Instant::now() + HANDSHAKE_PATIENCE;
-        let export = handshake::open(WithDeadline(&stream, deadline), &uri.export);
-        let export = export.map_err(|error| match error.kind() {
+        let opened = handshake::open_leased(WithDeadline(&stream, deadline), &uri.export);
+        let (export, lease) = opened.map_err(|error| match error.kind() {
             ErrorKind::TimedOut => error.help(
                 "it may be serving another client; qemu-nbd takes only one unless it has --shared",
             ),
             _ => error,
         })?;
-        Ok((Self::on(stream), export))
+        Ok((Self::on(stream), export, lease))
     }
 
     /// `stream` does not block, and is past its handshake.

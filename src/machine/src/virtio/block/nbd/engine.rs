@@ -7,17 +7,17 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use jumpjack_nbd::{Command, Export, Request, Uri};
+use jumpjack_nbd::{Command, Export, Lease, Request, Uri};
 use rustix::event::PollFlags;
 
 use super::connection::Connection;
 use crate::log_budget::LogBudget;
-use crate::to_u32;
 use crate::virtio::block::storage::{Completion, Engine, Operation, Tag};
 use crate::virtio::buffers::{Buffers, OwnedBuffers};
+use crate::{lock, to_u32};
 
 /// A transfer is cut into requests of this size, so that the server reads one while it sends another.
 pub(super) const CHUNK: usize = 512 << 10;
@@ -33,6 +33,9 @@ pub(super) struct NbdEngine {
     uri: Uri,
     /// As it was at the first connection.
     export: Export,
+    lease: Option<Arc<Mutex<Lease>>>,
+    /// Set once another client has written, after which every operation fails.
+    has_lapsed: bool,
     connection: Option<Connection>,
     /// Parts that have not been sent on this connection.
     waiting: VecDeque<Part>,
@@ -148,6 +151,8 @@ impl NbdEngine {
         Self {
             uri,
             export,
+            lease: None,
+            has_lapsed: false,
             connection,
             waiting: VecDeque::new(),
             sent: Vec::new(),
@@ -163,6 +168,21 @@ impl NbdEngine {
         }
     }
 
+    /// With the lease of its first connection, if that has one.
+    pub fn under(mut self, lease: Option<Arc<Mutex<Lease>>>) -> Self {
+        self.lease = lease;
+        self
+    }
+
+    /// Takes a new connection's lease, if nobody else has written since the last one's.
+    fn take_lease(&mut self, new: Option<Lease>) -> bool {
+        let Some(mut held) = self.lease.as_deref().map(lock) else {
+            return new.is_none();
+        };
+        let new = new.filter(|it| held.covers(&it.version, &it.writer));
+        new.map(|it| *held = it).is_some()
+    }
+
     fn needs_server(&self) -> bool {
         !self.waiting.is_empty() || self.unflushed.next_to_replay().is_some()
     }
@@ -173,9 +193,13 @@ impl NbdEngine {
             (export.size(), flags.map(|flag| export.has(flag)))
         };
         match Connection::open(&self.uri) {
-            Ok((connection, export)) if traits(export) == traits(self.export) => {
-                (self.connection, self.outage) = (Some(connection), String::new());
-                if self.log.allows() {
+            Ok((connection, export, lease)) if traits(export) == traits(self.export) => {
+                if !self.take_lease(lease) {
+                    (self.has_lapsed, self.unflushed) = (true, Unflushed::default());
+                    return;
+                }
+                self.connection = Some(connection);
+                if !std::mem::take(&mut self.outage).is_empty() && self.log.allows() {
                     log::info!(
                         "the NBD server at \"{}\" is back",
                         self.uri.socket.display()
@@ -318,7 +342,9 @@ impl NbdEngine {
             Command::Flush => {
                 unflushed.forget_up_to(part.covers);
                 if unflushed.has_lost_writes {
-                    outcome = Err(io::Error::other("an earlier flush failed"));
+                    let earlier =
+                        io::Error::new(io::ErrorKind::InvalidData, "an earlier flush failed");
+                    outcome = outcome.and(Err(earlier));
                 } else if let Err(error) = &outcome {
                     let socket = self.uri.socket.display();
                     log::error!(
@@ -367,10 +393,20 @@ impl Engine for NbdEngine {
         self.has_submissions = true;
     }
 
+    fn renew_lease(&mut self) {
+        self.connection = None;
+        self.start_over();
+    }
+
     fn complete(&mut self, completions: &mut Vec<Completion>) {
         self.has_submissions = false;
-        if self.connection.is_none() && self.needs_server() && Instant::now() >= self.retry_at {
+        let is_due = self.needs_server() && Instant::now() >= self.retry_at;
+        if self.connection.is_none() && is_due && !self.has_lapsed {
             self.reconnect();
+        }
+        if self.has_lapsed {
+            let lapsed = || io::Error::other("its volume has moved on: another has written to it");
+            (self.waiting.drain(..)).for_each(|part| part.finish(Err(lapsed()), completions));
         }
         let Some(mut connection) = self.connection.take() else {
             return;

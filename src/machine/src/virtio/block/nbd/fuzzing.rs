@@ -29,7 +29,7 @@ pub fn nbd_server(bytes: &[u8]) -> bool {
         .write_all(&bytes[..bytes.len().min(MAX_INPUT)])
         .expect("it fits");
     // The handshake comes first, and the replies only after the requests.
-    let opened = handshake::open(&mut client, "");
+    let opened = handshake::open_leased(&mut client, "").map(|it| it.0);
     let mut replies = Vec::new();
     let _ = std::io::Read::read_to_end(&mut client, &mut replies);
     let Ok(export) = opened else { return false };

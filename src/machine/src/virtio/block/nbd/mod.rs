@@ -18,7 +18,7 @@ use super::storage::{Place, Storage};
 use crate::lock;
 
 pub(super) fn open(uri: Uri, read_only: bool) -> Result<Storage> {
-    let (connection, export) = Connection::open(&uri)?;
+    let (connection, export, lease) = Connection::open(&uri)?;
     if export.has(Export::READ_ONLY) && !read_only {
         return Err(Error::new("the export is read-only")
             .with_kind(ErrorKind::PermissionDenied)
@@ -26,13 +26,16 @@ pub(super) fn open(uri: Uri, read_only: bool) -> Result<Storage> {
     }
     // The engine goes on with this connection, since a server may end when its first client leaves.
     let first = Mutex::new(Some(connection));
+    let lease = lease.map(|it| Arc::new(Mutex::new(it)));
     Ok(Storage {
         size: export.size(),
         is_read_only: read_only,
         can_discard: export.has(Export::SEND_TRIM) && !read_only,
         place: Place::Socket(uri.socket.clone()),
+        lease: lease.clone(),
         new_engine: Arc::new(move || {
-            Box::new(NbdEngine::new(uri.clone(), export, lock(&first).take()))
+            let engine = NbdEngine::new(uri.clone(), export, lock(&first).take());
+            Box::new(engine.under(lease.clone()))
         }),
     })
 }
