@@ -11,6 +11,7 @@ use jumpjack_machine::fuzzing::{self as machine, Kind};
 use jumpjack_rando::fuzzing as rando;
 use jumpjack_sandbox::network::user::fuzzing as firewall;
 use jumpjack_verified::fuzzing as verified;
+use jumpjack_volume::fuzzing as volume;
 
 /// One parser or device.
 #[derive(Clone, Copy)]
@@ -28,7 +29,7 @@ const fn target(name: &'static str, run: fn(&[u8]) -> bool, seeds: fn() -> Vec<V
 }
 
 /// All of them.
-pub const TARGETS: [Target; 28] = [
+pub const TARGETS: [Target; 30] = [
     target(
         "elf",
         |bytes| rando::elf(bytes) & machine::boot(bytes),
@@ -47,6 +48,8 @@ pub const TARGETS: [Target; 28] = [
     target("zip", zip::convert, zip::seeds),
     target("manifest", verified::manifest, verified::manifests),
     target("index", verified::index, verified::indexes),
+    target("volume-copy", volume::copy, volume::copies),
+    target("volume-wire", volume::wire, volume::wires),
     target("config", api::config_file, seeds::config_files),
     target("api", api::connection, seeds::requests),
     target("snapshot", machine::state_file, seeds::state_files),

@@ -12,6 +12,7 @@ mod run;
 mod seed;
 mod snapshot;
 mod trace;
+mod volume;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -48,6 +49,9 @@ enum Action {
     /// Publish, export and check verified images
     #[command(subcommand)]
     Image(Box<image::Command>),
+    /// Make, export and mend guarded volumes, which cannot be rolled back unnoticed
+    #[command(subcommand)]
+    Volume(Box<volume::Command>),
     /// Merge and examine snapshots
     #[command(subcommand)]
     Snapshot(snapshot::Command),
@@ -75,6 +79,7 @@ fn main() -> ExitCode {
         Action::Serve(flags) => (jumpjack_serve::run(*flags), 1),
         Action::Kernel(command) => (command.run().map(|()| 0), 1),
         Action::Image(command) => (command.run().map(|()| 0), 1),
+        Action::Volume(command) => (command.run().map(|()| 0), 1),
         Action::Reader => verified::process::run(),
         Action::Snapshot(command) => (command.run().map(|()| 0), 1),
         Action::Cache(command) => (command.run().map(|()| 0), 1),

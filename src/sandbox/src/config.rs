@@ -41,8 +41,8 @@ pub struct VmConfig {
     pub has_api: bool,
     /// Whether the devices are on PCI, which has room for more than MMIO.
     pub has_pci: bool,
-    /// Whether the root's path is the socket of an NBD server.
-    pub is_root_served: bool,
+    /// The places in the list of the drives whose paths are sockets of NBD servers.
+    pub served: Vec<usize>,
     pub(crate) console: Console,
 }
 
@@ -66,7 +66,7 @@ impl VmConfig {
             description,
             has_api: false,
             has_pci: false,
-            is_root_served: false,
+            served: Vec::new(),
             console,
         }
     }
@@ -135,6 +135,11 @@ impl VmConfig {
         });
     }
 
+    /// Those of the drives' NBD servers.
+    pub fn sockets(&self) -> impl Iterator<Item = &PathBuf> {
+        (self.served.iter()).flat_map(|&place| &self.description.drives[place].path_on_host)
+    }
+
     /// The files that the monitor opens, each with a name of its own.
     pub(crate) fn files(&mut self) -> impl Iterator<Item = (&str, &mut PathBuf)> {
         let (boot_source, drives) = (
@@ -152,8 +157,8 @@ impl VmConfig {
     /// The monitor's config file.
     pub(crate) fn to_json(&self) -> Result<Vec<u8>> {
         let mut description = Cow::Borrowed(&self.description);
-        if self.is_root_served {
-            let path = &mut description.to_mut().drives[0].path_on_host;
+        for &place in &self.served {
+            let path = &mut description.to_mut().drives[place].path_on_host;
             let (export, socket) = (String::new(), path.take().unwrap_or_default());
             *path = Some(Uri { export, socket }.to_string().into());
         }

@@ -1,22 +1,27 @@
-//! The user's disk images: checking and locking them.
+//! The user's drives: checking and locking images, and attaching volumes.
 
 use std::fs::{File, TryLockError};
 use std::io::{self, Seek};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 use std::str::FromStr;
+use std::sync::Arc;
 
 use jumpjack_error::{Context, Error, ErrorKind, Result};
 use jumpjack_machine::{Access, FileLock};
+use jumpjack_volume::{Home, Name};
+
+use crate::volume::Attached;
 
 /// With the most shared folders and all other devices, they fill the emulated host's PCI bus.
 const LIMIT: usize = 14;
 const SECTOR: u64 = 512;
 
-/// `FILE[,ro][,mount=FOLDER]`, in which two commas stand for one.
+/// `FILE[,ro][,mount=FOLDER]`, or `volume:NAME` in place of the file, in which two commas stand for one.
 #[derive(Debug, Clone, PartialEq)]
 pub struct DriveOption {
     file: PathBuf,
+    volume: Option<Name>,
     is_read_only: bool,
     pub(crate) mount_point: Option<PathBuf>,
 }
@@ -28,8 +33,10 @@ impl FromStr for DriveOption {
         // No argument can hold a NUL.
         let marked = text.replace(",,", "\0");
         let mut fields = marked.split(',').map(|field| field.replace('\0', ","));
+        let file = fields.next().unwrap_or_default();
         let mut drive = Self {
-            file: fields.next().unwrap_or_default().into(),
+            volume: file.strip_prefix("volume:").map(str::parse).transpose()?,
+            file: file.into(),
             is_read_only: false,
             mount_point: None,
         };
@@ -60,35 +67,63 @@ pub(crate) fn mount_point(text: &str) -> Result<PathBuf, &'static str> {
     Ok(path.into())
 }
 
-/// An image that has been checked, and is locked against other users for as long as this lives.
+/// An image or a volume, which is kept from other users for as long as this lives.
 pub struct Drive {
-    /// Absolute, and free of links.
+    /// An image's is absolute, and free of links. A volume's is its socket's name in the monitor's folder.
     pub path: PathBuf,
     /// Whether the guest may not write to it.
     pub is_read_only: bool,
     /// Where init mounts it.
     pub mount_point: Option<PathBuf>,
-    _lock: FileLock,
+    /// Its primary, if it is a volume.
+    pub volume: Option<Arc<Attached>>,
+    _lock: Option<FileLock>,
 }
 
-/// Checks and locks them. `root` is the image of the guest's root.
-pub fn open_all(options: &[DriveOption], root: &Path) -> Result<Vec<Drive>> {
+impl Drive {
+    /// Fails if a volume has failed a request, or cannot record its last state.
+    pub fn end(self) -> Result<()> {
+        let Some(primary) = self.volume.as_ref().map(|it| it.primary()) else {
+            return Ok(());
+        };
+        let stopped = primary.stop();
+        primary.first_failure().map_or(stopped, Err)
+    }
+}
+
+/// Checks and locks them. `root` is the image of the guest's root, and `folder` the monitor's.
+pub fn open_all(options: &[DriveOption], root: &Path, folder: &Path) -> Result<Vec<Drive>> {
     if options.len() > LIMIT {
         let count = options.len();
         return Err(Error::new(format!("{count} drives are too many"))
             .help(format!("give --drive at most {LIMIT} times")));
     }
-    let mut drives: Vec<Drive> = Vec::new();
-    for option in options {
-        let taken = |folder: &&PathBuf| {
-            (drives.iter()).any(|drive| drive.mount_point.as_ref() == Some(folder))
-        };
-        if let Some(folder) = option.mount_point.as_ref().filter(taken) {
+    let (mut drives, mut volumes) = (Vec::new(), Vec::new());
+    for (place, option) in options.iter().enumerate() {
+        let earlier = || options[..place].iter();
+        let is_taken =
+            |folder: &&PathBuf| earlier().any(|it| it.mount_point.as_ref() == Some(folder));
+        if let Some(folder) = option.mount_point.as_ref().filter(is_taken) {
             return Err(Error::new(format!("two drives have mount={folder:?}"))
                 .help("give each a folder of its own"));
         }
-        let drive = option.open(root);
-        drives.push(drive.context(|| format!("cannot use {:?} as a drive", option.file))?);
+        let Some(name) = &option.volume else {
+            let drive = option.open(root);
+            drives.push(drive.context(|| format!("cannot use {:?} as a drive", option.file))?);
+            continue;
+        };
+        if earlier().any(|it| it.volume == option.volume) {
+            return Err(
+                Error::new(format!("two drives are volume \"{name}\"")).help("give it once")
+            );
+        }
+        volumes.push((place, Home::find()?.open(name, None)?));
+        drives.push(option.drive(format!("volume{place}").into(), None));
+    }
+    // Last, since it fences whoever has them now.
+    for (place, volume) in volumes {
+        let drive = &mut drives[place];
+        drive.volume = Some(Attached::start(&volume, &folder.join(&drive.path))?.into());
     }
     Ok(drives)
 }
@@ -113,12 +148,18 @@ impl DriveOption {
                 "its {size} bytes are not whole sectors, so the guest would miss the last ones"
             ))
             .help(format!("pad it with: truncate -s %{SECTOR} FILE"))),
-            _ => Ok(Drive {
-                path,
-                is_read_only: self.is_read_only,
-                mount_point: self.mount_point.clone(),
-                _lock: lock(file, self.is_read_only)?,
-            }),
+            _ => Ok(self.drive(path, Some(lock(file, self.is_read_only)?))),
+        }
+    }
+
+    fn drive(&self, path: PathBuf, _lock: Option<FileLock>) -> Drive {
+        let (is_read_only, mount_point) = (self.is_read_only, self.mount_point.clone());
+        Drive {
+            path,
+            is_read_only,
+            mount_point,
+            volume: None,
+            _lock,
         }
     }
 
@@ -164,6 +205,7 @@ mod tests {
         ] {
             let expected = DriveOption {
                 file: file.into(),
+                volume: None,
                 is_read_only,
                 mount_point: mount_point.map(Into::into),
             };

@@ -26,10 +26,12 @@ pub mod places;
 mod root_watch;
 mod scratch;
 pub mod self_test;
+mod server_socket;
 mod session;
 pub mod terminal;
 pub mod verified;
 mod vm;
+pub mod volume;
 
 pub use cell::{Cell, Cells, HeldFile, Jailer, has_landlock};
 pub use config::{Console, VmConfig};

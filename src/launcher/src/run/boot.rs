@@ -36,9 +36,13 @@ pub struct Boot {
 
 impl Boot {
     pub fn run_on_emulated_host(self, folder: &Path) -> Result<u8> {
-        let socket = folder.join(super::root::SOCKET);
-        let bridge = || Bridge::listen()?.open(&socket, &socket);
-        let _root = self.config.is_root_served.then(bridge).transpose()?;
+        let mut bridged = Vec::new();
+        if !self.config.served.is_empty() {
+            let bridge = Bridge::listen()?;
+            for socket in self.config.sockets().map(|it| folder.join(it)) {
+                bridged.push(bridge.open(&socket, &socket)?);
+            }
+        }
         self.run(folder, None)
     }
 

@@ -15,7 +15,7 @@ use jumpjack_base::{MemorySize, TempFolder};
 use jumpjack_error::{Error, Result};
 use jumpjack_rando::Seed;
 use jumpjack_sandbox::drives::{self, Drive, DriveOption};
-use jumpjack_sandbox::emulated::{HandOff, Task};
+use jumpjack_sandbox::emulated::{HandOff, Offers, Task};
 use jumpjack_sandbox::folders::{FolderOption, SharedFolders};
 use jumpjack_sandbox::kernel::{GuestKernel, Needs, Randomization};
 use jumpjack_sandbox::network::Uplink;
@@ -46,7 +46,7 @@ pub struct Options {
     /// The room for changes to the root, which are lost at the end [default: 16G, or what is free]
     #[arg(long, value_name = "SIZE")]
     scratch: Option<ScratchSize>,
-    /// A disk image, as /dev/vdb, /dev/vdc and so on; write a comma in a path as two
+    /// A disk image or volume:NAME, as /dev/vdb, /dev/vdc and so on; write a comma in a path as two
     #[arg(long, value_name = "FILE[,ro][,mount=FOLDER]")]
     drive: Vec<DriveOption>,
     /// A prepared kernel, a vmlinux or a bzImage [default: the microvm kernel]
@@ -99,7 +99,7 @@ impl Options {
         let (kernel, sealed) = self.kernel(served.as_ref(), needs)?;
         let scratch = self.scratch(&kernel)?;
         let root = served.map_or_else(|| self.root.file(), Ok)?;
-        let drives = drives::open_all(&self.drive, root.path())?;
+        let drives = drives::open_all(&self.drive, root.path(), folder.path())?;
         let process = self.command.process(root.settings(), variables);
         if let User::Named(user) = &process.user {
             folders.give_to(user, root.disk())?;
@@ -137,16 +137,25 @@ impl Options {
                     _ => network = None,
                 }
                 let path = folder.path().to_owned();
-                // The monitor needs the socket of a reader that starts again.
-                match root.is_served() {
-                    true => boot.run(&path, None),
-                    false => boot.run(&path, Some(folder)),
+                // The monitor needs the socket of a server to connect to it again.
+                match boot.config.served.is_empty() {
+                    true => boot.run(&path, Some(folder)),
+                    false => boot.run(&path, None),
                 }
             }
-            Err(reason) => self.hand_off(boot, &root, network.as_mut(), &folder, &reason),
+            Err(reason) => {
+                let offers = Offers::default();
+                root.offer(&offers);
+                (drives.iter().flat_map(|it| &it.volume))
+                    .for_each(|it| offers.add(it.socket(), it));
+                self.hand_off(boot, offers, network.as_mut(), &folder, &reason)
+            }
         };
         drop(network);
-        root.end().and(status)
+        // A volume's failure is the cause of the guest's.
+        (drives.into_iter().try_for_each(Drive::end))
+            .and(root.end())
+            .and(status)
     }
 
     fn scratch(&self, kernel: &GuestKernel) -> Result<Option<Scratch>> {
@@ -212,7 +221,13 @@ impl Options {
         source.randomization_seed = self.seed()?.map(|seed| hex::encode(seed.reveal()).into());
         // Init then restricts /proc/kallsyms to root.
         source.expose_symbols = Some(true);
-        config.is_root_served = root.is_served();
+        let served = [root.is_served()]
+            .into_iter()
+            .chain(drives.iter().map(|it| it.volume.is_some()));
+        config.served = (served
+            .enumerate()
+            .filter_map(|(place, it)| it.then_some(place)))
+        .collect();
         let root = if root.is_served() {
             root::SOCKET.as_ref()
         } else {
@@ -230,7 +245,7 @@ impl Options {
     fn hand_off(
         &self,
         mut boot: Boot,
-        root: &Root,
+        offers: Offers,
         network: Option<&mut Network>,
         folder: &TempFolder,
         reason: &Error,
@@ -240,7 +255,7 @@ impl Options {
         if let Some(kernel) = boot.kernel.take() {
             boot.config.description.boot_source.kernel_image_path = kernel.copy_into(folder)?;
         }
-        hand_off.host.offers = root.offers();
+        hand_off.host.offers = (!boot.config.served.is_empty()).then_some(offers);
         hand_off.carry(&mut boot.config, wire)?;
         hand_off.carry_folders(&mut boot.folders);
         hand_off.host.needed_files.push(boot.monitor.clone().into());

@@ -114,15 +114,13 @@ impl Root {
         }
     }
 
-    /// What the emulated host needs, to reach its server.
-    pub fn offers(&self) -> Option<Offers> {
-        let offers = Offers::default();
+    /// Lets the emulated host reach its server.
+    pub fn offer(&self, offers: &Offers) {
         match self {
-            Self::File(..) => return None,
+            Self::File(..) => {}
             Self::Verified(_, reader) => offers.add(self.path(), reader),
             Self::Recorded(socket, _) => offers.add(socket, socket),
         }
-        Some(offers)
     }
 
     /// Fails if a file was written to meanwhile.

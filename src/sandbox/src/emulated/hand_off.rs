@@ -55,10 +55,12 @@ impl HandOff {
     }
 
     /// Takes the files and devices of one microVM along, and has `config` name them as they are there.
-    /// The root is read where it lies. The other drives become disks, and the `wire`, which has an MTU, is bridged.
+    /// The root is read where it lies. The other files become disks, and the `wire`, which has an MTU, is bridged.
     pub fn carry(&mut self, config: &mut VmConfig, wire: Option<(Wire, i32)>) -> Result<()> {
         let description = &mut config.description;
-        for (index, drive) in description.drives.iter_mut().skip(1).enumerate() {
+        let drives = description.drives.iter_mut().enumerate().skip(1);
+        let files = drives.filter(|(place, _)| !config.served.contains(place));
+        for (index, (_, drive)) in files.enumerate() {
             let image = drive.path_on_host.replace(disk_device(index).into());
             self.host.disks.push(Disk {
                 image: image.unwrap_or_default(),

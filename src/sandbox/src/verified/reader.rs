@@ -1,24 +1,24 @@
 //! Keeping a reader running. The socket is ours, so a guest only waits while its reader starts again.
 
-use std::fs::{self, File, Permissions};
+use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use jumpjack_base::{lock, with_short_path};
+use jumpjack_base::lock;
 use jumpjack_error::{Context, Error, ErrorKind, Result};
 
 use super::VerifiedImage;
 use super::process::{COMMAND, Job, Message};
 use crate::child::{die_with_parent, inherit};
+use crate::server_socket::ServerSocket;
 use crate::terminal::{say, warn};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
@@ -39,9 +39,7 @@ const VARIABLES: [&str; 9] = [
 
 /// A process that exports one version over NBD, until this is dropped.
 pub struct Reader {
-    socket: PathBuf,
-    /// The socket's inode, since another may take its name.
-    inode: u64,
+    socket: ServerSocket,
     process: Arc<Mutex<Process>>,
     supervisor: Option<(Sender<()>, JoinHandle<()>)>,
 }
@@ -60,15 +58,14 @@ impl Reader {
         mode: u32,
         local: Option<File>,
     ) -> Result<Self> {
-        let listener = listen(socket, mode).context(|| format!("cannot listen on {socket:?}"))?;
+        let (socket, listener) = ServerSocket::listen(socket, mode)?;
         let job = Job {
             image: image.clone(),
             local: local.as_ref().map(File::as_raw_fd),
         };
         let ((stop, stopped), (start, started)) = (mpsc::channel(), mpsc::channel());
         let mut reader = Self {
-            socket: socket.into(),
-            inode: socket.metadata()?.ino(),
+            socket,
             process: Arc::default(),
             supervisor: None,
         };
@@ -91,14 +88,12 @@ impl Reader {
 
     /// Where it listens.
     pub fn socket(&self) -> &Path {
-        &self.socket
+        &self.socket.path
     }
 
     /// Whether its socket is still there.
     pub fn is_reachable(&self) -> bool {
-        self.socket
-            .metadata()
-            .is_ok_and(|it| it.ino() == self.inode)
+        self.socket.is_reachable()
     }
 }
 
@@ -113,29 +108,7 @@ impl Drop for Reader {
             drop(stop);
             let _ = supervisor.join();
         }
-        if self.is_reachable() {
-            let _ = fs::remove_file(&self.socket);
-        }
     }
-}
-
-/// It replaces a socket that nobody listens on, and nothing else.
-fn listen(socket: &Path, mode: u32) -> Result<UnixListener> {
-    if let Ok(status) = socket.symlink_metadata() {
-        let answer = with_short_path(socket, UnixStream::connect).map_err(|it| it.kind());
-        if !status.file_type().is_socket()
-            || answer.err() != Some(std::io::ErrorKind::ConnectionRefused)
-        {
-            return Err(Error::new("another server or a file has that name")
-                .with_kind(ErrorKind::Busy)
-                .help("choose another path"));
-        }
-        fs::remove_file(socket)?;
-    }
-    let listener = with_short_path(socket, UnixListener::bind)
-        .help("choose a path in a local folder that you can write to")?;
-    fs::set_permissions(socket, Permissions::from_mode(mode))?;
-    Ok(listener)
 }
 
 struct Supervisor {

@@ -21,7 +21,9 @@ pub fn config(plan: &Plan, function: &Function, uplink: Option<&Uplink>) -> VmCo
     config.set_size(function.cpus, function.memory_mib);
     config.set_randomization(plan.randomization);
     config.add_drive(function.root.disk.clone(), true);
-    config.is_root_served = function.root.signed.is_some();
+    config
+        .served
+        .extend(function.root.signed.as_ref().map(|_| 0));
     uplink.iter().for_each(|it| config.set_uplink(it));
     config.has_api = true;
     config
