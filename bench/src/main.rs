@@ -20,6 +20,7 @@ mod startup;
 mod stopwatch;
 mod throughput;
 mod verified;
+mod volumes;
 mod watch;
 mod whole_boot;
 mod workload;
@@ -50,6 +51,8 @@ enum Benchmark {
     Serve(serve::Options),
     /// Measure verified images; exits with 1 if a target is missed
     Verified(verified::Options),
+    /// Measure guarded volumes beside qemu-nbd; exits with 1 if a target is missed
+    Volumes(volumes::Options),
     /// Boot guests for bench/run
     Boots(boots::Options),
     /// Copy a kernel, with a first instruction that stops the clock
@@ -69,6 +72,7 @@ fn main() -> ExitCode {
         Benchmark::Throughput(options) => throughput::run(&options),
         Benchmark::Serve(options) => serve::run(&options),
         Benchmark::Verified(options) => verified::run(&options),
+        Benchmark::Volumes(options) => volumes::run(&options),
         Benchmark::Boots(options) => boots::run(&options),
         Benchmark::MarkKernel { kernel, copy } => {
             std::fs::write(copy, stopwatch::marking_file(&kernel)).expect("the folder is writable");

@@ -57,6 +57,29 @@ pub fn verdict(target: f64, is_met: bool) -> String {
     )
 }
 
+/// In seconds.
+pub fn timed(work: impl FnOnce()) -> f64 {
+    let start = std::time::Instant::now();
+    work();
+    start.elapsed().as_secs_f64()
+}
+
+pub fn at_most(label: &str, figure: f64, target: f64) -> bool {
+    println!(
+        "  {label}: {figure:.2}{}",
+        verdict(target, figure <= target)
+    );
+    figure <= target
+}
+
+pub fn at_least(label: &str, figure: f64, target: f64) -> bool {
+    println!(
+        "  {label}: {figure:.2}{}",
+        verdict(target, figure >= target)
+    );
+    figure >= target
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

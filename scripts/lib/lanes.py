@@ -31,6 +31,7 @@ LONGEST = [
     "packages",
     "images",
     "verified",
+    "volumes",
     "api",
     "clients",
 ]

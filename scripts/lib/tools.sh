@@ -12,7 +12,7 @@ tools_for_tests=(
     bzip2:bzip2 gdb:gdb ip:iproute2 lzop:lzop nft:nftables patch:patch perf:linux-perf shellcheck:shellcheck
     qemu-img:qemu-utils qemu-nbd:qemu-utils qemu-storage-daemon:qemu-system-common umoci:umoci zip:zip
     git:git newuidmap:uidmap podman:podman skopeo:skopeo nsenter:util-linux setpriv:util-linux unshare:util-linux
-    lintian:lintian systemd-analyze:systemd nbdcopy:libnbd-bin veritysetup:cryptsetup-bin
+    lintian:lintian systemd-analyze:systemd nbdcopy:libnbd-bin veritysetup:cryptsetup-bin fio:fio sqlite3:sqlite3
 )
 
 has_tool() {

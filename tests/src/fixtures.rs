@@ -113,15 +113,15 @@ pub fn runtime_root(name: &str) -> PathBuf {
     made_by("runtimes/build", &[name])
 }
 
-/// Debian's nginx. It is only unpacked, since installing it would start a server on this host.
-pub fn nginx() -> PathBuf {
-    let unpack = ". scripts/lib/common.sh; unpacked_package nginx";
+/// A `program` of a Debian `package`, which is only unpacked, since installing it would start a server on this host.
+pub fn unpacked(package: &str, program: &str) -> PathBuf {
+    let unpack = format!(". scripts/lib/common.sh; unpacked_package {package}");
     let folder = output_of(
         Command::new("bash")
-            .args(["-ec", unpack])
+            .args(["-ec", &unpack])
             .current_dir(checkout()),
     );
-    Path::new(folder.trim()).join("usr/sbin/nginx")
+    Path::new(folder.trim()).join(program)
 }
 
 /// Makes the folder `python` on the stage: an image with the example function, which needs no `handler`.

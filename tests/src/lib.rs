@@ -8,6 +8,7 @@ mod fixtures;
 mod guest;
 mod monitor;
 mod nbd;
+mod nbd_client;
 mod network;
 mod nginx;
 pub mod payload;
@@ -20,6 +21,7 @@ pub mod tiny_guest;
 pub mod verified;
 mod vhost;
 mod vm;
+pub mod volume;
 mod waiting;
 
 pub use api::{Answer, Api};
@@ -31,7 +33,10 @@ pub use fixtures::{
 pub use guest::{Guest, Transport};
 pub use monitor::Monitor;
 pub use nbd::NbdServer;
-pub use network::{GUEST_ADDRESS, HOST_ADDRESS, MMDS_ADDRESS, make_tap, with_network};
+pub use nbd_client::NbdClient;
+pub use network::{
+    GUEST_ADDRESS, HOST_ADDRESS, MMDS_ADDRESS, make_tap, reserve_port, with_network,
+};
 pub use nginx::Nginx;
 pub use running::{Outcome, Running};
 pub use server::{Client, Server};
@@ -92,6 +97,29 @@ pub fn output_of(command: &mut std::process::Command) -> String {
         output.status
     );
     stdout
+}
+
+/// Runs a script that must succeed on the stage, and returns its standard output.
+pub fn shell(stage: &Stage, script: &str) -> String {
+    let script = format!("PATH=$PATH:/usr/sbin:/sbin; {script}");
+    output_of(
+        std::process::Command::new("sh")
+            .args(["-ec", &script])
+            .current_dir(stage.folder()),
+    )
+}
+
+/// Asserts that it fails with `words` and a way out, and gives its standard output.
+#[track_caller]
+pub fn assert_refused(command: &mut std::process::Command, words: &str) -> String {
+    let output = command.output().expect("it starts");
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success(), "{command:?} has passed: {stderr}");
+    assert!(
+        stderr.contains(words) && stderr.contains("\nhelp: "),
+        "no {words:?} in {stderr}"
+    );
+    String::from_utf8_lossy(&output.stdout).into()
 }
 
 /// Copies what `diff` holds below `end` over `base`, as other programs merge a snapshot's diff.

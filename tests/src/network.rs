@@ -2,12 +2,13 @@
 
 use std::ffi::CStr;
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use jumpjack_netif::{Interface, create_tap};
 use rustix::fs::{Mode, OFlags};
+use socket2::{Domain, Socket, Type};
 
 use crate::stage::repeat_test;
 
@@ -48,6 +49,16 @@ pub fn make_tap(name: &str, address: Ipv4Addr) {
     let tap = create_tap(name).expect("this user may open /dev/net/tun");
     let address = format!("{address}/24").parse().expect("it is a network");
     (tap.set_address(address).and_then(|()| tap.bring_up())).expect("the namespace is ours");
+}
+
+/// A port of the loopback. While the socket lasts, a server can bind it, and no other test is given it.
+pub fn reserve_port() -> (Socket, SocketAddr) {
+    let reserved = Socket::new(Domain::IPV4, Type::STREAM, None).expect("there are sockets");
+    let address = (reserved.set_reuse_address(true))
+        .and_then(|()| reserved.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()))
+        .and_then(|()| reserved.local_addr())
+        .expect("a port is free");
+    (reserved, address.as_socket().expect("it is of IPv4"))
 }
 
 fn unshare(kind: libc::c_int) -> io::Result<()> {

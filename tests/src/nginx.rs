@@ -1,12 +1,10 @@
 //! A real web server for stores.
 
-use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::process::{Child, Command};
 
-use socket2::{Domain, Socket, Type};
-
-use crate::fixtures::nginx;
-use crate::{Stage, eventually};
+use crate::fixtures::unpacked;
+use crate::{Stage, eventually, reserve_port};
 
 /// An nginx that serves the stage's folder `store` on the loopback, until this is dropped.
 pub struct Nginx {
@@ -18,13 +16,7 @@ pub struct Nginx {
 impl Nginx {
     /// With `has_tls`, its certificate and key are the stage's `tls.crt` and `tls.key`.
     pub fn start(stage: &Stage, has_tls: bool) -> Self {
-        // While this does not listen, nginx can bind its port too, and no other test is given that.
-        let reserved = Socket::new(Domain::IPV4, Type::STREAM, None).expect("there are sockets");
-        let address = (reserved.set_reuse_address(true))
-            .and_then(|()| reserved.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()))
-            .and_then(|()| reserved.local_addr())
-            .expect("a port is free");
-        let address = address.as_socket().expect("it is of IPv4");
+        let (_reserved, address) = reserve_port();
         let tls = if has_tls {
             "ssl; ssl_certificate tls.crt; ssl_certificate_key tls.key"
         } else {
@@ -40,7 +32,7 @@ impl Nginx {
                 folders.concat()
             ),
         );
-        let child = Command::new(nginx())
+        let child = Command::new(unpacked("nginx", "usr/sbin/nginx"))
             .args(["-e", "nginx.log", "-c", "nginx.conf", "-p"])
             .arg(stage.folder())
             .spawn()

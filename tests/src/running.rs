@@ -57,6 +57,18 @@ impl<'a> Running<'a> {
         );
     }
 
+    /// Sends it a signal.
+    pub fn signal(&self, signal: rustix::process::Signal) {
+        let id = rustix::process::Pid::from_child(&self.child);
+        rustix::process::kill_process(id, signal).expect("it has not been waited for");
+    }
+
+    /// Sends it SIGTERM, and waits for it to end.
+    pub fn stop(self) -> Outcome {
+        self.signal(rustix::process::Signal::TERM);
+        self.wait()
+    }
+
     /// Waits for the monitor to end.
     pub fn wait(mut self) -> Outcome {
         self.until(|_| false)

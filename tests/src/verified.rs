@@ -1,16 +1,12 @@
 //! Publishing and reading verified images, as a user with a cache and a state of the test's own.
 
 use std::fs;
-use std::io::{Read, Write};
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Command;
 
-use jumpjack_nbd::{Reply, Request, handshake};
 use serde_json::Value;
-use zerocopy::{FromBytes, IntoBytes};
 
-use crate::{Running, Stage, eventually, output_of, programs};
+use crate::{NbdClient, Running, Stage, eventually, output_of, programs};
 
 /// The launcher on the stage, with `words` as its arguments, and the stage's `cache` and `state`.
 pub fn jumpjack(stage: &Stage, words: &str) -> Command {
@@ -87,7 +83,7 @@ pub fn readers_of(parent: u32) -> Vec<u32> {
         .collect()
 }
 
-/// A running `image attach`.
+/// A running `image attach` or `volume attach`.
 pub struct Attached<'a> {
     /// Its process and its output.
     pub running: Running<'a>,
@@ -142,42 +138,6 @@ impl<'a> Attached<'a> {
 
     /// A new connection.
     pub fn client(&self) -> NbdClient {
-        let stream = UnixStream::connect(&self.socket).expect("it listens");
-        let size = handshake::open(&stream, "").expect("it speaks NBD").size();
-        NbdClient { stream, size }
-    }
-}
-
-/// A client that has one request at a time.
-pub struct NbdClient {
-    stream: UnixStream,
-    /// Of the export, in bytes.
-    pub size: u64,
-}
-
-impl NbdClient {
-    /// Nothing, if the server answers with an error.
-    pub fn read(&mut self, offset: u64, length: u64) -> Option<Vec<u8>> {
-        let length = u32::try_from(length).expect("it is short");
-        let request = Request::new(jumpjack_nbd::Command::Read, 1, offset, length);
-        self.stream
-            .write_all(request.as_bytes())
-            .expect("the server runs");
-        let reply = Reply::read_from_io(&self.stream).expect("the server answers");
-        reply.outcome().expect("it is a reply").ok()?;
-        let mut bytes = vec![0; length as usize];
-        self.stream
-            .read_exact(&mut bytes)
-            .expect("the data follows");
-        Some(bytes)
-    }
-
-    /// As [`NbdClient::read`], for the whole export.
-    pub fn read_all(&mut self) -> Option<Vec<u8>> {
-        let (size, step) = (self.size, 1 << 20);
-        let parts = (0..size)
-            .step_by(1 << 20)
-            .map(|at| self.read(at, (size - at).min(step)));
-        parts.collect::<Option<Vec<_>>>().map(|it| it.concat())
+        NbdClient::connect(&self.socket)
     }
 }

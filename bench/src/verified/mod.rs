@@ -5,14 +5,11 @@ mod link;
 mod mac;
 mod reading;
 
-use std::process::Command;
-use std::time::Instant;
-
 use jumpjack_tests::verified::{jumpjack, link_builds, manifest, publish, start_up_set};
 use jumpjack_tests::{Nginx, Stage, output_of};
 use link::Link;
 
-use crate::rounds::verdict;
+use crate::rounds::{at_least, at_most, timed};
 
 const MIB: f64 = 1_048_576.0;
 
@@ -68,11 +65,7 @@ pub fn run(options: &Options) -> bool {
 
 impl Bench<'_> {
     fn shell(&self, script: &str) -> String {
-        output_of(
-            Command::new("sh")
-                .args(["-ec", script])
-                .current_dir(self.stage.folder()),
-        )
+        jumpjack_tests::shell(self.stage, script)
     }
 
     /// Also leaves its disk in `NAME.ext4`, past the cache.
@@ -104,27 +97,4 @@ impl Bench<'_> {
             &format!("image pull {image} --trust key.pub"),
         ));
     }
-}
-
-/// In seconds.
-fn timed(work: impl FnOnce()) -> f64 {
-    let start = Instant::now();
-    work();
-    start.elapsed().as_secs_f64()
-}
-
-fn at_most(label: &str, figure: f64, target: f64) -> bool {
-    println!(
-        "  {label}: {figure:.2}{}",
-        verdict(target, figure <= target)
-    );
-    figure <= target
-}
-
-fn at_least(label: &str, figure: f64, target: f64) -> bool {
-    println!(
-        "  {label}: {figure:.2}{}",
-        verdict(target, figure >= target)
-    );
-    figure >= target
 }

@@ -5,8 +5,8 @@ use std::io::{BufWriter, Write};
 use std::thread;
 use std::time::Duration;
 
-use jumpjack_tests::verified::{Attached, NbdClient, empty_cache, publish};
-use jumpjack_tests::{NbdServer, status_field};
+use jumpjack_tests::verified::{Attached, empty_cache, publish};
+use jumpjack_tests::{NbdClient, NbdServer, status_field};
 
 use super::{Bench, MIB, at_least, at_most, timed};
 use crate::rounds::{Spread, interleave};

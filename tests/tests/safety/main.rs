@@ -22,6 +22,7 @@ mod shared_folders;
 mod stalls;
 mod tracee;
 mod vhost_user;
+mod volumes;
 mod vsock;
 
 use jumpjack_tests::{Answer, Api, Monitor, Stage, tiny_guest};

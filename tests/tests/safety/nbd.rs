@@ -13,8 +13,8 @@ use crate::snapshot;
 use crate::tracee::Tracee;
 
 pub const READ: u32 = 0;
-const WRITE: u32 = 1;
-const FLUSH: u32 = 4;
+pub const WRITE: u32 = 1;
+pub const FLUSH: u32 = 4;
 const DISCARD: u32 = 11;
 pub const DATA: u64 = SCRATCH + 4096;
 const MIB: u32 = 1 << 20;
@@ -46,7 +46,7 @@ pub fn offer(driver: &mut Driver, kind: u32, sector: u64, length: u32) -> u64 {
     status
 }
 
-fn ask(driver: &mut Driver, kind: u32, sector: u64, length: u32) -> u8 {
+pub fn ask(driver: &mut Driver, kind: u32, sector: u64, length: u32) -> u8 {
     let status = offer(driver, kind, sector, length);
     driver.await_answers(0);
     driver.puppet.load(status, 1)[0]

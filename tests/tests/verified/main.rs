@@ -12,10 +12,9 @@ mod serving;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use jumpjack_tests::verified::{jumpjack, publish};
-use jumpjack_tests::{Stage, output_of};
+use jumpjack_tests::{Stage, assert_refused, output_of, shell};
 use xxhash_rust::xxh64::xxh64;
 
 const BLOCK: usize = 4096;
@@ -24,15 +23,6 @@ const BLOCK: usize = 4096;
 fn noise(seed: u64, length: usize) -> Vec<u8> {
     let words = (0_u64..).flat_map(|it| xxh64(&it.to_le_bytes(), seed).to_le_bytes());
     words.take(length).collect()
-}
-
-fn shell(stage: &Stage, script: &str) -> String {
-    let script = format!("PATH=$PATH:/usr/sbin:/sbin; {script}");
-    output_of(
-        Command::new("sh")
-            .args(["-ec", &script])
-            .current_dir(stage.folder()),
-    )
 }
 
 /// Makes the folder `root`, of 6 MiB in files that do and do not compress.
@@ -74,19 +64,6 @@ fn disk_of(stage: &Stage, name: &str) -> Vec<u8> {
             .env("XDG_STATE_HOME", other.path()),
     );
     fs::read(stage.path(&format!("{name}.ext4"))).unwrap()
-}
-
-/// Asserts that it fails with `words` and a way out, and gives its standard output.
-#[track_caller]
-fn assert_refused(command: &mut Command, words: &str) -> String {
-    let output = command.output().unwrap();
-    let stderr = String::from_utf8_lossy(&output.stderr);
-    assert!(!output.status.success(), "{command:?} has passed: {stderr}");
-    assert!(
-        stderr.contains(words) && stderr.contains("\nhelp: "),
-        "no {words:?} in {stderr}"
-    );
-    String::from_utf8(output.stdout).unwrap()
 }
 
 /// Changes one byte in that share of the file's blocks, and gives their number.
