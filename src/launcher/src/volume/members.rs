@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use jumpjack_error::{Context, Result};
 use jumpjack_sandbox::terminal::say;
 use jumpjack_sandbox::volume::{Attached, log};
-use jumpjack_sandbox::{await_stop, raise_file_limit};
+use jumpjack_sandbox::{await_stop, raise_file_limit, use_one_arena};
 use jumpjack_volume::{Home, Name, serve_metrics};
 
 #[derive(clap::Args)]
@@ -42,6 +42,8 @@ pub struct Backup {
 impl Attach {
     pub fn run(self, home: &Home) -> Result<()> {
         raise_file_limit();
+        // Else each thread's arena would keep room for the whole cache of nodes.
+        use_one_arena();
         let volume = home.open(&self.name, self.data.as_deref())?;
         let metrics = self.metrics.as_deref().map(listen).transpose()?;
         // Signals are not caught yet, so that one ends a wait for backups.
