@@ -11,6 +11,7 @@ pub mod http;
 pub mod marker;
 pub mod protocol;
 pub mod self_test;
+pub mod state;
 #[expect(unsafe_code, reason = "rustix has no vsock address")]
 pub mod vsock;
 

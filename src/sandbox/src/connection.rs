@@ -278,6 +278,7 @@ mod tests {
             headers: String::new(),
             timeout: Duration::ZERO,
             stream: None,
+            time: None,
         };
         connection.send_with(Request::Invoke(invocation), event);
     }

@@ -131,7 +131,9 @@ impl Lifecycle {
     }
 
     fn begin_call(&mut self, invocation: Invocation, event: Vec<u8>) -> Arc<Call> {
-        let (id, deadline) = (invocation.id, deadline_ms(invocation.timeout));
+        let (id, left) = (invocation.id, invocation.timeout);
+        let deadline =
+            (invocation.time).map_or_else(|| deadline_ms(left), |it| (it + left).as_millis());
         let call = Arc::new(Call {
             headers: format!(
                 "Lambda-Runtime-Aws-Request-Id: {id}\r\nLambda-Runtime-Deadline-Ms: {deadline}\r\n{}",

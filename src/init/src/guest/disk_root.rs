@@ -48,7 +48,12 @@ pub fn enter<T>(setup: &Setup, prepare: impl FnOnce() -> Result<T>) -> Result<T>
 /// It gets no overlay, which would slow every file down.
 pub fn enter_read_only(setup: &Setup) -> Result<()> {
     switch_to_disk(NO_DEVICES_OR_SETUID, |disk, root| {
-        mirror(disk, root, &MOUNT_POINTS)?;
+        let state = setup.state.as_ref().map(|_| "state");
+        mirror(disk, root, &[&MOUNT_POINTS, state.as_slice()].concat())?;
+        setup
+            .state
+            .iter()
+            .try_for_each(|it| crate::state::mount(it, root))?;
         if let Some(device) = &setup.task {
             mount_task(device, disk, root)?;
         }

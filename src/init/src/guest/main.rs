@@ -16,6 +16,7 @@ mod relay;
 mod requests;
 mod scratch;
 mod spawn;
+mod state;
 mod storage;
 mod supervisor;
 mod system;

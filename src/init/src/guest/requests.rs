@@ -4,6 +4,7 @@ use std::fs;
 use std::io::Read;
 use std::net::{Ipv4Addr, TcpStream};
 use std::thread;
+use std::time::Duration;
 
 use jumpjack_error::{Context, Error, Result};
 use jumpjack_init::marker::{COMMAND_STARTS, ROOT_IS_READY};
@@ -11,6 +12,7 @@ use jumpjack_init::protocol::{
     BootOptions, Link, Report, Request, Role, Root, Setup, StreamId, relay_connection,
 };
 
+use crate::state::State;
 use crate::storage::Storage;
 use crate::supervisor::Supervisor;
 use crate::{disk_root, hardening, host_root, network, relay, system};
@@ -21,12 +23,18 @@ pub fn serve(options: BootOptions, link: &Link, reader: &mut impl Read) -> Resul
     let (Request::SetUp(setup), _) = link.receive(reader)? else {
         return Err(out_of_turn());
     };
-    let supervisor = Supervisor::new(link.clone(), set_up(&setup)?, setup);
+    let storage = set_up(&setup)?;
+    let mut state = (setup
+        .state
+        .as_ref()
+        .map(|it| State::restore(it, link, reader)))
+    .transpose()?;
+    let supervisor = Supervisor::new(link.clone(), storage, setup);
     system::mark(options, ROOT_IS_READY);
     link.send(Report::Ready, &[])?;
     while let Ok((request, payload)) = link.receive(reader) {
         match request {
-            Request::SetUp(_) => return Err(out_of_turn()),
+            Request::SetUp(_) | Request::Restore => return Err(out_of_turn()),
             Request::Spawn(id, process) => {
                 if process.role == Role::Main {
                     system::mark(options, COMMAND_STARTS);
@@ -37,11 +45,25 @@ pub fn serve(options: BootOptions, link: &Link, reader: &mut impl Read) -> Resul
             Request::Resize(id, size) => supervisor.resize(id, size)?,
             Request::Connect(number, port) => forward(link, StreamId::Connection(number), port),
             Request::Ping => link.send(Report::Pong, &[])?,
-            Request::Invoke(invocation) => supervisor.invoke(invocation, payload)?,
+            Request::Invoke(invocation) => {
+                invocation.time.map(set_clock).transpose()?;
+                supervisor.invoke(invocation, payload)?;
+            }
+            Request::Compare => state.as_mut().ok_or_else(out_of_turn)?.send_changes(link)?,
             Request::ShutDown(reason) => supervisor.shut_down_function(reason),
         }
     }
     Ok(())
+}
+
+/// In a replay, the deadline would else have passed.
+fn set_clock(time: Duration) -> Result<()> {
+    let set = rustix::time::clock_settime(
+        rustix::time::ClockId::Realtime,
+        time.try_into().map_err(Error::new)?,
+    );
+    set.map_err(std::io::Error::from)
+        .context(|| "cannot set the clock")
 }
 
 fn set_up(setup: &Setup) -> Result<Storage> {

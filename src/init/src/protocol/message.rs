@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Message, Setup};
 use crate::function::{MAX_EXTENSION_ERROR, MAX_RESPONSE};
+use crate::state::MAX_PIECE;
 
 /// Names a process and its streams. The host chooses it.
 pub type ProcessId = u32;
@@ -30,6 +31,11 @@ pub enum Request {
     Invoke(Invocation),
     /// Run Lambda's shutdown phase, and answer with [`Report::ShutDown`].
     ShutDown(ShutdownReason),
+    /// The payload is the next piece of a replica's [state](crate::state), or empty at its end. These
+    /// follow a [`Request::SetUp`] that has a state.
+    Restore,
+    /// Report how that state has changed since it was restored or last compared.
+    Compare,
 }
 
 /// From init to the host.
@@ -67,6 +73,10 @@ pub enum Report {
     ExtensionFailed,
     /// The shutdown phase is over.
     ShutDown,
+    /// The payload is the next piece of the answer to [`Request::Compare`].
+    Changes,
+    /// That answer is whole.
+    Compared,
 }
 
 impl Message for Request {
@@ -76,6 +86,7 @@ impl Message for Request {
     fn max_payload(&self) -> usize {
         match self {
             Self::Invoke(_) => MAX_RESPONSE,
+            Self::Restore => MAX_PIECE,
             _ => 0,
         }
     }
@@ -89,6 +100,7 @@ impl Message for Report {
         match self {
             Self::Answered { .. } => MAX_RESPONSE,
             Self::ExtensionFailed => MAX_EXTENSION_ERROR,
+            Self::Changes => MAX_PIECE,
             _ => 0,
         }
     }
@@ -186,6 +198,8 @@ pub struct Invocation {
     pub timeout: std::time::Duration,
     /// The caller takes the response as it comes, on the [stream of this number](super::StreamId::Response).
     pub stream: Option<u32>,
+    /// For a replica: the call's time since 1970. The guest's clock is set to it, and the deadline counts from it.
+    pub time: Option<std::time::Duration>,
 }
 
 /// What extensions are told of why their sandbox ends.

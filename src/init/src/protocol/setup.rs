@@ -42,6 +42,8 @@ pub struct Setup {
     pub scratch: Option<String>,
     /// Under [`Root::HardenedDisk`]: the device with a function's code, for `/var/task`.
     pub task: Option<String>,
+    /// Under [`Root::HardenedDisk`]: a replica's `/state`.
+    pub state: Option<StateFolder>,
     /// The user's disks.
     pub drives: Vec<Drive>,
     /// The host's folders.
@@ -50,6 +52,15 @@ pub struct Setup {
     pub network: Option<Network>,
     /// Under [`Root::Disk`]: working folders to make, which cannot be done later without overlayfs.
     pub folders: Vec<OsString>,
+}
+
+/// The folder of a replica's [state](crate::state).
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StateFolder {
+    /// In bytes.
+    pub limit: u32,
+    /// The user and the group of all that is in it.
+    pub owner: (u32, u32),
 }
 
 /// A guest's root file system.

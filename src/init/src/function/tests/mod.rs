@@ -135,6 +135,7 @@ impl Sandbox {
                     .into(),
             timeout: Duration::from_secs(3),
             stream,
+            time: None,
         };
         self.host.send(Request::Invoke(invocation), b"[1]").unwrap();
         self.expect(Report::Taken);
