@@ -29,7 +29,7 @@ const fn target(name: &'static str, run: fn(&[u8]) -> bool, seeds: fn() -> Vec<V
 }
 
 /// All of them.
-pub const TARGETS: [Target; 30] = [
+pub const TARGETS: [Target; 31] = [
     target(
         "elf",
         |bytes| rando::elf(bytes) & machine::boot(bytes),
@@ -55,6 +55,11 @@ pub const TARGETS: [Target; 30] = [
     target("snapshot", machine::state_file, seeds::state_files),
     target("signature", protocols::signature, protocols::signatures),
     target("runtime", protocols::runtime, protocols::runtime_requests),
+    target(
+        "state",
+        jumpjack_serve::replica_state,
+        jumpjack_serve::replica_states,
+    ),
     target("session", protocols::link, protocols::links),
     target("firewall", firewall::frame, firewall::frames),
     target("nbd", machine::nbd_server, machine::nbd_server_seeds),

@@ -99,6 +99,7 @@ pub fn links() -> Vec<Vec<u8>> {
         headers: "A: b\r\n".into(),
         timeout: std::time::Duration::from_secs(3),
         stream: Some(0),
+        time: None,
     };
     let requests = [
         (Request::SetUp(setup), ""),

@@ -37,6 +37,7 @@ impl Host {
                     headers: "Lambda-Runtime-Trace-Id: Root=1\r\n".into(),
                     timeout: Duration::from_secs(3),
                     stream: self.calls.is_multiple_of(2).then_some(self.calls),
+                    time: None,
                 };
                 api.deliver(invocation, b"{}".into()).unwrap();
             }

@@ -24,6 +24,7 @@ pub fn is_compressed(start: &[u8]) -> bool {
     start.starts_with(GZIP) || start.starts_with(XZ) || is_zstd(start) || is_bzip2(start)
 }
 
+/// The same bytes, decompressed if they are in gzip, zstd, xz or bzip2.
 pub fn unpacked<'a>(mut packed: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut start = Vec::new();
     packed.by_ref().take(10).read_to_end(&mut start)?;

@@ -30,6 +30,7 @@ use std::path::Path;
 
 use blobs::{Blobs, Opened};
 pub use cached::{Arranged, Image, Pull, arrange};
+pub use compression::unpacked;
 use draft::{Draft, Limits};
 pub use ext4::{Placement, scratch};
 pub use folder::attributes_of;

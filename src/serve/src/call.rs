@@ -77,6 +77,10 @@ pub enum Fault {
     OutOfMemory,
     /// The microVM has gone, or has broken the protocol.
     Lost(String),
+    /// Where replicas have failed to agree.
+    Diverged(String),
+    /// What a replica's state has that cannot be saved.
+    Unsavable(String),
     /// The server or its host is at fault.
     Setup(jumpjack_error::Error),
 }
@@ -84,7 +88,7 @@ pub enum Fault {
 impl Fault {
     pub fn outcome(&self) -> Outcome {
         match self {
-            Self::Reported(_) => Outcome::Error,
+            Self::Reported(_) | Self::Diverged(_) | Self::Unsavable(_) => Outcome::Error,
             Self::Overran(_) => Outcome::Timeout,
             Self::Exited(_) | Self::Lost(_) => Outcome::Crash,
             Self::OutOfMemory => Outcome::OutOfMemory,
@@ -104,6 +108,10 @@ impl Fault {
             Self::Exited(how) => how.clone(),
             Self::OutOfMemory => "Runtime exited with error: signal: killed".into(),
             Self::Lost(how) => format!("The sandbox {how}"),
+            Self::Diverged(how) => {
+                format!("The function is not deterministic, or is under attack: {how}")
+            }
+            Self::Unsavable(why) => format!("The function's state cannot be saved: {why}"),
             Self::Setup(error) => error.in_one_line(),
         }
     }
@@ -122,6 +130,8 @@ impl Fault {
             Self::Exited(_) => of_type("Runtime.ExitError"),
             Self::OutOfMemory => of_type("Runtime.OutOfMemory"),
             Self::Lost(_) => of_type("Sandbox.Failure"),
+            Self::Diverged(_) => of_type("Replicas.NoQuorum"),
+            Self::Unsavable(_) => of_type("Replicas.InvalidState"),
             Self::Setup(_) => Bytes::new(),
         };
         Answer {

@@ -25,6 +25,8 @@ pub struct Deployment {
     pub usage: Usage,
     /// Why its latest sandbox did not start. `Failed` is the server's own fault.
     pub start_failure: watch::Sender<Option<Outcome>>,
+    /// Held while its state is exported or imported.
+    pub transfer: tokio::sync::Mutex<()>,
     /// Its responses that clients have yet to read.
     unread: Budget,
 }
@@ -32,7 +34,9 @@ pub struct Deployment {
 impl Deployment {
     pub fn new(host: &Arc<Host>, revision: Arc<Revision>, is_deployed: bool) -> Self {
         let name = revision.function.name.clone();
-        let metrics = host.metrics.of(&name);
+        let metrics = host
+            .metrics
+            .of(&name, revision.function.replication.is_some());
         Self {
             host: host.clone(),
             name,
@@ -41,6 +45,7 @@ impl Deployment {
             usage: Usage::new(metrics.clone()),
             metrics,
             start_failure: watch::Sender::new(None),
+            transfer: Default::default(),
             unread: Budget::default(),
         }
     }

@@ -40,6 +40,10 @@ const STATES: [&str; 4] = ["starting", "idle", "busy", "leaving"];
 /// Why a sandbox that has not failed ends.
 const RETIREMENTS: [&str; 6] = ["age", "calls", "idle", "trial", "update", "drain"];
 
+/// Why a replica does, besides.
+const REPLACEMENTS: [&str; 3] = ["epoch", "outvoted", "undecided"];
+const ALARMS: [&str; 5] = ["answer", "state", "stall", "crash", "no_quorum"];
+
 type Seconds = Counter<f64, AtomicU64>;
 
 pub struct Metrics {
@@ -48,6 +52,8 @@ pub struct Metrics {
     pub jailed: Gauge,
     calls: Labelled<Counter>,
     ended: Labelled<Counter>,
+    alarms: Labelled<Counter>,
+    logged_calls: Labelled<Gauge>,
     sandboxes: Labelled<Gauge>,
     gauges: [Labelled<Gauge>; 4],
     cpu_seconds: Labelled<Seconds>,
@@ -59,6 +65,8 @@ pub struct Metrics {
 pub struct FunctionMetrics {
     calls: Vec<(&'static str, Counter)>,
     ended: Vec<(&'static str, Counter)>,
+    alarms: Vec<(&'static str, Counter)>,
+    pub logged_calls: Gauge,
     /// By [`STATES`].
     pub sandboxes: [Gauge; 4],
     pub queued: Gauge,
@@ -88,6 +96,16 @@ impl Metrics {
             jailed: add(all, "jailed", "1 if the monitors run in jails"),
             calls: add(all, "calls", "Calls, by how they ended"),
             ended: add(all, "ended_sandboxes", "Sandboxes, by why they ended"),
+            alarms: add(
+                all,
+                "replica_alarms",
+                "Signs of an intruder, or of a function that is not deterministic",
+            ),
+            logged_calls: add(
+                all,
+                "logged_calls",
+                "Calls since a replicated function's checkpoint",
+            ),
             sandboxes: add(all, "sandboxes", "Sandboxes, by state"),
             gauges: GAUGES.map(|(name, help)| add(all, name, help)),
             cpu_seconds: add(all, "cpu_seconds", "Processor time of the sandboxes"),
@@ -100,7 +118,7 @@ impl Metrics {
         }
     }
 
-    pub fn of(&self, function: &str) -> FunctionMetrics {
+    pub fn of(&self, function: &str, is_replicated: bool) -> FunctionMetrics {
         let own = vec![("function", function.to_owned())];
         let [call_seconds, queue_seconds, runtime_seconds, start_seconds] =
             self.times.each_ref().map(|it| it.get_or_create_owned(&own));
@@ -118,7 +136,16 @@ impl Metrics {
             calls: OUTCOMES
                 .map(|it| counter(&self.calls, "outcome", it))
                 .into(),
-            ended: (reasons().map(|it| counter(&self.ended, "reason", it))).collect(),
+            ended: (reasons(is_replicated).map(|it| counter(&self.ended, "reason", it))).collect(),
+            alarms: (ALARMS
+                .into_iter()
+                .filter(|_| is_replicated)
+                .map(|it| counter(&self.alarms, "alarm", it)))
+            .collect(),
+            logged_calls: match is_replicated {
+                true => self.logged_calls.get_or_create_owned(&own),
+                false => Gauge::default(),
+            },
             sandboxes: STATES.map(in_state),
             queued,
             pending_events,
@@ -143,7 +170,11 @@ impl Metrics {
         for outcome in OUTCOMES {
             self.calls.remove(&labels(function, "outcome", outcome));
         }
-        for reason in reasons() {
+        self.logged_calls.remove(&own);
+        for alarm in ALARMS {
+            self.alarms.remove(&labels(function, "alarm", alarm));
+        }
+        for reason in reasons(true) {
             self.ended.remove(&labels(function, "reason", reason));
         }
         for state in STATES {
@@ -163,9 +194,11 @@ fn labels(function: &str, name: &'static str, value: &str) -> Vec<(&'static str,
     vec![("function", function.into()), (name, value.into())]
 }
 
-fn reasons() -> impl Iterator<Item = &'static str> {
+fn reasons(is_replicated: bool) -> impl Iterator<Item = &'static str> {
     let faults = OUTCOMES.into_iter();
-    (faults.filter(|it| !matches!(*it, "success" | "throttled"))).chain(RETIREMENTS)
+    (faults.filter(|it| !matches!(*it, "success" | "throttled")))
+        .chain(RETIREMENTS)
+        .chain(REPLACEMENTS.into_iter().filter(move |_| is_replicated))
 }
 
 fn count(counters: &[(&str, Counter)], value: &str) {
@@ -176,6 +209,10 @@ fn count(counters: &[(&str, Counter)], value: &str) {
 impl FunctionMetrics {
     pub fn count_call(&self, outcome: &str) {
         count(&self.calls, outcome);
+    }
+
+    pub fn count_alarm(&self, alarm: &str) {
+        count(&self.alarms, alarm);
     }
 
     pub fn count_end(&self, reason: &str) {

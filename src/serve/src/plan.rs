@@ -190,10 +190,23 @@ pub struct Function {
     pub retry_delay: Duration,
     /// How many sandboxes there are.
     pub rules: Rules,
+    /// If it has this, its sandboxes are replicas, and of its rules only the queue counts.
+    pub replication: Option<Replication>,
     /// Each sandbox takes one. If there are none, it has no network.
     pub uplinks: Vec<Uplink>,
     /// Control files of each sandbox's cgroup, and their values.
     pub cgroup: BTreeMap<String, String>,
+}
+
+/// The settings of a replicated function.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Replication {
+    /// How many of its replicas may lie at once.
+    pub tolerate: u8,
+    /// The time between two replacements.
+    pub epoch: Duration,
+    /// In bytes.
+    pub state_limit: u32,
 }
 
 /// The size of a pool, and when its sandboxes are replaced.
@@ -225,6 +238,14 @@ impl Function {
         let own = std::mem::replace(&mut self.environment, runtime.environment.clone());
         (self.environment).insert("AWS_EXECUTION_ENV".into(), format!("AWS_Lambda_{name}"));
         self.environment.extend(own);
+    }
+
+    /// Counting those that are being destroyed.
+    pub fn max_sandboxes(&self) -> usize {
+        let replicas = self
+            .replication
+            .map(|it| 2 * (2 * usize::from(it.tolerate) + 1) + 1);
+        replicas.unwrap_or(self.rules.max_sandboxes())
     }
 
     /// Whether its sandboxes would be the same.

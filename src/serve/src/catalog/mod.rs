@@ -14,7 +14,7 @@ use jumpjack_base::lock;
 use jumpjack_error::{Error, Result};
 pub use record::{Record, Spec};
 use serde_json::json;
-pub use store::{FunctionStore, has_functions, read_all};
+pub use store::{FunctionStore, check_for_stray_state, has_functions, read_all};
 use tokio::sync::{Semaphore, oneshot, watch};
 
 use crate::call::Fault;

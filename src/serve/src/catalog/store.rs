@@ -1,4 +1,4 @@
-//! The folder in which deployed functions last: `NAME.json` for each, and their zips.
+//! The folder in which deployed functions last: `NAME.json` for each, and their zips. Replicated functions keep their states there too.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -11,7 +11,9 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode, percent_encode};
 use serde::{Deserialize, Serialize};
 
 use super::record::Record;
+use crate::events::database::sync_folders;
 use crate::events::make_private_folder;
+use crate::replicas::journal;
 
 const FORMAT: u32 = 1;
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'/').add(b'%');
@@ -59,12 +61,6 @@ impl FunctionStore {
 
     /// One for each store beside this one whose config file has been moved or removed.
     pub fn orphans(&self) -> Vec<Error> {
-        let is_orphan = |store: &PathBuf| {
-            let name = percent_decode(store.file_name().unwrap_or_default().as_bytes());
-            let config = PathBuf::from(std::ffi::OsStr::from_bytes(&name.collect::<Vec<_>>()));
-            config.is_absolute() && !config.exists() && has_functions(store)
-        };
-        let stores = files(&self.path.with_file_name("")).unwrap_or_default();
         let warning = |store| {
             Error::new(format!(
                 "the config file of the functions in {store:?} is gone"
@@ -74,7 +70,10 @@ impl FunctionStore {
                 self.path
             ))
         };
-        stores.into_iter().filter(is_orphan).map(warning).collect()
+        orphans(&self.path)
+            .filter(|it| has_functions(it))
+            .map(warning)
+            .collect()
     }
 }
 
@@ -82,6 +81,30 @@ impl Drop for FunctionStore {
     fn drop(&mut self) {
         // Only if it is empty.
         let _ = fs::remove_dir(&self.path);
+    }
+}
+
+fn orphans(store: &Path) -> impl Iterator<Item = PathBuf> {
+    let is_orphan = |store: &PathBuf| {
+        let name = percent_decode(store.file_name().unwrap_or_default().as_bytes());
+        let config = PathBuf::from(std::ffi::OsStr::from_bytes(&name.collect::<Vec<_>>()));
+        config.is_absolute() && !config.exists()
+    };
+    files(&store.with_file_name(""))
+        .unwrap_or_default()
+        .into_iter()
+        .filter(is_orphan)
+}
+
+/// A replicated function must not begin again from nothing because its config file has been moved.
+pub fn check_for_stray_state(store: &Path, function: &str) -> Result<()> {
+    let stray = orphans(store)
+        .map(|it| journal::path_in(&it, function))
+        .find(|it| it.exists());
+    match stray.filter(|_| !journal::path_in(store, function).exists()) {
+        Some(stray) => Err(Error::new(format!("it has no state here, and {stray:?} is that of a config file which is gone"))
+            .help(format!("move that file, and any that ends in -wal, into {store:?} to go on with it, or elsewhere to begin anew"))),
+        None => Ok(()),
     }
 }
 
@@ -130,15 +153,15 @@ fn file_of(name: &str) -> String {
 pub fn write(store: &Path, record: &Record) -> Result<()> {
     let format = FORMAT;
     let text = serde_json::to_vec_pretty(&Stored { format, record }).map_err(Error::new)?;
-    sync(store)?;
+    sync_folders(store)?;
     write_atomically(&store.join(file_of(&record.name)), &text, PRIVATE)?;
-    sync(store)
+    sync_folders(store)
 }
 
 pub fn remove(store: &Path, name: &str) -> Result<()> {
     match fs::remove_file(store.join(file_of(name))) {
         Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
-        _ => sync(store),
+        _ => sync_folders(store),
     }
 }
 
@@ -146,12 +169,6 @@ pub fn remove(store: &Path, name: &str) -> Result<()> {
 pub fn may_be_named(zip: &Path) -> bool {
     let names = |record: &Record| record.zips().any(|it| zip.ends_with(it));
     read_all(&zip.with_file_name("")).map_or(true, |all| all.iter().any(names))
-}
-
-/// With the folders above it, which may be new.
-fn sync(store: &Path) -> Result<()> {
-    let mut folders = store.ancestors().take(5).flat_map(File::open);
-    Ok(folders.try_for_each(|it| it.sync_all())?)
 }
 
 /// What is left stays until the next [`sweep`].

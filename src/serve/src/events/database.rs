@@ -40,12 +40,17 @@ pub fn failed(error: rusqlite::Error) -> Error {
 }
 
 pub fn open(folder: &Path) -> Result<Connection> {
+    open_file(&folder.join(FILE), SCHEMA)
+}
+
+/// An empty file is given the `schema`.
+pub fn open_file(path: &Path, schema: &str) -> Result<Connection> {
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-    let database = Connection::open_with_flags(folder.join(FILE), flags).map_err(failed)?;
+    let database = Connection::open_with_flags(path, flags).map_err(failed)?;
     database.execute_batch(SETTINGS).map_err(failed)?;
     let format = database.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0));
     match format.map_err(failed)? {
-        0 => database.execute_batch(SCHEMA).map_err(failed)?,
+        0 => database.execute_batch(schema).map_err(failed)?,
         FORMAT => {}
         later => {
             let cause = format!("it has format {later}, and this release reads format {FORMAT}");
@@ -67,10 +72,13 @@ pub fn make(folder: &Path) -> Result<File> {
     let _ = lock.try_lock();
     let mut options = File::options();
     (options.write(true).create_new(true).mode(0o600)).open(folder.join(FILE))?;
-    for above in folder.ancestors().flat_map(File::open).take(5) {
-        above.sync_all()?;
-    }
-    Ok(lock)
+    sync_folders(folder).map(|()| lock)
+}
+
+/// With the folders above it, which may be new.
+pub fn sync_folders(folder: &Path) -> Result<()> {
+    let mut folders = folder.ancestors().flat_map(File::open).take(5);
+    Ok(folders.try_for_each(|it| it.sync_all())?)
 }
 
 /// Times are stored as microseconds since 1970.

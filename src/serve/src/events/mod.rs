@@ -1,6 +1,6 @@
 //! Asynchronous calls. Each is on the disk from before its 202 until it has succeeded.
 
-mod database;
+pub mod database;
 mod dead_letters;
 mod folder;
 mod identity;

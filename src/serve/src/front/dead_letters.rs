@@ -61,7 +61,7 @@ impl Front {
         }
         Err(Refusal::forbidden(
             "AccessDeniedException",
-            "Without authentication, dead letters are for the server's own user, who calls it by its address or as localhost",
+            "Without authentication, dead letters and states are for the server's own user, who calls it by its address or as localhost",
         ))
     }
 }

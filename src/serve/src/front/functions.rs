@@ -104,6 +104,6 @@ impl Front {
 }
 
 /// For work on a whole zip, which would hold up calls.
-async fn slowly<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+pub(super) async fn slowly<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     (tokio::task::spawn_blocking(work).await).expect("it does not panic")
 }

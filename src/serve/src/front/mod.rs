@@ -14,6 +14,7 @@ mod peer;
 mod refusal;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod samples;
+mod state;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -215,6 +216,9 @@ impl Front {
                     self.catalog.host.metrics.text(),
                 ))
             }
+            ("GET" | "PUT", ["state", name]) => {
+                self.state(name, (head, peer), body, proof()?).await
+            }
             ("GET", ["dead-letters", name]) => {
                 proof()?.check_body(b"")?;
                 self.check_owner(head, peer)?;
@@ -229,7 +233,7 @@ impl Front {
                 let operation = operations::find(method, path, head.uri.query()).ok_or_else(|| Refusal::new(
                     StatusCode::NOT_FOUND,
                     "UnknownOperationException",
-                    "This server has Lambda's routes, such as POST /2015-03-31/functions/NAME/invocations, and GET /dead-letters/NAME, DELETE /dead-letters/NAME/REQUEST, GET /health and GET /metrics",
+                    "This server has Lambda's routes, such as POST /2015-03-31/functions/NAME/invocations, and GET /dead-letters/NAME, DELETE /dead-letters/NAME/REQUEST, GET and PUT /state/NAME, GET /health and GET /metrics",
                 ))?;
                 let named = path.get(2).copied().unwrap_or_default();
                 self.manage(operation, named, head, body, proof()?).await

@@ -113,7 +113,7 @@ impl Scheduler {
                     verdict,
                 });
             }
-            Message::Update(..) => {}
+            Message::Update(..) | Message::State(_) => {}
             Message::Drain => self.drain(),
         }
     }

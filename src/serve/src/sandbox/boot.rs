@@ -19,10 +19,22 @@ use crate::log::{Level, millis};
 /// The most of a monitor's log that reaches ours. A sound monitor writes far less.
 const MAX_MONITOR_LOG: usize = 64 << 10;
 
+/// A guest that is set up, and has no runtime yet.
+pub(super) struct Booted {
+    pub connection: Connection,
+    layout: RandomizationBody,
+    began: Instant,
+}
+
 impl Sandbox {
     pub(super) async fn start(&mut self, uplink: Option<&Uplink>) -> Result<(), Fault> {
-        let (deployment, revision) = (self.deployment.clone(), self.revision.clone());
-        let (plan, function, began) = (&deployment.host.plan, &revision.function, Instant::now());
+        let booted = self.boot(uplink).await?;
+        self.start_runtime(booted).await
+    }
+
+    pub(super) async fn boot(&mut self, uplink: Option<&Uplink>) -> Result<Booted, Fault> {
+        let revision = self.revision.clone();
+        let (function, began) = (&revision.function, Instant::now());
         let scratch = self.start_monitor(uplink).await.map_err(Fault::Setup)?;
         let (limit, deadline) = (function.start_timeout, began + function.start_timeout);
         let too_slow = |_| {
@@ -32,10 +44,28 @@ impl Sandbox {
                 .help("raise start_timeout"))
         };
         let booted = timeout_at(deadline, self.await_init()).await;
-        let (mut connection, layout) = booted.unwrap_or_else(too_slow).map_err(Fault::Setup)?;
+        let (connection, layout) = booted.unwrap_or_else(too_slow).map_err(Fault::Setup)?;
         // With no name, what the function writes goes with its monitor, however that ends.
         drop(scratch);
         connection.send(protocol::Request::SetUp(settings::setup(function, uplink)));
+        Ok(Booted {
+            connection,
+            layout,
+            began,
+        })
+    }
+
+    pub(super) async fn start_runtime(
+        &mut self,
+        Booted {
+            mut connection,
+            layout,
+            began,
+        }: Booted,
+    ) -> Result<(), Fault> {
+        let (deployment, revision) = (self.deployment.clone(), self.revision.clone());
+        let (plan, function) = (&deployment.host.plan, &revision.function);
+        let (limit, deadline) = (function.start_timeout, began + function.start_timeout);
         let runtime = connection.spawn(settings::runtime(plan, function, self.id));
         self.guest = Some(Guest::new(connection, runtime.stdout));
         (timeout_at(deadline, self.await_runtime()).await).map_err(|_| Fault::Overran(limit))??;
@@ -97,6 +127,14 @@ impl Sandbox {
             .await
             .map_err(Error::new)?)
         .context(|| "cannot ask the monitor for the layout")?;
+        if layout.mode != "fgkaslr" && self.revision.function.replication.is_some() {
+            return Err(Error::new(
+                "its kernel has no fgkaslr, so one exploit could take all of its replicas",
+            )
+            .help(
+                "use the microvm kernel, or one that `jumpjack kernel inspect` shows with fgkaslr",
+            ));
+        }
         if layout.mode == "none" && self.deployment.host.plan.randomization != Randomization::None {
             return Err(Error::new(
                 "the kernel cannot be randomized, so all sandboxes would share a layout",

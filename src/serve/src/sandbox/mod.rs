@@ -3,6 +3,7 @@
 mod boot;
 mod guest;
 mod output;
+mod replica;
 mod settings;
 mod token_bucket;
 
@@ -16,6 +17,7 @@ use jumpjack_sandbox::Vm;
 use jumpjack_sandbox::network::Uplink;
 use jumpjack_sandbox::protocol::{self, Invocation, Report, ShutdownReason};
 use output::Output;
+pub use replica::{Order, Orders};
 use serde_json::json;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout_at};
@@ -212,6 +214,7 @@ impl Sandbox {
             headers: call.request.headers.clone(),
             timeout: self.revision.function.timeout,
             stream: is_streamed.then_some(number),
+            time: None,
         });
         (guest.connection).send_with(request, call.request.event.clone());
         call.request.id.clone()
@@ -229,12 +232,7 @@ impl Sandbox {
         // The event goes first, so that it is there when the monitor wakes.
         let id = self.send_call();
         self.set_frozen(false);
-        let (report, _) = self.next_by(Instant::now() + DELIVERY_LIMIT).await?;
-        // An event that the guest claims but has not read would stay in memory, outside the budget.
-        let has_backlog = (self.guest.iter()).any(|it| it.connection.backlog() > MAX_BACKLOG);
-        if report != Report::Taken || has_backlog {
-            return Err(out_of_turn());
-        }
+        self.await_taken().await?;
         let deadline = *self.taken.insert(Instant::now()) + self.revision.function.timeout;
         self.output.flush();
         // The first caller's tail has the start too, as on Lambda. No caller sees what another has caused.
@@ -246,16 +244,7 @@ impl Sandbox {
             .add_to_tail(format!("START RequestId: {id} Version: $LATEST\n").as_bytes());
         self.output.request = Some(id);
 
-        let (report, payload) = self.next_by(deadline).await?;
-        let (is_error, microseconds) = match report {
-            Report::Answered {
-                is_error,
-                microseconds,
-            } => (is_error, microseconds),
-            // Writes to `/tmp` have been lost, as they are when the host's disk is full.
-            Report::Failed(error) => return Err(setup_fault(error)),
-            _ => return Err(out_of_turn()),
-        };
+        let (is_error, payload, microseconds) = self.await_answer(deadline).await?;
         let answer = Answer {
             outcome: if is_error {
                 Outcome::Error
@@ -269,6 +258,32 @@ impl Sandbox {
         self.answer(answer, Some(runtime), self.memory_used());
         match self.next_by(deadline).await?.0 {
             Report::Waiting => Ok(()),
+            _ => Err(out_of_turn()),
+        }
+    }
+
+    async fn await_taken(&mut self) -> Result<(), Fault> {
+        let (report, _) = self.next_by(Instant::now() + DELIVERY_LIMIT).await?;
+        // An event that the guest claims but has not read would stay in memory, outside the budget.
+        let has_backlog = (self.guest.iter()).any(|it| it.connection.backlog() > MAX_BACKLOG);
+        if report != Report::Taken || has_backlog {
+            return Err(out_of_turn());
+        }
+        Ok(())
+    }
+
+    /// Whether it is an error, its payload, and the microseconds that it took.
+    async fn await_answer(&mut self, deadline: Instant) -> Result<(bool, Bytes, u32), Fault> {
+        match self.next_by(deadline).await? {
+            (
+                Report::Answered {
+                    is_error,
+                    microseconds,
+                },
+                payload,
+            ) => Ok((is_error, payload, microseconds)),
+            // Writes to `/tmp` have been lost, as they are when the host's disk is full.
+            (Report::Failed(error), _) => Err(setup_fault(error)),
             _ => Err(out_of_turn()),
         }
     }

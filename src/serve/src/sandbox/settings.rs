@@ -4,13 +4,15 @@ use std::path::{Path, PathBuf};
 
 use jumpjack_init::function::RUNTIME_API;
 use jumpjack_sandbox::network::Uplink;
-use jumpjack_sandbox::protocol::{Process, Role, Root, Setup, Streams, User, disk_device};
+use jumpjack_sandbox::protocol::{
+    Process, Role, Root, Setup, StateFolder, Streams, User, disk_device,
+};
 use jumpjack_sandbox::{Console, VmConfig};
 
 use crate::plan::{Function, Plan};
 
 /// The user and the group of a function, as on Lambda.
-const USER: User = User::Ids(993, 990);
+const USER: (u32, u32) = (993, 990);
 const PATH: &str = "/var/lang/bin:/usr/local/bin:/usr/bin:/bin:/opt/bin";
 const LIBRARY_PATH: &str = "/var/lang/lib:/lib64:/usr/lib64:/var/runtime:/var/runtime/lib:/var/task:/var/task/lib:/opt/lib";
 
@@ -42,6 +44,10 @@ pub fn setup(function: &Function, uplink: Option<&Uplink>) -> Setup {
         root: Root::HardenedDisk,
         scratch: Some(disk_device(1)),
         task: function.code.as_ref().map(|_| disk_device(2)),
+        state: function.replication.map(|it| StateFolder {
+            limit: it.state_limit,
+            owner: USER,
+        }),
         network: uplink.map(|it| it.guest.clone()),
         ..Setup::default()
     }
@@ -60,6 +66,10 @@ pub fn runtime(plan: &Plan, function: &Function, sandbox: u64) -> Process {
         ("AWS_DEFAULT_REGION", &plan.region),
     ];
     let (name, memory) = (&function.name, function.memory_mib.to_string());
+    // Replicas are all told the same.
+    let stream = function
+        .replication
+        .map_or(sandbox.to_string(), |_| "replicas".into());
     let reserved = [
         ("AWS_LAMBDA_RUNTIME_API", RUNTIME_API),
         ("AWS_LAMBDA_FUNCTION_NAME", name),
@@ -67,7 +77,7 @@ pub fn runtime(plan: &Plan, function: &Function, sandbox: u64) -> Process {
         ("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", &memory),
         ("AWS_LAMBDA_INITIALIZATION_TYPE", "on-demand"),
         ("AWS_LAMBDA_LOG_GROUP_NAME", &format!("/aws/lambda/{name}")),
-        ("AWS_LAMBDA_LOG_STREAM_NAME", &sandbox.to_string()),
+        ("AWS_LAMBDA_LOG_STREAM_NAME", &stream),
     ];
     let own = function.environment.iter().map(|it| (&**it.0, &**it.1));
     // Of two variables with one name, the later counts.
@@ -75,7 +85,7 @@ pub fn runtime(plan: &Plan, function: &Function, sandbox: u64) -> Process {
     Process {
         command: function.command.iter().map(Into::into).collect(),
         environment: variables.map(|it| (it.0.into(), it.1.into())).collect(),
-        user: USER,
+        user: User::Ids(USER.0, USER.1),
         folder: Some(function.working_folder.clone().into()),
         streams: Streams {
             merge_stderr: true,

@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use jumpjack_base::MemorySize;
+use jumpjack_error::{Error, Result};
 use jumpjack_sandbox::ScratchSize;
 use jumpjack_sandbox::network::Cidr;
 use serde::Deserialize;
@@ -78,6 +79,12 @@ pub struct FunctionSettings {
     pub network: Option<Network>,
     #[arg(skip)]
     pub cgroup: BTreeMap<String, Parsed<String>>,
+    #[arg(skip)]
+    pub tolerate: Option<Parsed<Count<1, 5>>>,
+    #[arg(skip)]
+    pub epoch: Option<Parsed<Time>>,
+    #[arg(skip)]
+    pub state: Option<Parsed<MemorySize>>,
 }
 
 #[derive(Clone, Deserialize)]
@@ -129,6 +136,39 @@ impl FunctionSettings {
             .find_map(|(name, is_given)| is_given.then_some(name))
     }
 
+    /// Before defaults are applied. Only a function's own table `may_replicate`.
+    pub(super) fn check_replication(&self, may_replicate: bool) -> Result<()> {
+        let first =
+            |given: &[(&'static str, bool)]| given.iter().find_map(|it| it.1.then_some(it.0));
+        let own = first(&[
+            ("tolerate", self.tolerate.is_some()),
+            ("epoch", self.epoch.is_some()),
+            ("state", self.state.is_some()),
+        ]);
+        let pooled = first(&[
+            ("concurrency", self.concurrency.is_some()),
+            ("warm", self.warm.is_some()),
+            ("max_age", self.max_age.is_some()),
+            ("max_calls", self.max_calls.is_some()),
+            ("idle_timeout", self.idle_timeout.is_some()),
+        ]);
+        let (cause, help) = match (own, pooled) {
+            (Some(own), _) if !may_replicate => (
+                format!("it has {own}"),
+                "give it in the table of each replicated function, [functions.NAME]",
+            ),
+            (Some(own @ ("epoch" | "state")), _) => {
+                (format!("it has {own}, and no tolerate"), "add tolerate = 1")
+            }
+            (Some(_), Some(pooled)) => (
+                format!("it has {pooled}, which replicas do not obey"),
+                "leave it out; they take one call at a time, and are replaced by their epoch",
+            ),
+            _ => return Ok(()),
+        };
+        Err(Error::new(cause).help(help))
+    }
+
     pub(super) fn over(self, mut lower: Self) -> Self {
         lower.environment.extend(self.environment);
         for (name, value) in self.variables {
@@ -155,6 +195,9 @@ impl FunctionSettings {
             image: self.image.or(lower.image),
             command: self.command.or(lower.command),
             network: self.network.or(lower.network),
+            tolerate: self.tolerate.or(lower.tolerate),
+            epoch: self.epoch.or(lower.epoch),
+            state: self.state.or(lower.state),
             ..lower
         }
     }

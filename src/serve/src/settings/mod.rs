@@ -122,10 +122,20 @@ impl CommandLine {
             return Err(Error::new("there is no function to serve")
                 .help("give --function NAME=IMAGE, or a --config file with [functions.NAME], or with [auth] to deploy to"));
         }
-        for function in settings.functions.values_mut() {
+        settings
+            .defaults
+            .check_replication(false)
+            .context(|| "[defaults]")?;
+        for (name, function) in &mut settings.functions {
+            function
+                .check_replication(true)
+                .context(|| format!("the function {name:?}"))?;
             *function = std::mem::take(function).over(settings.defaults.clone());
         }
-        for function in settings.deployed.values_mut() {
+        for (name, function) in &mut settings.deployed {
+            function
+                .check_replication(false)
+                .context(|| format!("[deployed.{name}]"))?;
             *function = std::mem::take(function).over(settings.defaults.for_deployed());
         }
         Ok(settings)

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use jumpjack_error::{Context, Error, Result};
+use jumpjack_sandbox::kernel::Randomization;
 use jumpjack_sandbox::verified::Address;
 
 use super::runtimes::Runtimes;
@@ -61,6 +62,17 @@ pub fn check(settings: &Settings, has_kvm: bool) -> Result<Taps> {
 fn check_own(function: &FunctionSettings, settings: &Settings) -> Result<()> {
     if function.image.is_none() {
         return Err(Error::new("it has no image").help("add image = \"PATH\""));
+    }
+    if function.tolerate.is_some()
+        && matches!(
+            settings.randomization,
+            Some(Randomization::None | Randomization::Kaslr)
+        )
+    {
+        return Err(Error::new(
+            "replicas need fgkaslr, since one leaked address gives any other layout away",
+        )
+        .help("leave randomization out"));
     }
     match &function.role {
         Some(role) if !settings.roles.contains_key(role) => {

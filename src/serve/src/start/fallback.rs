@@ -121,7 +121,7 @@ fn guest_mib(plan: &Plan, config: &Config) -> u32 {
     let guests = config
         .functions
         .iter()
-        .map(|it| u64::from(it.memory_mib) * it.rules.max_sandboxes() as u64);
+        .map(|it| u64::from(it.memory_mib) * it.max_sandboxes() as u64);
     let host = rustix::system::sysinfo();
     let most = (host.totalram * u64::from(host.mem_unit) / 4 * 3) >> 20;
     (guests.sum::<u64>() + spare)

@@ -9,12 +9,15 @@ use jumpjack_sandbox::ScratchSize;
 use jumpjack_sandbox::network::{Addressing, OrNone, Uplink, parse_name};
 
 use super::runtimes::{self, Runtimes};
-use crate::plan::{Code, Function, MAX_NAME, Root, Rules, Variables, is_name};
+use crate::plan::{Code, Function, MAX_NAME, Replication, Root, Rules, Variables, is_name};
 use crate::settings::{FunctionSettings, Network, Parsed, Time, is_url};
 
 /// Below this, the kernel leaves nothing for a runtime.
 const MIN_MEMORY_MIB: u32 = 64;
 const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+const EPOCHS: std::ops::RangeInclusive<Duration> = Duration::from_millis(100)..=MAX_TIMEOUT;
+/// The server holds it in memory, and its tar must fit the budget.
+const MAX_STATE_MIB: u32 = 256;
 /// Of the command and the variables together. Linux takes no longer variable.
 const MAX_PROCESS_KIB: usize = 128;
 /// The server sets these, and would override the user's without a word.
@@ -61,10 +64,53 @@ pub fn check(name: &str, settings: &FunctionSettings) -> Result<()> {
                 .help("leave it out; the server sets it"));
         }
     }
+    replication(settings)
+        .iter()
+        .try_for_each(|it| check_replication(it, settings))?;
     settings
         .network
         .iter()
         .try_for_each(|network| check_network(network, concurrency))
+}
+
+fn check_replication(replication: &Replication, settings: &FunctionSettings) -> Result<()> {
+    let mib = replication.state_limit >> 20;
+    let (cause, help): (String, _) = if settings.network.is_some() {
+        (
+            "its replicas have a network, through which each would see and do things of its own"
+                .into(),
+            "leave network out, or tolerate",
+        )
+    } else if !EPOCHS.contains(&replication.epoch) {
+        (
+            "its epoch is not from 100ms to 24h".into(),
+            "give one that outlasts a boot, such as 30s",
+        )
+    } else if mib > MAX_STATE_MIB {
+        (
+            format!("its state is above the limit of {MAX_STATE_MIB} MiB"),
+            "give a smaller one",
+        )
+    } else if mib > memory_mib(settings) / 2 {
+        (
+            format!("its state of {mib} MiB lies in its memory, and is more than half of that"),
+            "raise memory, or lower state",
+        )
+    } else {
+        return Ok(());
+    };
+    Err(Error::new(cause).help(help))
+}
+
+fn replication(settings: &FunctionSettings) -> Option<Replication> {
+    Some(Replication {
+        tolerate: settings.tolerate?.0.0.try_into().expect("it is at most 5"),
+        epoch: time(settings.epoch, 30),
+        state_limit: settings
+            .state
+            .map_or(32, |it| it.0.mib)
+            .saturating_mul(1 << 20),
+    })
 }
 
 fn check_network(network: &Network, concurrency: usize) -> Result<()> {
@@ -139,6 +185,7 @@ pub fn template(
         retries: settings.retries.map_or(2, |it| it.0.0),
         retry_delay: time(settings.retry_delay, 60),
         rules: rules(settings),
+        replication: replication(settings),
         uplinks: uplinks.transpose()?.unwrap_or_default(),
         cgroup: (settings.cgroup.iter())
             .map(|(file, value)| (file.clone(), value.0.clone()))

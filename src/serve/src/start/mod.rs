@@ -165,6 +165,7 @@ fn claim_store(settings: &Settings, config: &Path) -> Result<Option<FunctionStor
             Ok(Some(store))
         }
         Err(error) if path.is_ok_and(|it| catalog::has_functions(&it)) => Err(error),
+        Err(error) if settings.functions.values().any(|it| it.tolerate.is_some()) => Err(error),
         Err(error) if !settings.auth.is_empty() => {
             warn(&error.context("nothing can be deployed"));
             Ok(None)
