@@ -12,6 +12,7 @@ mod launch;
 mod memory;
 mod monitors;
 mod page_cache;
+mod replicas;
 mod resident;
 mod restore;
 mod rounds;
@@ -49,6 +50,8 @@ enum Benchmark {
     Throughput(throughput::Options),
     /// Measure the function server; with --instructions, exits with 1 if the target is missed
     Serve(serve::Options),
+    /// Measure replicated functions; exits with 1 if a target is missed
+    Replicas(replicas::Options),
     /// Measure verified images; exits with 1 if a target is missed
     Verified(verified::Options),
     /// Measure guarded volumes beside qemu-nbd; exits with 1 if a target is missed
@@ -71,6 +74,7 @@ fn main() -> ExitCode {
         Benchmark::Memory(options) => memory::run(&options),
         Benchmark::Throughput(options) => throughput::run(&options),
         Benchmark::Serve(options) => serve::run(&options),
+        Benchmark::Replicas(options) => replicas::run(&options),
         Benchmark::Verified(options) => verified::run(&options),
         Benchmark::Volumes(options) => volumes::run(&options),
         Benchmark::Boots(options) => boots::run(&options),

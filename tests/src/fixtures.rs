@@ -136,6 +136,15 @@ pub fn python_example(stage: &crate::Stage) {
     );
 }
 
+/// Puts the `kernel` on the stage, and the folder `ledger`: an image with a counter to replicate.
+pub fn ledger_function(stage: &crate::Stage) {
+    stage.link("kernel", kernel("microvm"));
+    build_go(
+        "tests/functions/go/ledger",
+        &stage.path("ledger/var/task/bootstrap"),
+    );
+}
+
 /// Builds the Go program in `folder` of the checkout, statically.
 pub fn build_go(folder: &str, output: &Path) {
     output_of(

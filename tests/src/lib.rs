@@ -28,7 +28,7 @@ pub use api::{Answer, Api};
 pub use emulated_host::falling_back;
 pub use fixtures::{
     Programs, build_go, busybox, busybox_folder, checkout, debian_host_kernel, debian_kernel,
-    kernel, kernel_of, marked_bzimage, programs, python_example, runtime_root,
+    kernel, kernel_of, ledger_function, marked_bzimage, programs, python_example, runtime_root,
 };
 pub use guest::{Guest, Transport};
 pub use monitor::Monitor;

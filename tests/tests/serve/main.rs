@@ -13,6 +13,7 @@ mod mishaps;
 mod pool;
 mod refusals;
 mod reloading;
+mod replicas;
 mod resources;
 mod sdk;
 mod streaming;
