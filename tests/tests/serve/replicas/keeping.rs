@@ -221,13 +221,15 @@ fn neither_a_full_state_with_holes_nor_a_runtime_that_exits_after_a_call_stops_t
             text(&success(call(&server, json!({"do": "fill", "size": 1})))["Text"])
                 .contains("no space left")
         );
-        // Each replay of it is followed by an exit, while the state is still being read.
         assert_eq!(
             success(call(&server, json!({"add": 1, "do": "doom", "size": 300})))["Count"],
             2
         );
-        server.await_events("replica_alarm", 3);
-        server.await_events("checkpoint", 2);
+        // A replica is frozen between calls, so the exit comes while the state is being read.
+        jumpjack_tests::eventually("all three have exited", || {
+            assert_eq!(export(stage, &server), "count\nholes\nshort\n");
+            (server.events("replica_alarm").len() >= 3).then_some(())
+        });
         super::replicas(&mut server);
         assert_eq!(add(&server, 0), 2);
     });
