@@ -19,6 +19,7 @@ pub mod flags;
 mod kind;
 pub mod report;
 mod spelling;
+mod toml;
 
 use std::fmt::{self, Display};
 use std::io;
@@ -26,6 +27,7 @@ use std::io;
 pub use kind::ErrorKind;
 use serde::{Deserialize, Serialize};
 pub use spelling::{closest, suggestion_for};
+pub use toml::in_toml;
 
 /// A result with an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 pub use function::{FunctionSettings, Network};
 use jumpjack_base::InputFile;
-use jumpjack_error::{Context, Error, Result, suggestion_for};
+use jumpjack_error::{Context, Error, Result, in_toml};
 use jumpjack_image::is_in_registry;
 use jumpjack_sandbox::kernel::Randomization;
 use jumpjack_sandbox::verified::Address;
@@ -166,8 +166,10 @@ impl Settings {
     /// Its paths start at its own folder.
     fn read(path: &Path) -> Result<Self> {
         let text = InputFile::open(path)?.text(MAX_FILE_MIB)?;
-        let mut settings: Self = (toml::from_str(&text).map_err(|error| explain(&error, &text)))
-            .context(|| format!("cannot use the config file {path:?}"))?;
+        let mut settings: Self = (toml::from_str(&text).map_err(|it: toml::de::Error| {
+            in_toml(it.message(), it.span(), &text, "docs/serve.md")
+        }))
+        .context(|| format!("cannot use the config file {path:?}"))?;
         let functions = (settings
             .functions
             .values_mut()
@@ -213,27 +215,6 @@ impl Settings {
             ..file
         }
     }
-}
-
-/// Without the line or its value, which may hold a secret.
-fn explain(error: &toml::de::Error, text: &str) -> Error {
-    let start = error.span().map_or(0, |span| span.start);
-    let (before, rest) = text.split_at_checked(start).unwrap_or((text, ""));
-    let line = before.split('\n').count();
-    let column = before.chars().rev().take_while(|&it| it != '\n').count() + 1;
-    let is_typographic = |it: &char| matches!(it, '\u{a0}' | '\u{200b}' | '\u{2018}'..='\u{201e}');
-    let stray = (rest.chars().take_while(|&it| it != '\n')).find(is_typographic);
-    let retype = |it| format!("type a plain quote or space in place of U+{it:04X}");
-    let help = (suggestion_for(error.message()).or(stray.map(u32::from).map(retype)))
-        .unwrap_or_else(|| "correct the TOML; docs/serve.md lists the settings".into());
-    let message = error.message().trim();
-    let message = match message.rsplit_once(", expected ") {
-        Some((found, expected)) if found.starts_with("invalid type") => {
-            format!("expected {expected}")
-        }
-        _ => message.into(),
-    };
-    Error::new(format!("line {line} column {column}: {message}")).help(help)
 }
 
 #[cfg(test)]
