@@ -1,6 +1,8 @@
 //! Network interfaces, through the ioctls that every kernel has. Unlike `/sys/class/net`, they
 //! always see the caller's own network namespace.
 
+mod rtnetlink;
+
 use std::fs::File;
 use std::io;
 use std::net::Ipv4Addr;
@@ -8,6 +10,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use ipnet::Ipv4Net;
 use libc::{c_int, c_short, ifreq};
+pub use rtnetlink::Rtnetlink;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 /// The device through which TAPs are opened.
@@ -39,6 +42,11 @@ impl Interface {
             // SAFETY: the union began as zeros, and any bits make a number.
             index: unsafe { answer.ifr_ifru.ifru_ifindex },
         })
+    }
+
+    /// Its number in its namespace.
+    pub fn index(&self) -> u32 {
+        self.index.cast_unsigned()
     }
 
     /// Reads one setting. `command` is a `SIOCGIF` ioctl that follows no pointer.

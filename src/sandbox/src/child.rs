@@ -1,12 +1,14 @@
 //! Starting other programs so that none outlives this one.
 
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use jumpjack_error::{Context, Error, Result};
+use rustix::fs::{Mode, OFlags, open};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{self, Signal};
+use rustix::thread::move_into_link_name_space;
 
 /// Has the kernel kill the child when the *thread* that spawns it ends, so spawn it from one
 /// that lasts, such as the main thread or a worker of a runtime.
@@ -40,6 +42,34 @@ pub(crate) fn inherit(command: &mut Command, descriptor: BorrowedFd) -> RawFd {
     // SAFETY: the closure only makes a system call, which is allowed between fork and exec.
     unsafe { command.pre_exec(keep) };
     number
+}
+
+/// Has the child write `text` to a file that is open, such as a cgroup's list of processes.
+pub fn write_first(command: &mut Command, file: OwnedFd, text: &'static str) {
+    let write = move || Ok(rustix::io::write(&file, text.as_bytes()).map(drop)?);
+    // SAFETY: the closure only makes a system call, which is allowed between fork and exec.
+    unsafe { command.pre_exec(write) };
+}
+
+/// Gives the child an ordinary process's chance of being killed for memory.
+pub fn reset_oom_score(command: &mut Command) {
+    let reset = || {
+        let file = open(
+            c"/proc/self/oom_score_adj",
+            OFlags::WRONLY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?;
+        Ok(rustix::io::write(file, b"0").map(drop)?)
+    };
+    // SAFETY: the closure only makes system calls, which is allowed between fork and exec.
+    unsafe { command.pre_exec(reset) };
+}
+
+/// Starts the child in another namespace.
+pub fn enter(command: &mut Command, namespace: OwnedFd) {
+    let enter = move || Ok(move_into_link_name_space(namespace.as_fd(), None)?);
+    // SAFETY: the closure only makes a system call, which is allowed between fork and exec.
+    unsafe { command.pre_exec(enter) };
 }
 
 /// Puts the child under a seccomp filter.

@@ -4,7 +4,9 @@ use std::borrow::Cow;
 use std::path::PathBuf;
 
 use jumpjack_api::Description;
-use jumpjack_api::bodies::{CacheType, DriveBody, InterfaceBody, SharedFolderBody, VsockBody};
+use jumpjack_api::bodies::{
+    BalloonBody, CacheType, DriveBody, InterfaceBody, SharedFolderBody, VsockBody,
+};
 use jumpjack_error::{Error, ErrorKind, Result};
 use jumpjack_init::protocol::{Share, disk_device};
 use jumpjack_nbd::Uri;
@@ -82,6 +84,17 @@ impl VmConfig {
         self.description.boot_source.randomization = Some(mode.name().into());
     }
 
+    /// Has the guest give back to the host the memory that it frees.
+    pub fn return_free_memory(&mut self) {
+        self.description.balloon = Some(BalloonBody {
+            amount_mib: 0,
+            deflate_on_oom: false,
+            stats_polling_interval_s: 0,
+            free_page_hinting: false,
+            free_page_reporting: true,
+        });
+    }
+
     /// Appends words to the kernel's command line.
     pub fn add_boot_args(&mut self, words: &str) {
         if let Some(line) = self.boot_args() {
@@ -119,12 +132,19 @@ impl VmConfig {
 
     /// Gives the guest its network card.
     pub fn set_uplink(&mut self, uplink: &Uplink) {
-        self.description.network_interfaces = vec![InterfaceBody {
-            iface_id: "eth0".into(),
-            host_dev_name: uplink.tap.clone(),
-            guest_mac: uplink.guest_mac(),
+        self.description.network_interfaces.clear();
+        self.add_card(uplink.tap.clone(), uplink.guest_mac());
+    }
+
+    /// Adds the next network card.
+    pub fn add_card(&mut self, tap: String, guest_mac: Option<String>) {
+        let cards = &mut self.description.network_interfaces;
+        cards.push(InterfaceBody {
+            iface_id: format!("eth{}", cards.len()),
+            host_dev_name: tap,
+            guest_mac,
             ..InterfaceBody::default()
-        }];
+        });
     }
 
     /// Adds a folder, whose [server](crate::folders::SharedFolders::serve) listens in the monitor's folder.

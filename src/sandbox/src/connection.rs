@@ -8,7 +8,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use jumpjack_base::lock;
 use jumpjack_error::{Error, ErrorKind, Result};
 use jumpjack_init::protocol::{
-    Frame, Incoming, Link, MAX_DATA, Outgoing, Parsed, Process, ProcessId, Report, Request,
+    Frame, Incoming, Launch, Link, MAX_DATA, Outgoing, Parsed, Process, ProcessId, Report, Request,
     StreamId, Transport, WINDOW,
 };
 use tokio::io::AsyncReadExt;
@@ -83,6 +83,15 @@ impl Connection {
 
     /// Asks init to start `process`. A [`Report::NotStarted`] or a [`Report::Ended`] follows.
     pub fn spawn(&mut self, process: Process) -> GuestProcess {
+        self.start(|id| Request::Spawn(id, process))
+    }
+
+    /// Asks a pod's init to start a process in a container.
+    pub fn launch(&mut self, launch: Launch) -> GuestProcess {
+        self.start(|id| Request::Launch(id, launch))
+    }
+
+    fn start(&mut self, request: impl FnOnce(ProcessId) -> Request) -> GuestProcess {
         self.last_process += 1;
         let id = self.last_process;
         let handle = GuestProcess {
@@ -91,7 +100,7 @@ impl Connection {
             stdout: self.link.incoming(StreamId::Stdout(id)),
             stderr: self.link.incoming(StreamId::Stderr(id)),
         };
-        self.send(Request::Spawn(id, process));
+        self.send(request(id));
         handle
     }
 
@@ -105,7 +114,8 @@ impl Connection {
         lock(&self.outbox.queue).length
     }
 
-    pub(crate) fn link(&self) -> &Link {
+    /// That of its streams.
+    pub fn link(&self) -> &Link {
         &self.link
     }
 

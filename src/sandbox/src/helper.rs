@@ -7,6 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use jumpjack_error::{Context, Error, ErrorKind, Result};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::child::die_with_parent;
 
@@ -71,6 +72,23 @@ impl Helper {
             (error.with_kind(ErrorKind::Unavailable))
                 .help("`jumpjack doctor` checks what it needs"),
         )
+    }
+}
+
+/// The failure of any of them. It never returns if all goes well.
+pub async fn failure_of(helpers: &mut [Helper]) -> Error {
+    if helpers.is_empty() {
+        return std::future::pending().await;
+    }
+    let mut exits = match signal(SignalKind::child()) {
+        Ok(exits) => exits,
+        Err(error) => return error.into(),
+    };
+    loop {
+        match helpers.iter_mut().find_map(|it| it.failure(Duration::ZERO)) {
+            Some(error) => return error,
+            None => exits.recv().await,
+        };
     }
 }
 

@@ -36,7 +36,7 @@ pub mod volume;
 pub use cell::{Cell, Cells, HeldFile, Jailer, has_landlock};
 pub use config::{Console, VmConfig};
 pub use connection::{Connection, Event, GuestProcess};
-pub use helper::Helper;
+pub use helper::{Helper, failure_of};
 pub use jumpjack_init::protocol;
 pub use root_watch::RootWatch;
 pub use scratch::{Scratch, ScratchFolder, ScratchSize};

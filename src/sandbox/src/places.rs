@@ -98,6 +98,16 @@ pub fn passt() -> Result<PathBuf> {
     helper("passt").help(GET_PASST)
 }
 
+/// The OCI runtime of a pod's guest. The system's will not do, since that needs libraries.
+pub fn crun() -> Result<PathBuf> {
+    let mut folders = under_prefix("libexec/jumpjack")
+        .into_iter()
+        .chain(cache::folder().ok());
+    (folders.find_map(|it| it.join("crun").canonicalize().ok())).ok_or_else(|| {
+        not_installed("jumpjack's crun").help("jumpjack's packages and scripts/install bring it")
+    })
+}
+
 /// Ours comes before the system's, which may be too old.
 fn helper(name: &str) -> Result<PathBuf> {
     let ours = under_prefix("libexec/jumpjack")

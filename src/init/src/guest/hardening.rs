@@ -29,6 +29,11 @@ pub fn apply() -> Result<()> {
         .context(|| "cannot make a mount namespace")?;
     // Every process that this thread starts inherits it.
     rustix::thread::set_no_new_privs(true).map_err(std::io::Error::from)?;
+    restrict_kernel()
+}
+
+/// The part that leaves set-user-ID programs working.
+pub fn restrict_kernel() -> Result<()> {
     SETTINGS.iter().try_for_each(|(name, value)| {
         match fs::write(format!("/proc/sys/{name}"), value) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),

@@ -12,6 +12,7 @@ mod memory;
 mod modules;
 mod mounts;
 mod network;
+mod pod;
 mod relay;
 mod requests;
 mod scratch;

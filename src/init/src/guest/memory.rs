@@ -46,7 +46,7 @@ fn statistics() -> String {
 }
 
 /// Zero if this kernel does not keep it.
-fn count(statistics: &str, name: &str) -> u64 {
+pub fn count(statistics: &str, name: &str) -> u64 {
     (statistics.lines())
         .find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
         .unwrap_or_default()

@@ -15,7 +15,7 @@ use jumpjack_init::protocol::{
 use crate::state::State;
 use crate::storage::Storage;
 use crate::supervisor::Supervisor;
-use crate::{disk_root, hardening, host_root, network, relay, system};
+use crate::{disk_root, hardening, host_root, network, pod, relay, system};
 
 /// Answers the host until it hangs up.
 pub fn serve(options: BootOptions, link: &Link, reader: &mut impl Read) -> Result<()> {
@@ -23,7 +23,29 @@ pub fn serve(options: BootOptions, link: &Link, reader: &mut impl Read) -> Resul
     let (Request::SetUp(setup), _) = link.receive(reader)? else {
         return Err(out_of_turn());
     };
-    let storage = set_up(&setup)?;
+    // This and the hardening come before the root, whose links could lead their paths elsewhere.
+    system::configure()?;
+    let storage = match &setup.root {
+        Root::Disk => disk_root::enter(&setup, || {
+            let storage = attach_devices(&setup)?;
+            for folder in &setup.folders {
+                fs::create_dir_all(folder)
+                    .context(|| format!("cannot use {folder:?} as the working folder"))?;
+            }
+            Ok(storage)
+        }),
+        Root::HardenedDisk => {
+            hardening::apply()?;
+            disk_root::enter_read_only(&setup)?;
+            attach_devices(&setup)
+        }
+        Root::Host(root) => {
+            host_root::enter(root)?;
+            setup.network.iter().try_for_each(relay::start)?;
+            Storage::set_up(&setup)
+        }
+        Root::Pod(network) => return pod::serve(network, link, reader),
+    }?;
     let mut state = (setup
         .state
         .as_ref()
@@ -34,7 +56,9 @@ pub fn serve(options: BootOptions, link: &Link, reader: &mut impl Read) -> Resul
     link.send(Report::Ready, &[])?;
     while let Ok((request, payload)) = link.receive(reader) {
         match request {
-            Request::SetUp(_) | Request::Restore => return Err(out_of_turn()),
+            Request::SetUp(_) | Request::Restore | Request::Launch(..) | Request::Control(..) => {
+                return Err(out_of_turn());
+            }
             Request::Spawn(id, process) => {
                 if process.role == Role::Main {
                     system::mark(options, COMMAND_STARTS);
@@ -66,37 +90,13 @@ fn set_clock(time: Duration) -> Result<()> {
         .context(|| "cannot set the clock")
 }
 
-fn set_up(setup: &Setup) -> Result<Storage> {
-    // This and the hardening come before the root, whose links could lead their paths elsewhere.
-    system::configure()?;
-    let attach_devices = || {
-        setup.network.iter().try_for_each(network::configure)?;
-        Storage::set_up(setup)
-    };
-    match &setup.root {
-        Root::Disk => disk_root::enter(setup, || {
-            let storage = attach_devices()?;
-            for folder in &setup.folders {
-                fs::create_dir_all(folder)
-                    .context(|| format!("cannot use {folder:?} as the working folder"))?;
-            }
-            Ok(storage)
-        }),
-        Root::HardenedDisk => {
-            hardening::apply()?;
-            disk_root::enter_read_only(setup)?;
-            attach_devices()
-        }
-        Root::Host(root) => {
-            host_root::enter(root)?;
-            setup.network.iter().try_for_each(relay::start)?;
-            Storage::set_up(setup)
-        }
-    }
+fn attach_devices(setup: &Setup) -> Result<Storage> {
+    setup.network.iter().try_for_each(network::configure)?;
+    Storage::set_up(setup)
 }
 
 /// Where nothing listens, the streams close at once, and with them the host's connection.
-fn forward(link: &Link, id: StreamId, port: u16) {
+pub fn forward(link: &Link, id: StreamId, port: u16) {
     let (incoming, outgoing) = (link.incoming(id), link.outgoing(id));
     thread::spawn(move || {
         if let Ok(socket) = TcpStream::connect((Ipv4Addr::LOCALHOST, port)) {

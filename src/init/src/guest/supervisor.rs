@@ -279,7 +279,7 @@ fn was_killed(status: Status) -> bool {
     i32::from(status.code()) == 128 + libc::SIGKILL
 }
 
-fn status_of(status: WaitStatus) -> Status {
+pub fn status_of(status: WaitStatus) -> Status {
     let byte = |number: i32| number.to_le_bytes()[0];
     match status.terminating_signal() {
         Some(signal) => Status::Killed(byte(signal)),

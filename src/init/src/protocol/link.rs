@@ -51,6 +51,11 @@ impl Link {
         self.0.abort();
     }
 
+    /// The same for one stream, of which no more is received.
+    pub fn abort_stream(&self, id: StreamId) {
+        self.0.abort_one(id);
+    }
+
     /// Reads and dispatches frames up to the next message, and returns that with its payload. An
     /// error aborts the streams.
     pub fn receive<M: Message>(&self, reader: &mut impl Read) -> io::Result<(M, Vec<u8>)> {

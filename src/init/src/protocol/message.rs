@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use jumpjack_error::Error;
 use serde::{Deserialize, Serialize};
 
-use super::{Message, Setup};
+use super::{ContainerId, Control, Launch, Message, Setup};
 use crate::function::{MAX_EXTENSION_ERROR, MAX_RESPONSE};
 use crate::state::MAX_PIECE;
 
@@ -36,6 +36,10 @@ pub enum Request {
     Restore,
     /// Report how that state has changed since it was restored or last compared.
     Compare,
+    /// In a pod: start a process in a container.
+    Launch(ProcessId, Launch),
+    /// In a pod: act on a container, and answer under this ticket.
+    Control(u32, ContainerId, Control),
 }
 
 /// From init to the host.
@@ -77,6 +81,12 @@ pub enum Report {
     Changes,
     /// That answer is whole.
     Compared,
+    /// A [launched](Request::Launch) process runs, under this pid of the guest's.
+    Started(ProcessId, u32),
+    /// The answer to the [`Request::Control`] with this ticket.
+    Done(u32, Result<Vec<String>, Error>),
+    /// The kernel has killed a process of this container for memory.
+    OomKilled(ContainerId),
 }
 
 impl Message for Request {

@@ -12,6 +12,7 @@
 mod frame;
 mod link;
 mod message;
+mod pod;
 mod setup;
 mod stream;
 mod tcp;
@@ -19,6 +20,7 @@ mod tcp;
 pub use frame::{Frame, MAX_DATA, Message, Parsed, StreamId, Transport};
 pub use link::Link;
 pub use message::*;
+pub use pod::*;
 pub use setup::*;
 pub use stream::{Incoming, Outgoing, WINDOW};
 pub use tcp::relay_connection;

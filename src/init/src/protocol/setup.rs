@@ -74,6 +74,8 @@ pub enum Root {
     HardenedDisk,
     /// The real host's root, for the emulated host.
     Host(HostRoot),
+    /// None but the roots of a pod's containers. The rest of the setup is not used.
+    Pod(super::PodNetwork),
 }
 
 /// The parts of the real host's root that are more than read-only.

@@ -117,6 +117,12 @@ impl StreamTable {
         }
     }
 
+    pub(super) fn abort_one(&self, id: StreamId) {
+        let buffer = lock(&self.incoming).remove(&id);
+        buffer.inspect(|it| it.update(|it| it.is_aborted = true));
+        let _ = self.on_reset(id);
+    }
+
     fn send(&self, frame: Frame<()>, payload: &[u8]) -> io::Result<()> {
         self.transport.send(frame.encode(payload.len()), payload)
     }

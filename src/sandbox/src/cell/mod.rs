@@ -71,6 +71,11 @@ impl Cell {
         crate::child::inherit(&mut self.command, file.as_fd());
     }
 
+    /// The monitor's working folder.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
     fn jail_user(&self) -> Option<u32> {
         Some(self.lease.as_ref()?.user.as_ref()?.id)
     }
@@ -124,6 +129,11 @@ pub struct Jailer {
     pub first_user: u32,
 }
 
+impl Jailer {
+    /// The usual `first_user`: above the numbers that distributions give to users and to containers.
+    pub const FIRST_USER: u32 = 1_900_000_000;
+}
+
 /// Makes cells for many monitors under one folder. Those monitors get no environment.
 pub struct Cells {
     folder: TempFolder,
@@ -140,6 +150,14 @@ impl Cells {
             monitor,
             jailer: None,
             files: HeldFiles::default(),
+        }
+    }
+
+    /// Its cells are jails, untried.
+    pub fn jails(folder: TempFolder, monitor: PathBuf, jailer: Jailer) -> Self {
+        Self {
+            jailer: Some(jailer),
+            ..Self::new(folder, monitor)
         }
     }
 
@@ -231,6 +249,10 @@ impl Cells {
             (chown(scratch, cell.jail_user(), cell.jail_user()))
                 .context(|| "cannot give the scratch disk to a jail")?;
             largest = scratch.metadata()?.len();
+        }
+        if !description.shared_folders.is_empty() {
+            // RAM that is shared is a file too.
+            largest = largest.max(description.machine_config.mem_size_mib << 20);
         }
         // So a monitor that is taken over cannot fill the disk.
         let limit = format!("fsize={largest}");

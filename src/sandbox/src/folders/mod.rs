@@ -13,6 +13,7 @@ use jumpjack_init::protocol::Share;
 pub use option::FolderOption;
 pub use owner::RootDisk;
 use serde::{Deserialize, Serialize};
+pub use virtiofsd::serve_containers;
 
 use crate::drives::DriveOption;
 use crate::helper::Helper;

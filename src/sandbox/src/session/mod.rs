@@ -24,7 +24,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::connection::{Connection, Event, GuestProcess};
 use crate::emulated::Offers;
-use crate::helper::Helper;
+use crate::helper::{Helper, failure_of};
 use crate::terminal::{RawMode, say};
 use crate::vm::{Vm, runtime};
 
@@ -140,23 +140,6 @@ impl Session {
             () = async { while connection.next().await.is_ok() {} } => {}
         }
         Ok(status)
-    }
-}
-
-/// Never returns if all goes well.
-async fn failure_of(helpers: &mut [Helper]) -> Error {
-    if helpers.is_empty() {
-        return std::future::pending().await;
-    }
-    let mut exits = match signal(SignalKind::child()) {
-        Ok(exits) => exits,
-        Err(error) => return error.into(),
-    };
-    loop {
-        match helpers.iter_mut().find_map(|it| it.failure(Duration::ZERO)) {
-            Some(error) => return error,
-            None => exits.recv().await,
-        };
     }
 }
 

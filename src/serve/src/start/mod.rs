@@ -15,6 +15,7 @@ use std::path::Path;
 pub use fallback::second_half;
 use jumpjack_base::{TempFolder, path_from_env, state_folder};
 use jumpjack_error::{Context, Error, Result};
+use jumpjack_sandbox::Jailer;
 use jumpjack_sandbox::kernel::{GuestKernel, Needs, Randomization};
 use jumpjack_sandbox::protocol::BootOptions;
 use jumpjack_sandbox::terminal::{self, warn};
@@ -30,9 +31,6 @@ use crate::front::Listeners;
 use crate::plan::{Config, Plan, is_name};
 use crate::server::{self, Control};
 use crate::settings::{CommandLine, Settings};
-
-/// Above the numbers that distributions give to users and to containers.
-const FIRST_JAIL_USER: u32 = 1_900_000_000;
 
 /// Serves until SIGTERM or SIGINT, and then until the calls that were accepted are answered. The log
 /// goes to standard output. No microVM outlives this call, or the process.
@@ -84,7 +82,7 @@ pub fn run(command_line: CommandLine) -> Result<u8> {
         monitor: places::monitor()?,
         jailer: places::sibling(places::JAILER).ok(),
         jailing: settings.jailer.unwrap_or_default(),
-        first_jail_user: (settings.first_jail_user).map_or(FIRST_JAIL_USER, |it| it.0.0),
+        first_jail_user: (settings.first_jail_user).map_or(Jailer::FIRST_USER, |it| it.0.0),
         kernel,
         randomization: settings.randomization.unwrap_or(Randomization::Auto),
         initramfs,
