@@ -43,7 +43,7 @@ target_folder() { (cd "$checkout" && realpath -m "${CARGO_TARGET_DIR:-target}/x8
 # Builds the release programs and prints their folder.
 build_programs() {
     need cargo
-    (cd "$checkout" && cargo build --release --locked -p jumpjack -p jumpjack-vmm -p jumpjack-jailer >&2) ||
+    (cd "$checkout" && cargo build --release --locked -p jumpjack -p jumpjack-vmm -p jumpjack-jailer -p jumpjack-shim >&2) ||
         fail "the programs did not build"
     echo "$(target_folder)/release"
 }
@@ -98,4 +98,36 @@ cargo_deny() (
             fail "cannot install cargo-deny" "install it yourself, and put it on the path"
     fi
     echo "$folder/bin/cargo-deny"
+)
+
+# Prints a folder, kept in the cache, with the kubelet, the API server and kubectl.
+kubernetes_programs() (
+    local version=1.34.3 folder
+    folder=$cache/tools/kubernetes-$version
+    lock "$folder"
+    if [ ! -e "$folder/ready" ]; then
+        need micromamba
+        say "installing Kubernetes in $folder"
+        rm -rf "$folder"
+        micromamba create --yes --quiet --prefix "$folder" --channel conda-forge kubernetes-{server,node,client}="$version" >&2 ||
+            fail "cannot install Kubernetes" "check that micromamba can reach conda-forge"
+        touch "$folder/ready"
+    fi
+    echo "$folder/bin"
+)
+
+# Prints the path of the conformance suite of cri-tools, which is built in the cache.
+critest() (
+    local version=1.34.0 folder
+    folder=$cache/tools/cri-tools-$version
+    lock "$folder"
+    if [ ! -x "$folder/critest" ]; then
+        need go
+        say "building critest in $folder"
+        rm -rf "$folder"
+        (cd / && go mod download "sigs.k8s.io/cri-tools@v$version" >&2) || fail "cannot get cri-tools" "check that go can reach its proxy"
+        cp -R --no-preserve=mode "$(go env GOMODCACHE)/sigs.k8s.io/cri-tools@v$version" "$folder"
+        (cd "$folder" && CGO_ENABLED=0 go test -c -mod=mod -vet=off -ldflags=-s -o critest ./cmd/critest >&2) || fail "critest did not build"
+    fi
+    echo "$folder/critest"
 )

@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154 # $cache and $apt_advice come from common.sh
-# Builds the stock programs that serve a guest's folders and network, which Debian 12 lacks or has too old.
+# Builds the stock programs that serve a guest's folders, network and containers, which Debian 12 lacks, has too old or links dynamically.
 
 virtiofsd_version=1.14.0
 
@@ -47,7 +47,35 @@ build_passt() (
     [ "$cache/passt" -ef "$cache/$name/passt" ] || ln -sfn "$name/passt" "$cache/passt"
 )
 
-# Builds both. Without Debian's source of passt, the system's own will have to do.
+# Builds the crun of Debian 13, and points the cache's link `crun` at it. It is static, since a pod's guest has no libraries.
+build_crun() (
+    local version name
+    use_suite trixie || fail "crun is built from Debian's source, and this system is not Debian" \
+        "install a static crun, as its makers release it, in PREFIX/libexec/jumpjack"
+    if ! version=$(apt_version crun); then
+        fail "apt has no package crun" "$apt_advice"
+    fi
+    name=tools/crun-${version//[^A-Za-z0-9.+]/-}
+    lock "$cache/$name"
+    if [ ! -x "$cache/$name/crun" ]; then
+        need make gcc dpkg-source pkg-config python3 seccomp.h sys/capability.h
+        say "building crun in $cache/$name"
+        rm -rf "${cache:?}/$name"
+        mkdir -p "$cache/$name/source"
+        cd "$cache/$name" || exit
+        {
+            (cd source && apt-get source -qq --download-only crun) &&
+                dpkg-source --no-copy -x source/*.dsc tree &&
+                (cd tree && ./configure --disable-{systemd,criu,bpf,dl,shared,libcrun,maintainer-mode,dependency-tracking} --enable-embedded-yajl \
+                    CFLAGS='-Os -fstack-protector-strong -ffunction-sections' CRUN_LDFLAGS='-all-static -s -Wl,--gc-sections') &&
+                make -C tree -j"$(nproc)" &&
+                mv tree/crun . && rm -r tree
+        } &>log || fail "crun did not build" "see $cache/$name/log"
+    fi
+    [ "$cache/crun" -ef "$cache/$name/crun" ] || ln -sfn "$name/crun" "$cache/crun"
+)
+
+# Builds those of `jumpjack run`. Without Debian's source of passt, the system's own will have to do.
 build_helpers() {
     build_passt || say "warning: going on without a passt of our own, which \`jumpjack run --network user\` may need"
     build_virtiofsd

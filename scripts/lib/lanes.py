@@ -26,6 +26,7 @@ LONGEST = [
     "guests",
     "serve",
     "launcher",
+    "pods",
     "bench",
     "safety",
     "packages",

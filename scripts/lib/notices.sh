@@ -20,6 +20,10 @@ library, and uses the system's C library, libgcc, libseccomp and libcap-ng.
 libexec/jumpjack/passt, if it is there, is a separate work (GPL-2.0-or-later AND BSD-3-Clause). It was
 built from Debian's source package in passt-source, which also has its notices.
 
+libexec/jumpjack/crun is a separate work (GPL-2.0-or-later, with parts under LGPL-2.1-or-later and ISC).
+It was built from Debian's source package in crun-source, which also has its notices. It is linked
+statically with the C library, libseccomp (LGPL-2.1) and libcap (BSD-3-Clause or GPL-2.0).
+
 The images in share/jumpjack are separate works under the GNU GPL, version 2.
 Whoever passes them on must also offer their source.
 

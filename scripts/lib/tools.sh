@@ -6,13 +6,14 @@ tools_for_guests=(
     bc:bc bison:bison curl:curl dos2unix:dos2unix dpkg-shlibdeps:dpkg-dev flex:flex gcc:build-essential make:build-essential
     mke2fs:e2fsprogs gelf.h:libelf-dev openssl/evp.h:libssl-dev lz4:lz4 openssl:openssl
     qemu-system-x86_64:qemu-system-x86 xz:xz-utils lzma:xz-utils zstd:zstd
-    dpkg-source:dpkg-dev seccomp.h:libseccomp-dev cap-ng.h:libcap-ng-dev
+    dpkg-source:dpkg-dev seccomp.h:libseccomp-dev cap-ng.h:libcap-ng-dev sys/capability.h:libcap-dev pkg-config:pkgconf
 )
 tools_for_tests=(
     bzip2:bzip2 gdb:gdb ip:iproute2 lzop:lzop nft:nftables patch:patch perf:linux-perf shellcheck:shellcheck
     qemu-img:qemu-utils qemu-nbd:qemu-utils qemu-storage-daemon:qemu-system-common umoci:umoci zip:zip
     git:git newuidmap:uidmap podman:podman skopeo:skopeo nsenter:util-linux setpriv:util-linux unshare:util-linux
     lintian:lintian systemd-analyze:systemd nbdcopy:libnbd-bin veritysetup:cryptsetup-bin fio:fio sqlite3:sqlite3
+    iptables:iptables pgrep:procps script:bsdutils
 )
 
 has_tool() {

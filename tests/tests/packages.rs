@@ -269,6 +269,13 @@ fn the_debian_package_passes_lintian_and_is_installed_upgraded_and_purged() {
     assert!(status.contains("Status: install ok installed"), "{status}");
     assert_eq!(system.asked(), "--system daemon-reload\n");
     assert!(system.run("jumpjack --version").starts_with("jumpjack "));
+    assert!(
+        system
+            .run("containerd-shim-jumpjack-v2 -v")
+            .starts_with("containerd-shim-jumpjack-v2 ")
+    );
+    let mut crun = user.command(system.root.join("usr/libexec/jumpjack/crun"));
+    assert!(output_of(crun.arg("--version")).contains("+SECCOMP"));
     let mut build = user.command(system.root.join("usr/share/jumpjack/runtimes/build"));
     assert!(output_of(build.arg("--help")).contains("python3.13"));
 
