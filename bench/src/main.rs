@@ -12,6 +12,7 @@ mod launch;
 mod memory;
 mod monitors;
 mod page_cache;
+mod pods;
 mod replicas;
 mod resident;
 mod restore;
@@ -56,6 +57,8 @@ enum Benchmark {
     Verified(verified::Options),
     /// Measure guarded volumes beside qemu-nbd; exits with 1 if a target is missed
     Volumes(volumes::Options),
+    /// Measure containers under containerd; exits with 1 if a target is missed
+    Pods(pods::Options),
     /// Boot guests for bench/run
     Boots(boots::Options),
     /// Copy a kernel, with a first instruction that stops the clock
@@ -77,6 +80,7 @@ fn main() -> ExitCode {
         Benchmark::Replicas(options) => replicas::run(&options),
         Benchmark::Verified(options) => verified::run(&options),
         Benchmark::Volumes(options) => volumes::run(&options),
+        Benchmark::Pods(options) => pods::run(&options),
         Benchmark::Boots(options) => boots::run(&options),
         Benchmark::MarkKernel { kernel, copy } => {
             std::fs::write(copy, stopwatch::marking_file(&kernel)).expect("the folder is writable");

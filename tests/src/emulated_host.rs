@@ -30,18 +30,17 @@ pub struct EmulatedHost {
 impl EmulatedHost {
     /// One on which nothing has run.
     pub fn fresh(cpus: u8) -> Self {
+        Self::forwarding(cpus, &[])
+    }
+
+    /// A fresh one, to whose loopback these ports of ours lead.
+    pub fn forwarding(cpus: u8, ports: &[u16]) -> Self {
         let folder = tempfile::tempdir().expect("a temporary folder");
         let errors = File::create(folder.path().join("errors")).expect("the folder is writable");
         let mut launcher = with_test_environment(&mut Command::new(&programs().launcher))
-            .args([
-                "emulate",
-                "--cpus",
-                &cpus.to_string(),
-                "--",
-                "sh",
-                "-c",
-                SCRIPT,
-            ])
+            .arg("emulate")
+            .args(ports.iter().map(|it| format!("--forward={it}")))
+            .args(["--cpus", &cpus.to_string(), "--", "sh", "-c", SCRIPT])
             .arg(std::env::current_exe().expect("the test has a path"))
             .arg(STAGE_VARIABLE)
             .current_dir(&folder)

@@ -115,13 +115,16 @@ pub fn runtime_root(name: &str) -> PathBuf {
 
 /// A `program` of a Debian `package`, which is only unpacked, since installing it would start a server on this host.
 pub fn unpacked(package: &str, program: &str) -> PathBuf {
-    let unpack = format!(". scripts/lib/common.sh; unpacked_package {package}");
-    let folder = output_of(
-        Command::new("bash")
-            .args(["-ec", &unpack])
-            .current_dir(checkout()),
-    );
-    Path::new(folder.trim()).join(program)
+    from_script(&format!("unpacked_package {package}")).join(program)
+}
+
+/// The path that `line` prints, which may call the functions of `scripts/lib`.
+pub fn from_script(line: &str) -> PathBuf {
+    let script = format!(". scripts/lib/common.sh; {line}");
+    let mut bash = Command::new("bash");
+    output_of(bash.args(["-ec", &script]).current_dir(checkout()))
+        .trim()
+        .into()
 }
 
 /// Makes the folder `python` on the stage: an image with the example function, which needs no `handler`.

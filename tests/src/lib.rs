@@ -3,6 +3,7 @@
 //! Whatever is missing is built, and whatever cannot be built fails the test.
 
 mod api;
+pub mod containerd;
 mod emulated_host;
 mod fixtures;
 mod guest;
@@ -28,7 +29,8 @@ pub use api::{Answer, Api};
 pub use emulated_host::falling_back;
 pub use fixtures::{
     Programs, build_go, busybox, busybox_folder, checkout, debian_host_kernel, debian_kernel,
-    kernel, kernel_of, ledger_function, marked_bzimage, programs, python_example, runtime_root,
+    from_script, kernel, kernel_of, ledger_function, marked_bzimage, programs, python_example,
+    runtime_root, unpacked,
 };
 pub use guest::{Guest, Transport};
 pub use monitor::Monitor;
@@ -41,7 +43,9 @@ pub use nginx::Nginx;
 pub use running::{Outcome, Running};
 pub use server::{Client, Server};
 pub use shell::{SHELL_PORT, Shell};
-pub use stage::{Stage, is_native, with_emulated_host, with_kvm, with_two_processors};
+pub use stage::{
+    Stage, beside_emulated_host, is_native, with_emulated_host, with_kvm, with_two_processors,
+};
 pub use vhost::VhostBackEnd;
 pub use vm::{Snapshot, Vm};
 pub use waiting::{PATIENCE, eventually, wait_for};

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::os::unix::fs::symlink;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
@@ -115,6 +116,31 @@ pub fn with_emulated_host(set_up: impl FnOnce(&Stage), body: impl FnOnce(&Stage)
         Some(stage) => body(&stage),
         None => drop(repeat_on(EmulatedHost::fresh(1), set_up)),
     }
+}
+
+/// Calls `here` on this host while `there` runs on an emulated one, with the same stage. `ports` of this
+/// host's loopback lead to that one's. `there` is given a way to tell that `here` has ended.
+pub fn beside_emulated_host(
+    ports: &[u16],
+    set_up: impl FnOnce(&Stage),
+    here: impl FnOnce(&Stage) + Send,
+    there: impl FnOnce(&Stage, &dyn Fn() -> bool),
+) {
+    if let Some(stage) = inherited_stage() {
+        return there(&stage, &|| stage.path("done").exists());
+    }
+    let mut host = EmulatedHost::forwarding(1, ports);
+    let stage = Stage::at(host.folder().join("stage"));
+    std::fs::create_dir(stage.folder()).expect("the folder is writable");
+    prepare(&stage, set_up);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let result = catch_unwind(AssertUnwindSafe(|| here(&stage)));
+            stage.write("done", "");
+            result.unwrap_or_else(|it| resume_unwind(it));
+        });
+        assert_ran(&host.run(&test_name(), stage.folder()));
+    });
 }
 
 fn inherited_stage() -> Option<Stage> {
