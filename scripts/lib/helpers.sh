@@ -21,59 +21,47 @@ build_virtiofsd() (
     [ "$cache/virtiofsd" -ef "$cache/$name/bin/virtiofsd" ] || ln -sfn "$name/bin/virtiofsd" "$cache/virtiofsd"
 )
 
-# Builds the passt of Debian 13's backports, and points the cache's link `passt` at it. Its source package stays beside it.
-build_passt() (
-    local version name
-    use_suite trixie-backports || fail "passt is built from Debian's source, and this system is not Debian" \
-        "install your distribution's passt, of 2026-07-28 or later"
-    if ! version=$(apt_version passt); then
-        fail "apt has no package passt" "$apt_advice"
+# build_from_debian PROGRAM SUITE WAY_OUT TOOL...: has compile_PROGRAM make it from the source in SUITE, and points the cache's
+# link of that name at it. The source package stays beside it. WAY_OUT is for a system that is not Debian.
+build_from_debian() (
+    local program=$1 version name
+    use_suite "$2" || fail "$program is built from Debian's source, and this system is not Debian" "$3"
+    if ! version=$(apt_version "$program"); then
+        fail "apt has no package $program" "$apt_advice"
     fi
-    name=tools/passt-${version//[^A-Za-z0-9.+]/-}
+    name=tools/$program-${version//[^A-Za-z0-9.+]/-}
     lock "$cache/$name"
-    if [ ! -x "$cache/$name/passt" ]; then
-        need make gcc dpkg-source
-        say "building passt in $cache/$name"
+    if [ ! -x "$cache/$name/$program" ]; then
+        need make gcc dpkg-source "${@:4}"
+        say "building $program in $cache/$name"
         rm -rf "${cache:?}/$name"
         mkdir -p "$cache/$name/source"
         cd "$cache/$name" || exit
         {
-            (cd source && apt-get source -qq --download-only passt) &&
+            (cd source && apt-get source -qq --download-only "$program") &&
                 dpkg-source --no-copy -x source/*.dsc tree &&
-                make -C tree passt VERSION="$version" CFLAGS=-fstack-protector-strong LDFLAGS='-s -Wl,-z,relro,-z,now' &&
-                mv tree/passt . && rm -r tree
-        } &>log || fail "passt did not build" "see $cache/$name/log"
+                (cd tree && "compile_$program" "$version") &&
+                mv "tree/$program" . && rm -r tree
+        } &>log || fail "$program did not build" "see $cache/$name/log"
     fi
-    [ "$cache/passt" -ef "$cache/$name/passt" ] || ln -sfn "$name/passt" "$cache/passt"
+    [ "$cache/$program" -ef "$cache/$name/$program" ] || ln -sfn "$name/$program" "$cache/$program"
 )
 
-# Builds the crun of Debian 13, and points the cache's link `crun` at it. It is static, since a pod's guest has no libraries.
-build_crun() (
-    local version name
-    use_suite trixie || fail "crun is built from Debian's source, and this system is not Debian" \
-        "install a static crun, as its makers release it, in PREFIX/libexec/jumpjack"
-    if ! version=$(apt_version crun); then
-        fail "apt has no package crun" "$apt_advice"
-    fi
-    name=tools/crun-${version//[^A-Za-z0-9.+]/-}
-    lock "$cache/$name"
-    if [ ! -x "$cache/$name/crun" ]; then
-        need make gcc dpkg-source pkg-config python3 seccomp.h sys/capability.h
-        say "building crun in $cache/$name"
-        rm -rf "${cache:?}/$name"
-        mkdir -p "$cache/$name/source"
-        cd "$cache/$name" || exit
-        {
-            (cd source && apt-get source -qq --download-only crun) &&
-                dpkg-source --no-copy -x source/*.dsc tree &&
-                (cd tree && ./configure --disable-{systemd,criu,bpf,dl,shared,libcrun,maintainer-mode,dependency-tracking} --enable-embedded-yajl \
-                    CFLAGS='-Os -fstack-protector-strong -ffunction-sections' CRUN_LDFLAGS='-all-static -s -Wl,--gc-sections') &&
-                make -C tree -j"$(nproc)" &&
-                mv tree/crun . && rm -r tree
-        } &>log || fail "crun did not build" "see $cache/$name/log"
-    fi
-    [ "$cache/crun" -ef "$cache/$name/crun" ] || ln -sfn "$name/crun" "$cache/crun"
-)
+build_passt() { build_from_debian passt trixie-backports "install your distribution's passt, of 2026-07-28 or later"; }
+
+compile_passt() { make passt VERSION="$1" CFLAGS=-fstack-protector-strong LDFLAGS='-s -Wl,-z,relro,-z,now'; }
+
+build_crun() {
+    build_from_debian crun trixie "install a static crun, as its makers release it, in PREFIX/libexec/jumpjack" \
+        pkg-config python3 seccomp.h sys/capability.h
+}
+
+# It is static, since a pod's guest has no libraries.
+compile_crun() {
+    ./configure --disable-{systemd,criu,bpf,dl,shared,libcrun,maintainer-mode,dependency-tracking} --enable-embedded-yajl \
+        CFLAGS='-Os -fstack-protector-strong -ffunction-sections' CRUN_LDFLAGS='-all-static -s -Wl,--gc-sections' &&
+        make -j"$(nproc)"
+}
 
 # Builds those of `jumpjack run`. Without Debian's source of passt, the system's own will have to do.
 build_helpers() {
