@@ -5,13 +5,13 @@ use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
-use std::time::Instant;
 
 use containerd_shim_protos::api::Mount;
 use jumpjack_base::lock;
 use jumpjack_error::{Context, Error, ErrorKind, Result};
 use jumpjack_sandbox::protocol::{ContainerId, POD_SHARE};
 
+use crate::events::Repeats;
 use crate::host::share::Share;
 use crate::process::Process;
 use crate::spec::{Source, Spec, refusal};
@@ -27,7 +27,7 @@ pub struct Container {
     /// Each with its OCI configuration.
     pub execs: Mutex<BTreeMap<String, (Arc<Process>, String)>>,
     pub is_paused: AtomicBool,
-    pub last_oom_kill: Mutex<Option<Instant>>,
+    pub oom_kills: Mutex<Repeats>,
     pub _stand_in: Option<StandIn>,
 }
 

@@ -1,6 +1,7 @@
 //! Events for containerd, in order. They wait while it restarts.
 
-use std::time::{Duration, SystemTime};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant, SystemTime};
 
 use containerd_shim_protos::api::ForwardRequest;
 use containerd_shim_protos::protobuf::well_known_types::any::Any;
@@ -14,8 +15,10 @@ use tokio::time::{sleep, timeout};
 
 use crate::log;
 
-/// Later ones are dropped. containerd asks for each task's state when it is back.
-const MAX_WAITING: usize = 1024;
+/// While containerd is away, a process adds one event at most, and a container one more. Beyond this they are logged and dropped.
+const MAX_WAITING: usize = 1 << 16;
+/// So that a guest cannot flood containerd.
+const REPEAT_INTERVAL: Duration = Duration::from_secs(1);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
@@ -23,8 +26,13 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub struct Publisher(mpsc::Sender<Entry>);
 
+/// For an event that a guest can cause as often as it likes: when the last was published, and whether that still waits.
+#[derive(Default)]
+pub struct Repeats(Option<Instant>, Weak<()>);
+
 enum Entry {
-    Event(Envelope),
+    /// The second lives until containerd has it.
+    Event(Envelope, Arc<()>),
     Flush(oneshot::Sender<()>),
 }
 
@@ -46,7 +54,7 @@ impl Publisher {
             while let Some(entry) = entries.recv().await {
                 match entry {
                     Entry::Flush(done) => _ = done.send(()),
-                    Entry::Event(mut envelope) => {
+                    Entry::Event(mut envelope, _waiting) => {
                         envelope.namespace.clone_from(&namespace);
                         forward(&mut client, &address, envelope).await;
                     }
@@ -57,12 +65,36 @@ impl Publisher {
     }
 
     pub fn publish(&self, topic: &str, event: &impl MessageFull) {
-        let _ = self.0.try_send(Entry::Event(Envelope {
+        self.enqueue(topic, event);
+    }
+
+    /// Leaves it out if the last one is recent or still waits, so that it cannot crowd others out.
+    pub fn publish_repeated(&self, repeats: &mut Repeats, topic: &str, event: &impl MessageFull) {
+        let Repeats(last, waiting) = repeats;
+        if waiting.strong_count() == 0 && last.is_none_or(|it| it.elapsed() > REPEAT_INTERVAL) {
+            *repeats = Repeats(Some(Instant::now()), self.enqueue(topic, event));
+        }
+    }
+
+    fn enqueue(&self, topic: &str, event: &impl MessageFull) -> Weak<()> {
+        let envelope = Envelope {
             timestamp: MessageField::some(SystemTime::now().into()),
             topic: topic.into(),
             event: MessageField::some(pack(event)),
             ..Envelope::default()
-        }));
+        };
+        let waiting = Arc::new(());
+        if self
+            .0
+            .try_send(Entry::Event(envelope, waiting.clone()))
+            .is_err()
+        {
+            let cause = format!(
+                "an event of {topic} is dropped, since containerd has left {MAX_WAITING} waiting"
+            );
+            log::warn("", &Error::new(cause).help("restart containerd"));
+        }
+        Arc::downgrade(&waiting)
     }
 
     /// Waits a short while for containerd to take all that came before.
@@ -103,5 +135,27 @@ async fn forward(client: &mut Option<EventsClient>, address: &str, envelope: Env
         }
         *client = Some(connected);
         return;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use containerd_shim_protos::events::task::TaskOOM;
+
+    use super::*;
+
+    #[test]
+    fn an_event_that_repeats_waits_only_once_and_comes_again_when_that_is_taken() {
+        let (sender, mut queue) = mpsc::channel(4);
+        let (publisher, mut repeats) = (Publisher(sender), Repeats::default());
+        let mut publish_much_later = || {
+            repeats.0 = None;
+            publisher.publish_repeated(&mut repeats, "oom", &TaskOOM::default());
+        };
+        (0..10).for_each(|_| publish_much_later());
+        assert_eq!(queue.len(), 1);
+        drop(queue.try_recv());
+        publish_much_later();
+        assert_eq!(queue.len(), 1);
     }
 }

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::time::{Duration, Instant};
 
 use containerd_shim_protos::api::{CreateTaskRequest, ExecProcessRequest};
 use containerd_shim_protos::events::task::{
@@ -29,8 +28,6 @@ use crate::spec::{self, Spec, refusal};
 use crate::stdio::Paths;
 
 const SIGKILL: u8 = 9;
-/// So that a guest cannot flood containerd.
-const OOM_EVENT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Pod {
     /// That of its first container, with which the microVM begins and ends.
@@ -115,7 +112,7 @@ impl Pod {
             first,
             execs: Mutex::default(),
             is_paused: false.into(),
-            last_oom_kill: None.into(),
+            oom_kills: Mutex::default(),
             _stand_in: stand_in,
         };
         lock(&self.containers).insert(id.clone(), container.into());
@@ -334,15 +331,13 @@ impl Observer for Weak<Pod> {
             .iter()
             .filter(|it| it.1.number == number)
         {
-            let mut last = lock(&container.last_oom_kill);
-            if last.is_none_or(|it| it.elapsed() > OOM_EVENT_INTERVAL) {
-                *last = Some(Instant::now());
-                let event = TaskOOM {
-                    container_id: id.clone(),
-                    ..TaskOOM::default()
-                };
-                pod.events.publish(topics::TASK_OOM_EVENT_TOPIC, &event);
-            }
+            let event = TaskOOM {
+                container_id: id.clone(),
+                ..TaskOOM::default()
+            };
+            let repeats = &mut lock(&container.oom_kills);
+            pod.events
+                .publish_repeated(repeats, topics::TASK_OOM_EVENT_TOPIC, &event);
         }
     }
 
