@@ -8,26 +8,32 @@ use jumpjack_tests::{Client, Server, Stage, ledger_function};
 use serde_json::{Value, json};
 
 use crate::host::{Clock, with_guests};
-use crate::rounds::{Spread, at_least, at_most, interleave};
+use crate::rounds::{Spread, at_least, at_most, interleave, timed};
 
 const CALLERS: usize = 2;
 const NEVER: f64 = 86_400.0;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Of each case of throughput, which lasts an epoch and has one replacement
-    #[arg(long, default_value_t = 3)]
+    /// Of each case of throughput, which lasts an epoch and has one replacement; recovery gets three times as many
+    #[arg(long, default_value_t = 5)]
     rounds: usize,
+    /// Time it by the emulated host's instructions, which a busy machine does not change
+    #[arg(long)]
+    instructions: bool,
 }
 
 pub fn run(options: &Options) -> bool {
-    with_guests(Clock::Wall, ledger_function, |stage, host| {
+    // The shortest epoch leaves time for a replacement under load.
+    let (clock, shortest) = match options.instructions {
+        true => (Clock::Instructions, 2.0),
+        false => (Clock::Wall, 15.0),
+    };
+    with_guests(clock, ledger_function, |stage, host| {
         println!("\nThree replicas of a counter, {host}, with {CALLERS} callers that never pause:");
-        let (cost, is_quick) = replacements(stage);
+        let (cost, is_quick) = replacements(stage, shortest);
         let is_cheap = throughput(stage, 10.0 * cost, options.rounds);
-        println!("\nms from a replica's start until it has joined, with no load:");
-        let [small, large] = [1, 10].map(|megabytes| recovery(stage, megabytes));
-        is_quick & is_cheap & at_least("10 MB, as a multiple of 1 MB", large / small, 1.0)
+        is_quick & is_cheap & recovery(stage, shortest / 2.0, 3 * options.rounds)
     })
 }
 
@@ -82,83 +88,122 @@ fn await_replacements(server: &Server, count: f64) {
 }
 
 /// Gives a replacement's cost in seconds, and whether a round is quick enough.
-fn replacements(stage: &Stage) -> (f64, bool) {
-    let (mut server, mut round) = (start(stage, 15.0), 0.0);
+fn replacements(stage: &Stage, epoch: f64) -> (f64, bool) {
+    let (mut server, mut round) = (start(stage, epoch), 0.0);
     under_load(&mut server, |server| {
         await_replacements(server, 1.0);
-        round = crate::rounds::timed(|| await_replacements(server, 4.0));
+        round = timed(|| await_replacements(server, 4.0));
     });
     let cost = Spread::of(field(&server.events("replica_joined")[3..], "recovery_ms"));
-    println!("  ms for a replacement under that load: {cost:.0}");
-    let is_in_time = server.events("epoch_too_short").is_empty();
-    (
-        cost.median / 1000.0,
-        at_most("seconds for a round, with an epoch of 15", round, 60.0) && is_in_time,
-    )
+    println!("  ms for a replacement at an epoch of {epoch} s: {cost:.0}");
+    let late = server.events("epoch_too_short").len() as f64;
+    let is_quick = at_most("seconds for a round", round, 60.0)
+        & at_most("replacements that missed their epoch", late, 0.0);
+    (cost.median / 1000.0, is_quick)
 }
 
 fn throughput(stage: &Stage, epoch: f64, rounds: usize) -> bool {
     // A quick host gets several epochs, so that a case is not too short to time.
-    let time = Duration::from_secs_f64(epoch * (10.0 / epoch).ceil());
+    let time = Duration::from_secs_f64(epoch * (5.0 / epoch).ceil());
     let cases = interleave(&[NEVER, epoch], 0, rounds, |&own, _| {
         let (mut server, mut window) = (start(stage, own), Instant::now());
-        let times = under_load(&mut server, |_| {
-            // So that the window ends after a replacement, and not in one.
-            thread::sleep(Duration::from_secs_f64(epoch / 5.0));
+        let mut times = under_load(&mut server, |_| {
+            // So that the window has whole replacements.
+            thread::sleep(Duration::from_secs_f64(epoch / 3.0));
             window = Instant::now();
             thread::sleep(time);
         });
-        let times: Vec<_> = times
-            .into_iter()
-            .filter(|it| (window..window + time).contains(it))
-            .collect();
-        let pause = times
-            .windows(2)
-            .map(|it| (it[1] - it[0]).as_secs_f64() * 1e3)
-            .fold(0.0, f64::max);
-        let checkpoint = field(&server.events("checkpoint"), "duration_ms")
-            .into_iter()
-            .fold(0.0, f64::max);
-        [times.len() as f64 / time.as_secs_f64(), pause, checkpoint]
+        times.retain(|it| *it >= window);
+        let (calls, joined) = (server.events("call"), server.events("replica_joined").len());
+        let longest_call = longest(field(&calls[calls.len() - times.len()..], "duration_ms"));
+        assert!(server.events("replica_alarm").is_empty() && (joined > 3) == (own != NEVER));
+        times.retain(|it| *it < window + time);
+        [
+            times.len() as f64 / time.as_secs_f64(),
+            longest(
+                times
+                    .windows(2)
+                    .map(|it| (it[1] - it[0]).as_secs_f64() * 1e3),
+            ),
+            longest_call,
+            longest(field(&server.events("checkpoint"), "duration_ms")),
+        ]
     });
-    let [without, with] = [0, 1]
-        .map(|case| [0, 1, 2].map(|figure| Spread::of(cases[case].iter().map(|it| it[figure]))));
     println!("\nWithout rotation, and with an epoch of {epoch:.1} s:");
-    for (figure, name) in [
+    let names = [
         "calls a second",
-        "the longest pause in ms",
+        "the longest ms between two answers",
+        "the longest call in ms",
         "the longest checkpoint in ms",
-    ]
-    .iter()
-    .enumerate()
-    {
-        println!("  {name}: {} and {}", without[figure], with[figure]);
-    }
+    ];
+    let [[rate, _, call, _], [rotating_rate, gap, _, checkpoint]] =
+        tabulate(names, &cases).map(|case| case.map(|it| it.median));
+    at_least("the share of throughput", rotating_rate / rate, 0.92)
+        & at_most(
+            "the longest pause with rotation, less the longest call without",
+            gap - call,
+            checkpoint.round(),
+        )
+}
+
+fn longest(times: impl IntoIterator<Item = f64>) -> f64 {
+    times.into_iter().fold(0.0, f64::max)
+}
+
+/// One server's state takes the two sizes in turn, so that a slow spell of the machine falls on both.
+fn recovery(stage: &Stage, epoch: f64, rounds: usize) -> bool {
+    const MEGABYTES: [u32; 2] = [1, 10];
+    let (mut server, mut replaced) = (start(stage, epoch), 0.0);
+    let cases = interleave(&MEGABYTES, 0, rounds, |megabytes, _| {
+        let fill = json!({"do": "fill", "size": megabytes * 1_000_000});
+        server.client().invoke("f", &fill).ok();
+        // The first one's checkpoint brings the new file to the host, which is no part of a recovery.
+        replaced += 2.0;
+        await_replacements(&server, replaced);
+        let joined = server
+            .events("replica_joined")
+            .pop()
+            .expect("it has joined");
+        let checkpoint = server.events("checkpoint").pop().expect("it has one");
+        assert_eq!(
+            joined["state_bytes"].as_u64().map(|it| it / 1_000_000),
+            Some((*megabytes).into())
+        );
+        [
+            &joined["recovery_ms"],
+            &joined["restore_ms"],
+            &checkpoint["duration_ms"],
+        ]
+        .map(|it| it.as_f64().expect("the log has it"))
+    });
+    println!(
+        "\nms with no load, with {} MB of state and with {}:",
+        MEGABYTES[0], MEGABYTES[1]
+    );
+    let names = [
+        "a whole replacement",
+        "of that, from being given the state until it has joined",
+        "a checkpoint with no change",
+    ];
+    let [small, large] = tabulate(names, &cases);
+    let growth = large[1].quartiles[0] - small[1].quartiles[1];
     at_least(
-        "the share of throughput",
-        with[0].median / without[0].median,
-        0.92,
-    ) & at_most(
-        "ms that rotation adds to the longest pause",
-        with[1].median - without[1].median,
-        with[2].median.round(),
+        "ms by which that part's lower quartile with more state exceeds its upper one with less",
+        growth,
+        0.0,
     )
 }
 
-/// In ms.
-fn recovery(stage: &Stage, megabytes: u32) -> f64 {
-    let mut server = start(stage, 8.0);
-    server
-        .client()
-        .invoke("f", &json!({"do": "fill", "size": megabytes * 1_000_000}))
-        .ok();
-    await_replacements(&server, 5.0);
-    let mut joined = server.events("replica_joined");
-    joined.retain(|it| it["state_bytes"].as_u64() > Some(0));
-    let (times, checkpoints) = (
-        Spread::of(field(&joined, "recovery_ms")),
-        Spread::of(field(&server.events("checkpoint"), "duration_ms")),
-    );
-    println!("  {megabytes:>2} MB: {times:.0}; a checkpoint {checkpoints:.0}");
-    times.median
+/// Prints each figure for both cases.
+fn tabulate<const N: usize>(names: [&str; N], cases: &[Vec<[f64; N]>]) -> [[Spread; N]; 2] {
+    let spreads: [[_; N]; 2] = [0, 1].map(|case| {
+        std::array::from_fn(|figure| Spread::of(cases[case].iter().map(|it| it[figure])))
+    });
+    for (figure, name) in names.iter().enumerate() {
+        println!(
+            "  {name}: {} and {}",
+            spreads[0][figure], spreads[1][figure]
+        );
+    }
+    spreads
 }

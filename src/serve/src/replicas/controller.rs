@@ -48,6 +48,8 @@ enum Work {
 pub(super) struct Member {
     pub sandbox: u64,
     pub began: Instant,
+    /// When it was given the state.
+    pub loaded: Option<Instant>,
     pub has_started: bool,
     orders: Orders,
 }
@@ -188,7 +190,7 @@ impl Controller {
 
     /// So that the next server, which may have other code, has nothing to replay.
     fn wants_last_checkpoint(&self) -> bool {
-        self.is_draining && self.group.logged_calls() > 0 && self.failed_comparisons == 0
+        self.is_draining && self.group.history().logged() > 0 && self.failed_comparisons == 0
     }
 
     async fn end(mut self) {
@@ -312,6 +314,7 @@ impl Controller {
         }
         let must_compare = self.stuck.is_none()
             && (self.group.wants_comparison() && !self.is_draining
+                || self.group.history().is_closed_to_calls()
                 || self.wants_last_checkpoint() && self.queue.is_empty());
         let is_held_up = must_compare || self.deployment.is_backed_up();
         let Some(work) = self
@@ -380,7 +383,7 @@ impl Controller {
         state
             .check_size(settings(&revision.function).state_limit)
             .map_err(Fault::Setup)?;
-        self.with_journal(move |it| it.checkpoint(stored.entries(), true))
+        self.with_journal(move |it| it.import(stored.entries()))
             .await?;
         self.deployment.log(
             Level::Info,
@@ -423,7 +426,12 @@ impl Controller {
             let order = |id, order| self.members[&id].orders.send(order);
             match action {
                 Action::Boot(id) => self.boot(id),
-                Action::Load(id, state) => order(id, Order::Load(state)),
+                Action::Load(id, state) => {
+                    order(id, Order::Load(state));
+                    self.members
+                        .entry(id)
+                        .and_modify(|it| it.loaded = Some(Instant::now()));
+                }
                 Action::Run(id, operation, is_replay) => {
                     order(id, Order::Run(operation, is_replay))
                 }
@@ -458,6 +466,7 @@ impl Controller {
             Member {
                 sandbox,
                 began: Instant::now(),
+                loaded: None,
                 has_started: false,
                 orders,
             },
@@ -469,7 +478,8 @@ impl Controller {
     }
 
     async fn store(&mut self, operation: Operation, Vote { digest, said }: Vote) {
-        let (calls, checkpoint) = (self.group.logged_calls(), self.group.checkpoint().clone());
+        let (history, checkpoint) = (self.group.history(), self.group.checkpoint().clone());
+        let (calls, is_partial) = (history.logged(), history.set_aside() > 0);
         let stored = match (operation, said.clone()) {
             (Operation::Call(input), Said::Answer { is_error, .. }) => {
                 let is_event =
@@ -486,7 +496,7 @@ impl Controller {
                     let changes = state::parse(&records)?;
                     let state = checkpoint.with(&changes, limit)?;
                     journal
-                        .checkpoint(&changes, false)
+                        .checkpoint(&changes, calls)
                         .map(|()| Some(Arc::new(state)))
                 };
                 self.with_journal(apply).await
@@ -505,6 +515,7 @@ impl Controller {
             self.deployment.log(Level::Info, "checkpoint", details);
         }
         match (self.current.0.take(), said) {
+            (Some(work), _) if is_partial => self.queue.push_front(work),
             (Some(Work::Call(call)), Said::Answer { is_error, payload }) => {
                 self.answer(call, is_error, payload)
             }

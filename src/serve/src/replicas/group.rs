@@ -8,15 +8,16 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::history::History;
+use super::pace::{Need, Pace};
 use super::state::State;
 use super::vote::{Digest, Input, Operation, Said, Vote};
 use crate::call::Fault;
 
-/// A comparison comes before the next call once the log has so many calls or bytes.
-const MAX_LOG: (usize, usize) = (1024, 16 << 20);
-/// For replicas that are behind the checkpoint, decided operations are kept up to so many bytes.
-const MAX_HISTORY: usize = 128 << 20;
-const OVERHEAD: usize = 256;
+/// A new replica is late after this part of an epoch, which leaves it the rest to join at half the load.
+const PARTS_OF_AN_EPOCH: u32 = 4;
+/// One that has joined is late once it is so many operations behind.
+const LONG_LAG: u64 = 8;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
@@ -81,8 +82,11 @@ struct Replica {
     next: Option<u64>,
     first: u64,
     began: Instant,
+    /// While it has booted and has no state yet, when it gets one at the latest.
+    loads_by: Option<Instant>,
     ready_at: Option<Instant>,
-    is_busy: bool,
+    /// Since when it runs an operation.
+    busy_since: Option<Instant>,
     has_joined: bool,
     /// On the operation that is open.
     vote: Option<Vote>,
@@ -91,6 +95,10 @@ struct Replica {
 struct Open {
     operation: Operation,
     began: Instant,
+    /// What the last to vote took for it, which leaves out any wait for a boot.
+    took: Duration,
+    /// The first logged call at which a replica has died on its way here.
+    deadly: Option<u64>,
     /// By seat.
     votes: Vec<Option<Vote>>,
     /// Once it is being stored.
@@ -108,12 +116,7 @@ pub struct Group {
     rules: Rules,
     pub actions: VecDeque<Action>,
     checkpoint: Arc<State>,
-    /// Decided operations, of which the last has the number `head - 1`.
-    history: VecDeque<(Operation, Digest)>,
-    history_bytes: usize,
-    head: u64,
-    /// The calls since the checkpoint, and their bytes.
-    log: (usize, usize),
+    history: History,
     open: Option<Open>,
     replicas: Vec<Replica>,
     seats: Vec<Seat>,
@@ -122,15 +125,9 @@ pub struct Group {
     /// The one whose turn it is to go.
     outgoing: Option<Id>,
     wants_comparison: bool,
-    /// While a replica is behind, the next operation waits until then.
-    paced_until: Instant,
-}
-
-fn weight(operation: &Operation) -> usize {
-    match operation {
-        Operation::Call(input) => input.size() + OVERHEAD,
-        Operation::Compare => OVERHEAD,
-    }
+    /// When this epoch's comes, if no successor has booted by then.
+    compares_by: Option<Instant>,
+    pace: Pace,
 }
 
 impl Group {
@@ -145,10 +142,7 @@ impl Group {
             rules,
             actions: VecDeque::new(),
             checkpoint,
-            history: VecDeque::new(),
-            history_bytes: 0,
-            head: 0,
-            log: (0, 0),
+            history: History::default(),
             open: None,
             replicas: Vec::new(),
             seats: Vec::new(),
@@ -156,10 +150,11 @@ impl Group {
             tick: now,
             outgoing: None,
             wants_comparison: false,
-            paced_until: now,
+            compares_by: None,
+            pace: Pace::new(now),
         };
         log.into_iter()
-            .for_each(|(input, digest)| group.record(Operation::Call(input), digest));
+            .for_each(|(input, digest)| group.history.record((Operation::Call(input), digest)));
         group.start_over(rules, None, now);
         group
     }
@@ -169,7 +164,7 @@ impl Group {
         assert!(self.open.is_none());
         self.end_where(now, |_| Some(Reason::Dismissed));
         if let Some(state) = state {
-            (self.checkpoint, self.log) = (state, (0, 0));
+            (self.checkpoint, self.history) = (state, History::default());
         }
         self.seats = vec![
             Seat {
@@ -178,7 +173,8 @@ impl Group {
             };
             2 * rules.tolerate + 1
         ];
-        (self.rules, self.tick, self.wants_comparison) = (rules, now + rules.epoch, self.log.0 > 0);
+        (self.rules, self.tick, self.wants_comparison) =
+            (rules, now + rules.epoch, self.history.logged() > 0);
     }
 
     pub fn quorum(&self) -> usize {
@@ -189,31 +185,51 @@ impl Group {
         &self.checkpoint
     }
 
-    pub fn logged_calls(&self) -> usize {
-        self.log.0
+    pub fn history(&self) -> &History {
+        &self.history
     }
 
     pub fn is_open(&self) -> bool {
         self.open.is_some()
     }
 
-    /// No call may be proposed until one has been decided.
+    /// No call is to be proposed until one has been decided.
     pub fn wants_comparison(&self) -> bool {
-        self.wants_comparison || self.log.0 >= MAX_LOG.0 || self.log.1 >= MAX_LOG.1
+        self.wants_comparison || self.history.is_closed_to_calls()
     }
 
-    /// While a replica catches up, operations come at half their rate. One that stalls can do no more than that.
+    /// A call may have to wait for a replica that is behind, but a comparison that is due does not.
     pub fn can_propose(&self, now: Instant) -> bool {
-        let is_behind =
-            |it: &Replica| it.ready_at.is_some() && self.lag(it) > 1 + u64::from(it.has_joined);
-        self.open.is_none() && (now >= self.paced_until || !self.replicas.iter().any(is_behind))
+        self.open.is_none() && (self.wants_comparison() || now >= self.next_call(now))
+    }
+
+    fn next_call(&self, now: Instant) -> Instant {
+        let need = |it: &Replica| match (it.has_joined, self.lag(it)) {
+            // Also while it boots, since on a full host the calls take the time that it needs.
+            (false, _) if now >= it.began + self.patience() => Need::Half,
+            (false, 2..) if it.ready_at.is_some() && it.is_successor => Need::Room,
+            // Its seat has no vote until then.
+            (false, 2..) if it.ready_at.is_some() => Need::Half,
+            (true, LONG_LAG..) => Need::Half,
+            (true, 3..) => Need::Room,
+            _ => Need::Nothing,
+        };
+        let greatest = self.replicas.iter().map(need).max();
+        self.pace.next_call(greatest.unwrap_or(Need::Nothing))
+    }
+
+    fn patience(&self) -> Duration {
+        self.rules.epoch / PARTS_OF_AN_EPOCH
     }
 
     pub fn propose(&mut self, operation: Operation, now: Instant) {
         assert!(self.open.is_none());
+        assert!(matches!(operation, Operation::Compare) || !self.history.is_closed_to_calls());
         self.open = Some(Open {
             operation,
             began: now,
+            took: Duration::ZERO,
+            deadly: None,
             votes: vec![None; self.seats.len()],
             decided: None,
         });
@@ -227,7 +243,9 @@ impl Group {
             .seats
             .iter()
             .map(|it| it.boots_at)
-            .chain([self.paced_until]);
+            .chain(self.replicas.iter().filter_map(|it| it.loads_by))
+            .chain(self.compares_by)
+            .chain([self.next_call(now)]);
         expiries
             .chain(others.filter(|&it| it > now))
             .fold(self.tick, Instant::min)
@@ -239,13 +257,13 @@ impl Group {
             |state: fn(&Replica) -> bool| self.replicas.iter().filter(|it| state(it)).count();
         [
             count(|it| !it.has_joined),
-            count(|it| it.has_joined && !it.is_busy),
-            count(|it| it.has_joined && it.is_busy),
+            count(|it| it.has_joined && it.busy_since.is_none()),
+            count(|it| it.has_joined && it.busy_since.is_some()),
         ]
     }
 
     fn lag(&self, replica: &Replica) -> u64 {
-        replica.next.map_or(u64::MAX, |it| self.head - it)
+        replica.next.map_or(u64::MAX, |it| self.history.head() - it)
     }
 
     /// Its turn comes before this, unless replacements take longer than an epoch.
@@ -257,19 +275,21 @@ impl Group {
     pub fn on(&mut self, id: Id, event: Event, now: Instant) {
         // First, so that no vote counts after its replica's time.
         self.follow_timers(now);
-        let (head, at_checkpoint) = (self.head, self.head - self.log.0 as u64);
+        let (head, patience) = (self.history.head(), self.patience());
         if let Some(replica) = self.replicas.iter_mut().find(|it| it.id == id) {
             match event {
                 Event::Booted => {
-                    (replica.next, replica.first) = (Some(at_checkpoint), at_checkpoint);
-                    self.actions
-                        .push_back(Action::Load(id, self.checkpoint.clone()));
+                    replica.loads_by = Some(now + patience);
+                    self.wants_comparison |= replica.is_successor;
                 }
                 Event::Ready => replica.ready_at = Some(now),
                 Event::Voted(vote) => {
-                    (replica.is_busy, replica.vote) = (false, Some(vote));
+                    let since = replica.busy_since.take().unwrap_or(now);
+                    replica.vote = Some(vote);
                     if replica.next != Some(head) {
                         self.check_votes(now);
+                    } else if let Some(open) = &mut self.open {
+                        open.took = now - since;
                     }
                 }
                 Event::Died(fault) => {
@@ -287,37 +307,30 @@ impl Group {
                 let Open {
                     operation,
                     began,
+                    took,
                     decided,
                     ..
                 } = self.open.take().expect("it is being stored");
-                self.paced_until = now + (now - began);
-                self.record(operation, decided.expect("it is being stored"));
+                match operation {
+                    Operation::Call(_) => self.pace.note_call(took, now),
+                    Operation::Compare => self.pace.note_checkpoint(now - began),
+                }
+                let is_partial = self.history.set_aside() > 0;
+                self.history
+                    .record((operation, decided.expect("it is being stored")));
                 if let Some(state) = state {
-                    (self.checkpoint, self.log, self.wants_comparison) = (state, (0, 0), false);
+                    (self.checkpoint, self.wants_comparison, self.compares_by) =
+                        (state, is_partial, None);
                 }
                 self.check_votes(now);
+                // These may be about to die as the last ones did.
+                self.end_where(now, |it| {
+                    (is_partial && it.ready_at.is_some()).then_some(Reason::Undecided)
+                });
             }
             Err(fault) => self.fail(Failure::Agreed(fault), now),
         }
         self.advance(now);
-    }
-
-    fn record(&mut self, operation: Operation, digest: Digest) {
-        let bytes = weight(&operation);
-        (self.head, self.history_bytes, self.log) = (
-            self.head + 1,
-            self.history_bytes + bytes,
-            (self.log.0 + 1, self.log.1 + bytes),
-        );
-        self.history.push_back((operation, digest));
-    }
-
-    fn decided(&self, number: u64) -> Option<&(Operation, Digest)> {
-        self.history.get(
-            self.history
-                .len()
-                .checked_sub((self.head - number).try_into().ok()?)?,
-        )
     }
 
     /// Holds the votes on decided operations against what was decided.
@@ -326,7 +339,7 @@ impl Group {
         for at in 0..self.replicas.len() {
             let Some((operation, digest)) = self.replicas[at]
                 .next
-                .and_then(|it| self.decided(it))
+                .and_then(|it| self.history.get(it))
                 .cloned()
             else {
                 continue;
@@ -351,20 +364,23 @@ impl Group {
         self.trim_history(now);
         self.welcome(now);
         self.count_votes(now);
+        self.load(now);
         self.fill_seats(now);
         for at in 0..self.replicas.len() {
             let replica = &self.replicas[at];
-            let is_free = replica.ready_at.is_some() && !replica.is_busy && replica.vote.is_none();
+            let is_free = replica.ready_at.is_some()
+                && replica.busy_since.is_none()
+                && replica.vote.is_none();
             let open = self.open.as_ref().map(|it| &it.operation);
             let operation = replica
                 .next
                 .filter(|_| is_free)
-                .and_then(|it| self.decided(it).map(|it| &it.0).or(open));
+                .and_then(|it| self.history.get(it).map(|it| &it.0).or(open));
             if let Some(operation) = operation.cloned() {
-                let is_replay = !replica.has_joined && replica.next != Some(self.head);
+                let is_replay = !replica.has_joined && replica.next != Some(self.history.head());
                 self.actions
                     .push_back(Action::Run(replica.id, operation, is_replay));
-                self.replicas[at].is_busy = true;
+                self.replicas[at].busy_since = Some(now);
             }
         }
     }
@@ -378,6 +394,7 @@ impl Group {
             .map(|it| it.id)
             .collect();
         self.end_where(now, |it| expired.contains(&it.id).then_some(Reason::Epoch));
+        self.wants_comparison |= self.compares_by.take_if(|it| *it <= now).is_some();
         if now < self.tick {
             return;
         }
@@ -387,7 +404,6 @@ impl Group {
             .unwrap_or(now + self.rules.epoch);
         self.end_where(now, |it| (Some(it.id) == outgoing).then_some(Reason::Epoch));
         self.actions.extend(outgoing.map(|_| Action::Overdue));
-        self.wants_comparison = true;
         // Another boot would only slow those down. The others still expire.
         if outgoing.is_none()
             && self
@@ -402,28 +418,37 @@ impl Group {
                 .map(|it| it.id)
                 .min();
         }
+        self.wants_comparison |= self.outgoing.is_none();
+        self.compares_by = self.outgoing.map(|_| self.tick - self.patience());
+    }
+
+    /// A successor waits for a new checkpoint, and so replays none of the calls that came during its boot.
+    /// One with a seat does not, since the others may need its vote to get there.
+    fn load(&mut self, now: Instant) {
+        let first = self.history.checkpoint();
+        for replica in &mut self.replicas {
+            let can_wait = replica.is_successor && self.wants_comparison;
+            if (replica.loads_by.take_if(|it| !can_wait || *it <= now)).is_some() {
+                (replica.next, replica.first) = (Some(first), first);
+                self.actions
+                    .push_back(Action::Load(replica.id, self.checkpoint.clone()));
+            }
+        }
     }
 
     fn trim_history(&mut self, now: Instant) {
-        let slowest = self.replicas.iter().filter_map(|it| it.next).min();
-        if self.history_bytes > MAX_HISTORY {
-            self.end_where(now, |it| {
-                (it.next.is_some() && it.next == slowest).then_some(Reason::Behind)
-            });
-        }
-        let lags = self
-            .replicas
-            .iter()
-            .filter_map(|it| it.next)
-            .map(|it| self.head - it);
-        let needed = lags.fold(self.log.0 as u64, u64::max);
-        while self.history.len() as u64 > needed {
-            self.history_bytes -= self.history.pop_front().map_or(0, |it| weight(&it.0));
+        loop {
+            let slowest = self.replicas.iter().filter_map(|it| it.next).min();
+            self.history.forget_before(slowest.unwrap_or(u64::MAX));
+            if !self.history.is_overgrown() {
+                return;
+            }
+            self.end_where(now, |it| (it.next == slowest).then_some(Reason::Behind));
         }
     }
 
     fn welcome(&mut self, now: Instant) {
-        let head = self.head;
+        let head = self.history.head();
         let has_caught_up =
             |it: &&mut Replica| it.ready_at.is_some() && it.next == Some(head) && !it.has_joined;
         let mut outgoing = None;
@@ -478,6 +503,11 @@ impl Group {
         self.actions
             .push_back(Action::Fail(open.operation, failure));
         self.end_where(now, |it| it.ready_at.map(|_| Reason::Undecided));
+        // A call can make a runtime die a while later, and so every replay that is slower than the calls were.
+        // A checkpoint in between lets fresh replicas go on from after that call.
+        open.deadly
+            .into_iter()
+            .for_each(|it| self.history.set_aside_from(it));
     }
 
     fn fill_seats(&mut self, now: Instant) {
@@ -497,14 +527,15 @@ impl Group {
                     next: None,
                     first: 0,
                     began: now,
+                    loads_by: None,
                     ready_at: None,
-                    is_busy: false,
+                    busy_since: None,
                     has_joined: false,
                     vote: None,
                 });
                 self.actions.push_back(Action::Boot(self.last_id));
-                // So that it has little to replay.
-                self.wants_comparison |= self.log.0 > 0;
+                // So that it has little to replay, and the others' state is safe if they die too.
+                self.wants_comparison |= holders.is_empty() && self.history.logged() > 0;
             }
         }
     }
@@ -537,6 +568,15 @@ impl Group {
     /// Its end is its seat's vote, so an operation that no replica gets through fails, and is not tried for ever.
     fn vote_for_the_ended(&mut self, replica: &Replica, reason: &Reason) {
         let Some(open) = &mut self.open else { return };
+        if matches!(
+            (reason, &open.operation),
+            (Reason::Died(_), Operation::Compare)
+        ) {
+            let logged = self.history.checkpoint() + 1..self.history.head();
+            open.deadly = (replica.next.filter(|it| logged.contains(it)).into_iter())
+                .chain(open.deadly)
+                .min();
+        }
         let fault = match reason {
             Reason::Died(fault) => fault.clone(),
             Reason::Outvoted(Operation::Call(input)) => Fault::Diverged(format!(
@@ -558,3 +598,6 @@ impl Group {
         open.votes[replica.seat].get_or_insert(vote);
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -164,17 +164,16 @@ impl Journal {
         Ok(found.optional().map_err(failed)?.is_some())
     }
 
-    /// Applies `changes` to the checkpoint, or to nothing if they `replace` it, and empties the log.
-    pub fn checkpoint(&mut self, changes: &Entries, replace: bool) -> Result<()> {
+    /// Applies `changes` to the checkpoint, which then covers the log's first so many `calls`.
+    pub fn checkpoint(&mut self, changes: &Entries, calls: usize) -> Result<()> {
+        self.change(|it| apply(it, changes, calls))
+    }
+
+    /// Replaces the checkpoint, and empties the log.
+    pub fn import(&mut self, entries: &Entries) -> Result<()> {
         self.change(|it| {
-            it.execute("DELETE FROM entries WHERE ?", [replace])?;
-            for (path, Entry { kind, mode, bytes }) in changes {
-                match KINDS.iter().find(|it| it.0 == *kind) {
-                    Some((_, kind)) => (it.prepare_cached("REPLACE INTO entries VALUES (?, ?, ?, ?)")?).execute((&path[..], kind, mode, &bytes[..])),
-                    None => it.prepare_cached("DELETE FROM entries WHERE path = ?")?.execute([&path[..]]),
-                }?;
-            }
-            it.execute_batch("UPDATE clock SET time = (SELECT max(time) FROM calls) WHERE EXISTS (SELECT 1 FROM calls); DELETE FROM calls WHERE true")
+            it.execute("DELETE FROM entries", ())?;
+            apply(it, entries, usize::MAX)
         })
     }
 
@@ -188,6 +187,25 @@ impl Journal {
             .context(|| "cannot store the function's state"))
         .help("make room under XDG_STATE_HOME")
     }
+}
+
+fn apply(to: &Transaction, changes: &Entries, calls: usize) -> rusqlite::Result<()> {
+    for (path, Entry { kind, mode, bytes }) in changes {
+        match KINDS.iter().find(|it| it.0 == *kind) {
+            Some((_, kind)) => (to.prepare_cached("REPLACE INTO entries VALUES (?, ?, ?, ?)")?)
+                .execute((&path[..], kind, mode, &bytes[..])),
+            None => to
+                .prepare_cached("DELETE FROM entries WHERE path = ?")?
+                .execute([&path[..]]),
+        }?;
+    }
+    let calls = i64::try_from(calls).unwrap_or(i64::MAX);
+    let covered = format!(
+        "FROM calls WHERE number IN (SELECT number FROM calls ORDER BY number LIMIT {calls})"
+    );
+    to.execute_batch(&format!(
+        "UPDATE clock SET time = coalesce((SELECT max(time) {covered}), time); DELETE {covered}"
+    ))
 }
 
 fn from_millis(millis: i64) -> Duration {

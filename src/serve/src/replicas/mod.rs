@@ -7,7 +7,9 @@ mod controller;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod group;
+mod history;
 pub mod journal;
+mod pace;
 mod reporting;
 #[cfg(test)]
 mod simulation;

@@ -18,8 +18,11 @@ fn request(operation: &Operation) -> Option<&str> {
 }
 
 pub fn joined(deployment: &Deployment, member: &Member, replayed: u64, state: &State) {
-    let took = millis(member.began.elapsed());
-    let details = json!({"sandbox": member.sandbox, "recovery_ms": took, "replayed": replayed, "state_bytes": state.size()});
+    let (took, restore) = (
+        millis(member.began.elapsed()),
+        member.loaded.map(|it| millis(it.elapsed())),
+    );
+    let details = json!({"sandbox": member.sandbox, "recovery_ms": took, "restore_ms": restore, "replayed": replayed, "state_bytes": state.size()});
     deployment.log(Level::Info, "replica_joined", details);
 }
 
@@ -100,7 +103,10 @@ pub fn publish(deployment: &Deployment, group: &Group, queued: usize) {
     let metrics = &deployment.metrics;
     let others = [
         (&metrics.queued, queued),
-        (&metrics.logged_calls, group.logged_calls()),
+        (
+            &metrics.logged_calls,
+            group.history().logged() + group.history().set_aside(),
+        ),
     ];
     for (gauge, count) in metrics.sandboxes.iter().zip(group.census()).chain(others) {
         gauge.set(count.try_into().unwrap_or(i64::MAX));

@@ -19,13 +19,21 @@ const TIMEOUT: Duration = Duration::from_millis(300);
 const POISON: u8 = 0;
 /// No two honest replicas give it the same answer.
 const DICE: u8 = 1;
+/// Every replica dies some calls after it, and in a replay after fewer, since that is slower.
+const FUSE: u8 = 2;
 
 #[derive(Clone, Copy)]
 struct Setting {
     tolerate: usize,
     /// At once. They all tell the same lies.
     intruders: usize,
+    /// The longest that a boot, a runtime's start, a call and a comparison take. The shortest is half of that.
     boot_ms: u64,
+    start_ms: u64,
+    call_ms: u64,
+    compare_ms: u64,
+    /// Whether a boot gets no processor while the others work.
+    is_crowded: bool,
     /// Whether honest replicas, the journal and the server fail too, and callers send what cannot be decided.
     has_mishaps: bool,
 }
@@ -35,6 +43,7 @@ struct Guest {
     value: u64,
     reported: u64,
     is_taken: bool,
+    calls_left: Option<u32>,
     ready_at: Option<Instant>,
 }
 
@@ -46,12 +55,23 @@ struct Tally {
     wrong: u32,
     outvoted: u32,
     rotated: u32,
+    overdue: u32,
+    /// Checkpoints that cover only a part of the log.
+    split_logs: u32,
+    /// Up to the last answer.
+    live_epochs: u128,
+    most_replayed: u64,
+    /// From an answer to the next call's start, since the first successor began.
+    longest_pause: Duration,
+    longest_checkpoint: Duration,
 }
 
 struct World {
     setting: Setting,
     random: fastrand::Rng,
     now: Instant,
+    proposed: Instant,
+    answered: Option<Instant>,
     group: Group,
     guests: BTreeMap<Id, Guest>,
     /// What is yet to be told, in the order of its times.
@@ -93,6 +113,8 @@ impl World {
             setting,
             random: fastrand::Rng::with_seed(seed),
             now,
+            proposed: now,
+            answered: None,
             group: Group::new(rules, Arc::default(), Vec::new(), now),
             guests: BTreeMap::new(),
             events: BTreeMap::new(),
@@ -106,7 +128,11 @@ impl World {
                 world.group =
                     Group::new(rules, world.disk.0.clone(), world.disk.1.clone(), world.now);
             }
+            let answered = world.tally.answered;
             world.step();
+            if world.tally.answered > answered {
+                world.tally.live_epochs = (world.now - now).as_millis() / EPOCH.as_millis();
+            }
         }
         world.tally
     }
@@ -120,7 +146,7 @@ impl World {
             }
             let event = self
                 .random
-                .u8(if self.setting.has_mishaps { 0 } else { 2 }..);
+                .u8(if self.setting.has_mishaps { 0 } else { 3 }..);
             let input = Input {
                 id: String::new(),
                 time: Duration::ZERO,
@@ -130,8 +156,11 @@ impl World {
             let operation = if self.group.wants_comparison() {
                 Operation::Compare
             } else {
+                let pause = self.answered.take().map(|it| self.now - it);
+                self.tally.longest_pause = self.tally.longest_pause.max(pause.unwrap_or_default());
                 Operation::Call(input.into())
             };
+            self.proposed = self.now;
             self.group.propose(operation, self.now);
             self.act();
         }
@@ -194,6 +223,9 @@ impl World {
         while let Some(action) = self.group.actions.pop_front() {
             match action {
                 Action::Boot(id) => {
+                    if id == 4 {
+                        self.tally.longest_pause = Duration::ZERO;
+                    }
                     self.guests.insert(id, Guest::default());
                     self.later(id, self.setting.boot_ms, Event::Booted);
                 }
@@ -207,9 +239,9 @@ impl World {
                             ..Guest::default()
                         },
                     );
-                    self.later(id, self.setting.boot_ms, Event::Ready);
+                    self.later(id, self.setting.start_ms, Event::Ready);
                 }
-                Action::Run(id, operation, _) => self.execute(id, &operation),
+                Action::Run(id, operation, is_replay) => self.execute(id, &operation, is_replay),
                 Action::End(id, reason) => {
                     let guest = self.guests.remove(&id).unwrap();
                     let is_outvoted = matches!(reason, Reason::Outvoted(_));
@@ -236,12 +268,17 @@ impl World {
                             .all(|(id, guest)| !guest.is_taken || ends(id))
                     );
                 }
-                Action::Joined(..) | Action::Overdue => {}
+                // The first ones are no successors.
+                Action::Joined(..=3, _) => {}
+                Action::Joined(_, replayed) => {
+                    self.tally.most_replayed = self.tally.most_replayed.max(replayed)
+                }
+                Action::Overdue => self.tally.overdue += 1,
             }
         }
     }
 
-    fn execute(&mut self, id: Id, operation: &Operation) {
+    fn execute(&mut self, id: Id, operation: &Operation, is_replay: bool) {
         let taken = self.guests.values().filter(|it| it.is_taken).count();
         let breaks_in =
             taken < self.setting.intruders && self.random.u32(..20) == 0 && self.is_calm();
@@ -256,7 +293,15 @@ impl World {
         let said = match operation {
             Operation::Call(input) => {
                 guest.value = fold(guest.value, input.event[0]);
-                let answer = match (input.event[0], misdeed) {
+                let lit = (input.event[0] == FUSE).then_some(if is_replay { 3 } else { 9 });
+                guest.calls_left = guest.calls_left.map(|it| it - 1).or(lit);
+                let event = if guest.calls_left == Some(0) {
+                    POISON
+                } else {
+                    input.event[0]
+                };
+                guest.calls_left.take_if(|it| *it == 0);
+                let answer = match (event, misdeed) {
                     (_, Some(1 | 2)) => 666,
                     (POISON, _) => {
                         return self.later(id, 4, Event::Died(Fault::Exited(String::new())));
@@ -279,10 +324,14 @@ impl World {
                 })
             }
         };
+        let took = match operation {
+            Operation::Call(_) => self.setting.call_ms,
+            Operation::Compare => self.setting.compare_ms,
+        };
         match misdeed {
             Some(3) => self.later(id, 300, Event::Died(Fault::Overran(TIMEOUT))),
             Some(4) => self.later(id, 300, Event::Voted(Vote::new(said))),
-            _ => self.later(id, 4, Event::Voted(Vote::new(said))),
+            _ => self.later(id, took, Event::Voted(Vote::new(said))),
         }
     }
 
@@ -295,24 +344,35 @@ impl World {
         if self.setting.has_mishaps && self.random.u32(..500) == 0 {
             return self.group.stored(Err(Fault::Lost(String::new())), self.now);
         }
+        let took = self.now - self.proposed;
+        if self.setting.is_crowded {
+            let boots: Vec<_> = (self
+                .events
+                .extract_if(.., |_, it| matches!(it, Event::Booted)))
+            .collect();
+            self.events.extend(
+                boots
+                    .into_iter()
+                    .map(|((time, id), it)| ((time + took, id), it)),
+            );
+        }
         let state = match (operation, vote.said) {
             (Operation::Call(input), Said::Answer { payload, .. }) => {
                 self.truth = fold(self.truth, input.event[0]);
                 self.tally.wrong += u32::from(payload[..] != self.truth.to_be_bytes());
-                self.tally.answered += 1;
+                (self.tally.answered, self.answered) = (self.tally.answered + 1, Some(self.now));
                 self.disk.1.push((input, vote.digest));
                 None
             }
             (Operation::Compare, Said::Changes(records)) => {
-                self.disk = (
-                    self.disk
-                        .0
-                        .with(&state::parse(&records).unwrap(), 4096)
-                        .unwrap()
-                        .into(),
-                    Vec::new(),
-                );
-                self.tally.wrong += u32::from(value_of(&self.disk.0) != self.truth);
+                let changes = state::parse(&records).unwrap();
+                self.disk.0 = self.disk.0.with(&changes, 4096).unwrap().into();
+                self.disk.1.drain(..self.group.history().logged());
+                self.tally.longest_checkpoint = self.tally.longest_checkpoint.max(took);
+                let rest = self.disk.1.iter().map(|it| it.0.event[0]);
+                self.tally.wrong +=
+                    u32::from(rest.fold(value_of(&self.disk.0), fold) != self.truth);
+                self.tally.split_logs += u32::from(!self.disk.1.is_empty());
                 Some(self.disk.0.clone())
             }
             _ => unreachable!(),
@@ -325,6 +385,10 @@ const CALM: Setting = Setting {
     tolerate: 1,
     intruders: 0,
     boot_ms: 40,
+    start_ms: 40,
+    call_ms: 4,
+    compare_ms: 4,
+    is_crowded: false,
     has_mishaps: false,
 };
 
@@ -337,6 +401,61 @@ fn each_epoch_replaces_one_replica_and_fails_no_call() {
             && tally.failed + tally.wrong + tally.outvoted == 0,
         "{tally:?}"
     );
+}
+
+#[test]
+fn a_replacement_holds_no_call_back_for_longer_than_a_checkpoint() {
+    for seed in 0..20 {
+        let tally = World::run(
+            Setting {
+                call_ms: 10,
+                start_ms: 20,
+                ..CALM
+            },
+            seed,
+            10,
+        );
+        assert!(
+            tally.rotated == 9 && tally.longest_pause <= tally.longest_checkpoint,
+            "{seed}: {tally:?}"
+        );
+    }
+}
+
+#[test]
+fn a_successor_replays_none_of_the_calls_that_came_during_its_boot() {
+    let tally = World::run(
+        Setting {
+            boot_ms: 200,
+            start_ms: 1,
+            ..CALM
+        },
+        1,
+        10,
+    );
+    assert!(tally.rotated == 9 && tally.most_replayed < 10, "{tally:?}");
+}
+
+#[test]
+fn calls_make_room_for_a_successor_that_would_miss_its_epoch() {
+    let crowded = Setting {
+        boot_ms: 200,
+        is_crowded: true,
+        ..CALM
+    };
+    let with_long_calls = Setting {
+        start_ms: 200,
+        call_ms: 40,
+        compare_ms: 1,
+        ..CALM
+    };
+    for (seed, setting) in (0..20).zip([crowded, with_long_calls].into_iter().cycle()) {
+        let tally = World::run(setting, seed, 10);
+        assert!(
+            tally.rotated >= 7 && tally.overdue == 0,
+            "{seed}: {tally:?}"
+        );
+    }
 }
 
 #[test]
@@ -379,9 +498,35 @@ fn with_crashes_restarts_and_bad_calls_besides_a_call_may_fail_but_has_then_done
 }
 
 #[test]
+fn a_call_that_kills_a_replay_sooner_than_it_killed_the_replicas_stops_nothing_for_good() {
+    for seed in 0..40 {
+        let tally = World::run(
+            Setting {
+                has_mishaps: true,
+                ..CALM
+            },
+            seed,
+            40,
+        );
+        assert!(
+            tally.wrong == 0 && tally.split_logs > 0 && tally.live_epochs >= 38,
+            "{seed}: {tally:?}"
+        );
+    }
+}
+
+#[test]
 fn an_epoch_that_is_shorter_than_a_boot_slows_calls_and_keeps_no_replica_longer() {
     for (seed, boot_ms) in (0..30).zip([700, 2000, 6000].into_iter().cycle()) {
-        let tally = World::run(Setting { boot_ms, ..CALM }, seed, 60);
+        let tally = World::run(
+            Setting {
+                boot_ms,
+                start_ms: boot_ms,
+                ..CALM
+            },
+            seed,
+            60,
+        );
         assert!(
             tally.wrong + tally.failed == 0 && tally.answered > 500 && tally.rotated > 6,
             "{seed}: {tally:?}"

@@ -23,7 +23,7 @@ const MAX_MONITOR_LOG: usize = 64 << 10;
 pub(super) struct Booted {
     pub connection: Connection,
     layout: RandomizationBody,
-    began: Instant,
+    pub began: Instant,
 }
 
 impl Sandbox {

@@ -72,12 +72,15 @@ impl Sandbox {
         orders: &mut mpsc::UnboundedReceiver<Order>,
         tell: &impl Fn(Event),
     ) -> Result<(), Fault> {
-        let booted = self.boot(None).await?;
+        let mut booted = self.boot(None).await?;
         // Only now, so that it gets the latest checkpoint.
         tell(Event::Booted);
+        let asked = Instant::now();
         let Some(Order::Load(state)) = orders.recv().await else {
             return Ok(());
         };
+        // That wait is ours, and does not count for `start_timeout`.
+        booted.began += asked.elapsed();
         for piece in pieces(state.entries()).into_iter().chain([Bytes::new()]) {
             booted.connection.send_with(Request::Restore, piece);
         }
@@ -91,7 +94,7 @@ impl Sandbox {
             let order = tokio::select! {
                 order = orders.recv() => order,
                 report = self.next() => match report {
-                    Err(fault @ Fault::Exited(_)) => {
+                    Err(fault @ (Fault::Exited(_) | Fault::OutOfMemory)) => {
                         exit = Some(fault);
                         timeout(LAST_CHANCE, orders.recv()).await.ok().flatten()
                     }
@@ -167,8 +170,8 @@ impl Sandbox {
         let deadline = Instant::now() + time;
         loop {
             let report = match self.next_by(deadline).await {
-                Err(fault @ Fault::Exited(_)) if exit.is_none() => {
-                    *exit = Some(fault);
+                Err(fault @ (Fault::Exited(_) | Fault::OutOfMemory)) => {
+                    exit.get_or_insert(fault);
                     continue;
                 }
                 report => report?,

@@ -37,6 +37,8 @@ var (
 	secret string
 	// What an intruder has left in memory.
 	implant string
+	// If it is above 0, the calls until a crash.
+	fuse int
 )
 
 func main() {
@@ -60,6 +62,9 @@ func handle(ctx context.Context, e event) (result, error) {
 	// In a replay too, its deadline must lie ahead.
 	if ctx.Err() != nil {
 		return result{}, ctx.Err()
+	}
+	if fuse--; fuse == 0 {
+		os.Exit(5)
 	}
 	text, _ := os.ReadFile("/state/count")
 	count, _ := strconv.Atoi(strings.TrimSpace(string(text)))
@@ -103,6 +108,12 @@ func act(ctx context.Context, e event) (string, error) {
 		os.Exit(3)
 	case "doom":
 		time.AfterFunc(time.Duration(e.Size)*time.Millisecond, func() { os.Exit(4) })
+	case "long fuse":
+		fuse = 6
+	case "short fuse":
+		fuse = 2
+	case "nap":
+		time.Sleep(time.Duration(e.Size) * time.Millisecond)
 	case "holes":
 		if err := os.Symlink("holes", "/state/short"); err != nil {
 			return "", err

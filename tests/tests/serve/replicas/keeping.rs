@@ -235,6 +235,63 @@ fn neither_a_full_state_with_holes_nor_a_runtime_that_exits_after_a_call_stops_t
     });
 }
 
+/// The first replicas die at the sixth call after it and later ones at the second, as of a timer in a slower replay.
+#[test]
+#[ignore = "scripts/test --long runs it"]
+fn a_call_whose_crash_comes_sooner_in_a_replay_costs_no_write() {
+    with_ledger("epoch = '1h'", |stage, mut server| {
+        let all = super::replicas(&mut server);
+        let secrets = all.map(|it| it.1).concat();
+        success(call(
+            &server,
+            json!({"add": 1, "secrets": secrets, "hit": "long fuse", "miss": "short fuse"}),
+        ));
+        for count in 2..=6 {
+            assert_eq!(add(&server, 1), count);
+        }
+        assert!(
+            function_error(call(&server, json!({"add": 100}))).starts_with("Runtime.ExitError")
+        );
+        // An export waits for the whole log.
+        assert_eq!(export(stage, &server), "count\n");
+        assert_eq!(shell(stage, "tar -xOf state.tar count"), "6");
+        let checkpoints = server.events("checkpoint");
+        assert_eq!(
+            checkpoints
+                .iter()
+                .map(|it| &it["calls"])
+                .take(2)
+                .collect::<Vec<_>>(),
+            [2, 4]
+        );
+        assert_eq!(add(&server, 1), 7);
+    });
+}
+
+#[test]
+#[ignore = "scripts/test --long runs it"]
+fn the_log_keeps_its_limit_while_the_server_drains() {
+    with_ledger("epoch = '1h'\ntimeout = '5m'", |_, mut server| {
+        let (nap, large) = (
+            json!({"do": "nap", "size": 20_000}).to_string(),
+            format!("{{}}{}", " ".repeat(6_000_000)),
+        );
+        let clients = [&nap, &large, &large, &large, &large].map(|event| {
+            let mut client = server.client();
+            client.send(&Client::route("ledger"), "", event.as_bytes());
+            client
+        });
+        let queued = || server.metric("jumpjack_queued_calls{function=\"ledger\"}");
+        eventually("four wait", || (queued() == 4.0).then_some(()));
+        server.signal(Signal::TERM);
+        clients
+            .into_iter()
+            .for_each(|mut it| drop(success(it.answer())));
+        let checkpoints = server.await_events("checkpoint", 2);
+        assert_eq!([&checkpoints[0]["calls"], &checkpoints[1]["calls"]], [4, 1]);
+    });
+}
+
 #[test]
 #[ignore = "scripts/test --long runs it"]
 fn with_credentials_only_a_named_deployer_gets_at_the_state() {

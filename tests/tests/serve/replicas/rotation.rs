@@ -1,6 +1,7 @@
 //! Replacing replicas under load.
 
 use std::collections::HashSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
@@ -27,7 +28,7 @@ impl SequentialSpec for Counter {
     }
 }
 
-/// With `lurk`, an intruder stays in the oldest replica's memory and gives right answers.
+/// With `lurk`, an intruder stays in the youngest replica's memory and gives right answers. Its epoch is the third.
 #[test]
 fn three_rounds_under_load_are_linearizable_repeat_no_layout_and_throw_an_intruder_out() {
     with_ledger("epoch = '5s'", |_, mut server| {
@@ -62,8 +63,8 @@ fn three_rounds_under_load_are_linearizable_repeat_no_layout_and_throw_an_intrud
             for caller in 0..3_u64 {
                 let (mut client, history, is_done) = (Client::to(&address), &history, &is_done);
                 scope.spawn(move || {
-                    for amount in (0..400)
-                        .map(|it| (it + caller) % 3)
+                    for amount in (caller..)
+                        .map(|it| it % 3)
                         .take_while(|_| !is_done.load(Relaxed))
                     {
                         history.lock().unwrap().on_invoke(caller, amount).unwrap();
@@ -77,8 +78,14 @@ fn three_rounds_under_load_are_linearizable_repeat_no_layout_and_throw_an_intrud
                     }
                 });
             }
-            server.await_events("replica_joined", 3 + 9);
+            // The callers must stop even if this fails.
+            let watched = catch_unwind(AssertUnwindSafe(|| {
+                server.await_events("replica_joined", 3 + 3);
+                assert_eq!(lurkers(&mut server), 0);
+                server.await_events("replica_joined", 3 + 9);
+            }));
             is_done.store(true, Relaxed);
+            watched.unwrap();
         });
         let history = history.into_inner().unwrap();
         let check = thread::Builder::new()
@@ -87,7 +94,6 @@ fn three_rounds_under_load_are_linearizable_repeat_no_layout_and_throw_an_intrud
         let order = check.unwrap().join().unwrap().expect("it is linearizable");
         assert!(order.len() > 50 && order.last().unwrap().1 == add(&server, 0));
 
-        assert_eq!(lurkers(&mut server), 0);
         let layouts: Vec<_> = server
             .events("sandbox_ready")
             .into_iter()
