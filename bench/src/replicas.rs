@@ -1,5 +1,6 @@
 //! Replicated functions: what replacing replicas costs. The function is a counter in Go, with `tolerate = 1`.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -12,28 +13,22 @@ use crate::rounds::{Spread, at_least, at_most, interleave, timed};
 
 const CALLERS: usize = 2;
 const NEVER: f64 = 86_400.0;
+/// It leaves time for a replacement under load on the emulated host.
+const SHORT_EPOCH: f64 = 15.0;
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Of each case of throughput, which lasts an epoch and has one replacement; recovery gets three times as many
     #[arg(long, default_value_t = 5)]
     rounds: usize,
-    /// Time it by the emulated host's instructions, which a busy machine does not change
-    #[arg(long)]
-    instructions: bool,
 }
 
 pub fn run(options: &Options) -> bool {
-    // The shortest epoch leaves time for a replacement under load.
-    let (clock, shortest) = match options.instructions {
-        true => (Clock::Instructions, 2.0),
-        false => (Clock::Wall, 15.0),
-    };
-    with_guests(clock, ledger_function, |stage, host| {
+    with_guests(Clock::Wall, ledger_function, |stage, host| {
         println!("\nThree replicas of a counter, {host}, with {CALLERS} callers that never pause:");
-        let (cost, is_quick) = replacements(stage, shortest);
+        let (cost, is_quick) = replacements(stage, SHORT_EPOCH);
         let is_cheap = throughput(stage, 10.0 * cost, options.rounds);
-        is_quick & is_cheap & recovery(stage, shortest / 2.0, 3 * options.rounds)
+        is_quick & is_cheap & recovery(stage, SHORT_EPOCH / 2.0, 3 * options.rounds)
     })
 }
 
@@ -114,12 +109,14 @@ fn throughput(stage: &Stage, epoch: f64, rounds: usize) -> bool {
             thread::sleep(time);
         });
         times.retain(|it| *it >= window);
-        let (calls, joined) = (server.events("call"), server.events("replica_joined").len());
+        let (calls, joined) = (server.events("call"), server.events("replica_joined"));
         let longest_call = longest(field(&calls[calls.len() - times.len()..], "duration_ms"));
-        assert!(server.events("replica_alarm").is_empty() && (joined > 3) == (own != NEVER));
+        assert!(server.events("replica_alarm").is_empty() && (joined.len() > 3) == (own != NEVER));
         times.retain(|it| *it < window + time);
+        let rate = times.len() as f64 / time.as_secs_f64();
         [
-            times.len() as f64 / time.as_secs_f64(),
+            rate,
+            100.0 * rate / quiet_rate(&times, window..window + time, &joined[3..]),
             longest(
                 times
                     .windows(2)
@@ -132,18 +129,36 @@ fn throughput(stage: &Stage, epoch: f64, rounds: usize) -> bool {
     println!("\nWithout rotation, and with an epoch of {epoch:.1} s:");
     let names = [
         "calls a second",
+        "that, in % of the same run's rate outside replacements",
         "the longest ms between two answers",
         "the longest call in ms",
         "the longest checkpoint in ms",
     ];
-    let [[rate, _, call, _], [rotating_rate, gap, _, checkpoint]] =
-        tabulate(names, &cases).map(|case| case.map(|it| it.median));
+    let [
+        [rate, _, _, call, _],
+        [rotating_rate, _, gap, _, checkpoint],
+    ] = tabulate(names, &cases).map(|case| case.map(|it| it.median));
     at_least("the share of throughput", rotating_rate / rate, 0.92)
         & at_most(
             "the longest pause with rotation, less the longest call without",
             gap - call,
             checkpoint.round(),
         )
+}
+
+/// Answers a second while no successor is on its way. A machine's speed drifts less within a run than between two.
+fn quiet_rate(times: &[Instant], window: Range<Instant>, joined: &[Value]) -> f64 {
+    let (mut answers, mut time) = (times.len(), window.end - window.start);
+    for (line, recovery) in joined.iter().zip(field(joined, "recovery_ms")) {
+        let logged = humantime::parse_rfc3339(line["time"].as_str().expect("the log has it"));
+        let age = logged.expect("it is a time").elapsed().expect("it is past");
+        let end = Instant::now() - age;
+        let [start, end] = [end - Duration::from_secs_f64(recovery / 1e3), end]
+            .map(|it| it.clamp(window.start, window.end));
+        answers -= times.iter().filter(|it| (start..end).contains(it)).count();
+        time -= end - start;
+    }
+    answers as f64 / time.as_secs_f64()
 }
 
 fn longest(times: impl IntoIterator<Item = f64>) -> f64 {
