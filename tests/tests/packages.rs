@@ -275,6 +275,8 @@ fn the_debian_package_passes_lintian_and_is_installed_upgraded_and_purged() {
             .starts_with("containerd-shim-jumpjack-v2 ")
     );
     let mut crun = user.command(system.root.join("usr/libexec/jumpjack/crun"));
+    // Even for this it makes its state folder, and /run is not the user's.
+    crun.arg("--root").arg(user.path("work"));
     assert!(output_of(crun.arg("--version")).contains("+SECCOMP"));
     let mut build = user.command(system.root.join("usr/share/jumpjack/runtimes/build"));
     assert!(output_of(build.arg("--help")).contains("python3.13"));
