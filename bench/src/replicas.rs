@@ -1,11 +1,12 @@
 //! Replicated functions: what replacing replicas costs. The function is a counter in Go, with `tolerate = 1`.
 
-use std::ops::Range;
+use std::os::unix::process::CommandExt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use jumpjack_tests::{Client, Server, Stage, ledger_function};
+use rustix::process::{Signal, set_parent_process_death_signal, setsid};
 use serde_json::{Value, json};
 
 use crate::host::{Clock, with_guests};
@@ -15,43 +16,58 @@ const CALLERS: usize = 2;
 const NEVER: f64 = 86_400.0;
 /// It leaves time for a replacement under load on the emulated host.
 const SHORT_EPOCH: f64 = 15.0;
+const AUTOGROUP: &str = "/proc/sys/kernel/sched_autogroup_enabled";
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Of each case of throughput, which lasts an epoch and has one replacement; recovery gets three times as many
-    #[arg(long, default_value_t = 5)]
+    /// Of throughput, each of which lasts an epoch and has one replacement; recovery gets five times as many
+    #[arg(long, default_value_t = 3)]
     rounds: usize,
 }
 
 pub fn run(options: &Options) -> bool {
     with_guests(Clock::Wall, ledger_function, |stage, host| {
+        // Otherwise a successor would take its time from both servers, and its cost would not show.
+        assert!(
+            std::fs::read_to_string(AUTOGROUP).is_ok_and(|it| it.trim() == "1"),
+            "two servers need equal shares of the processors: use a host where {AUTOGROUP} is 1"
+        );
         println!("\nThree replicas of a counter, {host}, with {CALLERS} callers that never pause:");
-        let (cost, is_quick) = replacements(stage, SHORT_EPOCH);
-        let is_cheap = throughput(stage, 10.0 * cost, options.rounds);
-        is_quick & is_cheap & recovery(stage, SHORT_EPOCH / 2.0, 3 * options.rounds)
+        whole_round(stage)
+            & throughput(stage, 10.0 * cost_side_by_side(stage), options.rounds)
+            & recovery(stage, SHORT_EPOCH / 2.0, 5 * options.rounds)
     })
 }
 
-/// With an empty state, and once all three have joined.
-fn start(stage: &Stage, epoch: f64) -> Server<'_> {
+/// A server for each epoch, with an empty state. Returns once all replicas have joined.
+fn start<const N: usize>(stage: &Stage, epochs: [f64; N]) -> [Server<'_>; N] {
     let _ = std::fs::remove_dir_all(stage.local("lasting"));
-    let epoch = Duration::from_secs_f64(epoch).as_millis();
-    stage.write(
-        "serve.toml",
-        format!(
-            "kernel = 'kernel'\n[functions.f]\nimage = 'ledger'\ntolerate = 1\nepoch = '{epoch}ms'"
-        ),
-    );
-    let mut server = Server::start(stage, "--config serve.toml");
-    server.await_events("replica_joined", 3);
-    server
+    let mut servers = std::array::from_fn(|index| {
+        let epoch = Duration::from_secs_f64(epochs[index]).as_millis();
+        stage.write(
+            &format!("{index}.toml"),
+            format!(
+                "kernel = 'kernel'\n[functions.f]\nimage = 'ledger'\ntolerate = 1\nepoch = '{epoch}ms'"
+            ),
+        );
+        let mut command = Server::command(stage, &format!("--config {index}.toml"));
+        // Each session gets an equal share of the processors. Ctrl-C does not reach it, hence the signal.
+        let detach =
+            || Ok(setsid().and_then(|_| set_parent_process_death_signal(Some(Signal::TERM)))?);
+        // SAFETY: These are plain system calls, which allocate nothing and take no lock.
+        Server::spawn(stage, unsafe { command.pre_exec(detach) })
+    });
+    for server in &mut servers {
+        server.await_events("replica_joined", 3);
+    }
+    servers
 }
 
-/// When each answer came, while `meanwhile` ran.
-fn under_load(server: &mut Server, meanwhile: impl FnOnce(&mut Server)) -> Vec<Instant> {
-    let (is_done, address) = (AtomicBool::new(false), server.address.clone());
+/// When each of the server's answers came, while `meanwhile` ran.
+fn under_load(server: &Server, meanwhile: impl FnOnce()) -> Vec<Instant> {
+    let (is_done, address) = (AtomicBool::new(false), &server.address);
     let call = || {
-        let (mut client, mut times) = (Client::to(&address), Vec::new());
+        let (mut client, mut times) = (Client::to(address), Vec::new());
         while !is_done.load(Relaxed) {
             assert!(client.invoke("f", &json!({"add": 1})).ok()["Count"].is_u64());
             times.push(Instant::now());
@@ -60,12 +76,18 @@ fn under_load(server: &mut Server, meanwhile: impl FnOnce(&mut Server)) -> Vec<I
     };
     let mut times = thread::scope(|scope| {
         let callers = [(); CALLERS].map(|()| scope.spawn(call));
-        meanwhile(server);
+        meanwhile();
         is_done.store(true, Relaxed);
         callers.map(|it| it.join().expect("no call fails")).concat()
     });
     times.sort();
     times
+}
+
+fn both_under_load(servers: &[Server; 2], meanwhile: impl FnOnce()) -> [Vec<Instant>; 2] {
+    let mut second = Vec::new();
+    let first = under_load(&servers[0], || second = under_load(&servers[1], meanwhile));
+    [first, second]
 }
 
 fn field(lines: &[Value], name: &str) -> Vec<f64> {
@@ -82,63 +104,65 @@ fn await_replacements(server: &Server, count: f64) {
     }
 }
 
-/// Gives a replacement's cost in seconds, and whether a round is quick enough.
-fn replacements(stage: &Stage, epoch: f64) -> (f64, bool) {
-    let (mut server, mut round) = (start(stage, epoch), 0.0);
-    under_load(&mut server, |server| {
-        await_replacements(server, 1.0);
-        round = timed(|| await_replacements(server, 4.0));
-    });
+/// Prints what its replacements have taken, and gives the median in seconds.
+fn cost(server: &mut Server, epoch: f64) -> f64 {
     let cost = Spread::of(field(&server.events("replica_joined")[3..], "recovery_ms"));
     println!("  ms for a replacement at an epoch of {epoch} s: {cost:.0}");
-    let late = server.events("epoch_too_short").len() as f64;
-    let is_quick = at_most("seconds for a round", round, 60.0)
-        & at_most("replacements that missed their epoch", late, 0.0);
-    (cost.median / 1000.0, is_quick)
+    cost.median / 1000.0
 }
 
+fn whole_round(stage: &Stage) -> bool {
+    let ([mut server], mut round) = (start(stage, [SHORT_EPOCH]), 0.0);
+    under_load(&server, || {
+        await_replacements(&server, 1.0);
+        round = timed(|| await_replacements(&server, 4.0));
+    });
+    cost(&mut server, SHORT_EPOCH);
+    let late = server.events("epoch_too_short").len() as f64;
+    at_most("seconds for a round", round, 60.0)
+        & at_most("replacements that missed their epoch", late, 0.0)
+}
+
+/// A replacement's cost in seconds, in the conditions of [`throughput`].
+fn cost_side_by_side(stage: &Stage) -> f64 {
+    println!("\nBeside a server without rotation:");
+    let epoch = 2.0 * SHORT_EPOCH;
+    let mut servers = start(stage, [NEVER, epoch]);
+    both_under_load(&servers, || await_replacements(&servers[1], 3.0));
+    cost(&mut servers[1], epoch)
+}
+
+/// The two servers run at once, since a shared machine's speed drifts by more than rotation costs.
 fn throughput(stage: &Stage, epoch: f64, rounds: usize) -> bool {
-    // A quick host gets several epochs, so that a case is not too short to time.
+    // A quick host gets several epochs, so that a round is not too short to time.
     let time = Duration::from_secs_f64(epoch * (5.0 / epoch).ceil());
-    let cases = interleave(&[NEVER, epoch], 0, rounds, |&own, _| {
-        let (mut server, mut window) = (start(stage, own), Instant::now());
-        let mut times = under_load(&mut server, |_| {
+    let mut cases = [Vec::new(), Vec::new()];
+    for _ in 0..rounds {
+        let (mut servers, mut window) = (start(stage, [NEVER, epoch]), Instant::now());
+        let times = both_under_load(&servers, || {
             // So that the window has whole replacements.
             thread::sleep(Duration::from_secs_f64(epoch / 3.0));
             window = Instant::now();
             thread::sleep(time);
         });
-        times.retain(|it| *it >= window);
-        let (calls, joined) = (server.events("call"), server.events("replica_joined"));
-        let longest_call = longest(field(&calls[calls.len() - times.len()..], "duration_ms"));
-        assert!(server.events("replica_alarm").is_empty() && (joined.len() > 3) == (own != NEVER));
-        times.retain(|it| *it < window + time);
-        let rate = times.len() as f64 / time.as_secs_f64();
-        [
-            rate,
-            100.0 * rate / quiet_rate(&times, window..window + time, &joined[3..]),
-            longest(
-                times
-                    .windows(2)
-                    .map(|it| (it[1] - it[0]).as_secs_f64() * 1e3),
-            ),
-            longest_call,
-            longest(field(&server.events("checkpoint"), "duration_ms")),
-        ]
-    });
-    println!("\nWithout rotation, and with an epoch of {epoch:.1} s:");
+        for (case, (server, times)) in servers.iter_mut().zip(times).enumerate() {
+            assert!(server.events("replica_alarm").is_empty());
+            assert_eq!(server.events("replica_joined").len() > 3, case == 1);
+            cases[case].push(figures(server, times, window, time));
+        }
+    }
+    println!("\nSide by side, without rotation and with an epoch of {epoch:.1} s:");
     let names = [
         "calls a second",
-        "that, in % of the same run's rate outside replacements",
         "the longest ms between two answers",
         "the longest call in ms",
         "the longest checkpoint in ms",
     ];
-    let [
-        [rate, _, _, call, _],
-        [rotating_rate, _, gap, _, checkpoint],
-    ] = tabulate(names, &cases).map(|case| case.map(|it| it.median));
-    at_least("the share of throughput", rotating_rate / rate, 0.92)
+    let [[_, _, call, _], [_, gap, _, checkpoint]] =
+        tabulate(names, &cases).map(|case| case.map(|it| it.median));
+    let share = paired(&cases, |fixed, rotating| rotating[0] / fixed[0]);
+    println!("  each round's share of throughput: {share:.3}");
+    at_least("the share of throughput", share.median, 0.92)
         & at_most(
             "the longest pause with rotation, less the longest call without",
             gap - call,
@@ -146,19 +170,29 @@ fn throughput(stage: &Stage, epoch: f64, rounds: usize) -> bool {
         )
 }
 
-/// Answers a second while no successor is on its way. A machine's speed drifts less within a run than between two.
-fn quiet_rate(times: &[Instant], window: Range<Instant>, joined: &[Value]) -> f64 {
-    let (mut answers, mut time) = (times.len(), window.end - window.start);
-    for (line, recovery) in joined.iter().zip(field(joined, "recovery_ms")) {
-        let logged = humantime::parse_rfc3339(line["time"].as_str().expect("the log has it"));
-        let age = logged.expect("it is a time").elapsed().expect("it is past");
-        let end = Instant::now() - age;
-        let [start, end] = [end - Duration::from_secs_f64(recovery / 1e3), end]
-            .map(|it| it.clamp(window.start, window.end));
-        answers -= times.iter().filter(|it| (start..end).contains(it)).count();
-        time -= end - start;
-    }
-    answers as f64 / time.as_secs_f64()
+/// Those that [`throughput`] names, for the `time` from `start`.
+fn figures(
+    server: &mut Server,
+    mut times: Vec<Instant>,
+    start: Instant,
+    time: Duration,
+) -> [f64; 4] {
+    times.retain(|it| *it >= start);
+    let calls = server.events("call");
+    let longest_call = longest(field(&calls[calls.len() - times.len()..], "duration_ms"));
+    times.retain(|it| *it < start + time);
+    let gaps = times.windows(2).map(|it| it[1] - it[0]);
+    [
+        times.len() as f64 / time.as_secs_f64(),
+        longest(gaps.map(|it| it.as_secs_f64() * 1e3)),
+        longest_call,
+        longest(field(&server.events("checkpoint"), "duration_ms")),
+    ]
+}
+
+/// Compares the two cases round by round.
+fn paired<T>(cases: &[Vec<T>], compare: impl Fn(&T, &T) -> f64) -> Spread {
+    Spread::of((cases[0].iter().zip(&cases[1])).map(|(first, second)| compare(first, second)))
 }
 
 fn longest(times: impl IntoIterator<Item = f64>) -> f64 {
@@ -168,7 +202,7 @@ fn longest(times: impl IntoIterator<Item = f64>) -> f64 {
 /// One server's state takes the two sizes in turn, so that a slow spell of the machine falls on both.
 fn recovery(stage: &Stage, epoch: f64, rounds: usize) -> bool {
     const MEGABYTES: [u32; 2] = [1, 10];
-    let (mut server, mut replaced) = (start(stage, epoch), 0.0);
+    let ([mut server], mut replaced) = (start(stage, [epoch]), 0.0);
     let cases = interleave(&MEGABYTES, 0, rounds, |megabytes, _| {
         let fill = json!({"do": "fill", "size": megabytes * 1_000_000});
         server.client().invoke("f", &fill).ok();
@@ -200,13 +234,10 @@ fn recovery(stage: &Stage, epoch: f64, rounds: usize) -> bool {
         "of that, from being given the state until it has joined",
         "a checkpoint with no change",
     ];
-    let [small, large] = tabulate(names, &cases);
-    let growth = large[1].quartiles[0] - small[1].quartiles[1];
-    at_least(
-        "ms by which that part's lower quartile with more state exceeds its upper one with less",
-        growth,
-        0.0,
-    )
+    tabulate(names, &cases);
+    let growth = paired(&cases, |small, large| large[1] - small[1]);
+    println!("  what that part grows by in each round: {growth}");
+    at_least("its lower quartile", growth.quartiles[0], 0.0)
 }
 
 /// Prints each figure for both cases.
